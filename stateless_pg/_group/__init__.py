@@ -1,0 +1,1 @@
+"""Objects, barriers and membership. Knows nothing of NCCL."""

@@ -1,0 +1,1 @@
+"""The ctypes binding to NCCL's C ABI. Imports neither torch nor the process group."""
