@@ -1,0 +1,184 @@
+"""The receiving half: unpacks a message, building each node as msgpack completes it."""
+
+import pickle
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import msgpack
+
+from . import arrays, dense, dtypes, nested, quantized, registry, sparse, tensors, torch_values
+from .wire import (
+    MAX_MESSAGE_BYTES,
+    PLAIN,
+    TAGGED,
+    TAGGED_HEADER,
+    UNICODE_ERRORS,
+    Tag,
+    Unreceivable,
+    require,
+)
+
+_TAGS = {int(tag): tag for tag in Tag}
+_UNCHECKED_BODY_BYTES = 512
+
+
+def decode(data: bytes | bytearray | memoryview, *, allow_pickle: bool = False) -> Any:
+    """Return the object that `data` encodes. It shares no memory with `data`.
+
+    Raises:
+        TypeError: the message needs pickle, or a class that is not registered here as it was sent.
+        ValueError: the message is malformed.
+    """
+    view = memoryview(data)
+    try:
+        view = view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())
+        require(0 < len(view) <= MAX_MESSAGE_BYTES, "it is empty or too large")
+        if view[0] == PLAIN:
+            return _unpack(view[1:], _refuse_marker, None)
+        require(view[0] == TAGGED, "its format is unknown")
+        end = TAGGED_HEADER.size + TAGGED_HEADER.unpack_from(view)[1]
+        require(end <= len(view), "it is cut short")
+        return _Decoder(view[end:], allow_pickle).decode(view[TAGGED_HEADER.size : end])
+    except Unreceivable as error:
+        raise TypeError(str(error)) from error.__cause__
+    except MemoryError:
+        raise  # sizes are checked against the input first, so the machine really has run out
+    except Exception as error:
+        raise ValueError(f"malformed message: {str(error) or type(error).__name__}") from error
+
+
+def _unpack(
+    body: memoryview,
+    on_marker: Callable[[int, bytes], Any],
+    on_list: Callable[[list[Any]], Any] | None,
+) -> Any:
+    if len(body) > _UNCHECKED_BODY_BYTES:
+        # msgpack allocates a list as soon as it reads the length, so nested false lengths could
+        # claim thousands of times the input's size. Skipping proves that the items are there.
+        scanner = msgpack.Unpacker(max_buffer_size=len(body))
+        scanner.feed(body)
+        scanner.skip()
+        del scanner
+    return msgpack.unpackb(
+        body,
+        ext_hook=on_marker,
+        list_hook=on_list,
+        max_ext_len=0,  # also shuts out timestamps, which bypass the hook
+        strict_map_key=False,
+        unicode_errors=UNICODE_ERRORS,
+    )
+
+
+def _refuse_marker(code: int, data: bytes) -> None:
+    raise ValueError("a plain message holds a tag")
+
+
+class _Decoder:
+    __slots__ = ("_allow_pickle", "_loose_tags", "_payloads")
+
+    def __init__(self, payloads: memoryview, allow_pickle: bool) -> None:
+        self._payloads = payloads
+        self._allow_pickle = allow_pickle
+        self._loose_tags = 0
+
+    def decode(self, body: memoryview) -> Any:
+        obj = _unpack(body, self._on_marker, self._on_list)
+        require(not self._loose_tags, "a tag is not at the head of a list")
+        require(not self._payloads, "bytes are left over")
+        return obj
+
+    def _on_marker(self, code: int, data: bytes) -> Tag:
+        require(code in _TAGS, "a tag is unknown")
+        self._loose_tags += 1
+        return _TAGS[code]
+
+    def _on_list(self, items: list[Any]) -> Any:
+        if not items or type(items[0]) is not Tag:
+            return items
+        self._loose_tags -= 1
+        tag = items.pop(0)
+        if collect := _COLLECTIONS.get(tag):
+            return collect(items)
+        if build := _BUILDERS.get(tag):
+            return build(*items)
+        if tag is Tag.PICKLE and not self._allow_pickle:
+            raise Unreceivable(
+                "the message holds a pickle, and loading one can run any code; if you trust "
+                "everyone who can reach the group, create it with allow_pickle=True here too"
+            )
+        payload = self._take(items.pop())
+        return _PAYLOAD_BUILDERS[tag](*items, payload)
+
+    def _take(self, field: Any) -> memoryview:
+        if type(field) is bytes:
+            return memoryview(field)
+        require(type(field) is int and 0 <= field <= len(self._payloads), "it is cut short")
+        payload, self._payloads = self._payloads[:field], self._payloads[field:]
+        return payload
+
+
+def _build_dict(items: list[Any]) -> dict[Any, Any]:
+    return dict(zip(items[::2], items[1::2], strict=True))
+
+
+def _build_ordered_dict(items: list[Any]) -> OrderedDict[Any, Any]:
+    result = OrderedDict(zip(items[1::2], items[2::2], strict=True))
+    require(
+        type(items[0]) is dict and all(type(name) is str for name in items[0]),
+        "attributes must be a dict with string keys",
+    )
+    vars(result).update(items[0])
+    return result
+
+
+def _build_complex(real: Any, imag: Any) -> complex:
+    require(type(real) is float and type(imag) is float, "a complex number must be two floats")
+    return complex(real, imag)
+
+
+def _build_by_pickle(payload: memoryview) -> Any:
+    try:
+        return pickle.loads(payload)
+    except (ImportError, AttributeError) as error:
+        raise Unreceivable(f"a pickle needs code that this process lacks: {error}") from error
+
+
+_COLLECTIONS: dict[Tag, Callable[[list[Any]], Any]] = {
+    Tag.TUPLE: tuple,
+    Tag.SET: set,
+    Tag.FROZENSET: frozenset,
+    Tag.DICT: _build_dict,
+    Tag.ORDERED_DICT: _build_ordered_dict,
+}
+
+_BUILDERS: dict[Tag, Callable[..., Any]] = {
+    Tag.COMPLEX: _build_complex,
+    Tag.REGISTERED: registry.build,
+    Tag.NUMPY_DTYPE: dtypes.build,
+    Tag.NUMPY_STRING_ARRAY: arrays.build_string_array,
+    Tag.NUMPY_STR: arrays.build_str,
+    Tag.TORCH_DTYPE: torch_values.build_dtype,
+    Tag.TORCH_SIZE: torch_values.build_size,
+    Tag.TORCH_DEVICE: torch_values.build_device,
+    Tag.COO: sparse.build_coo,
+    Tag.COMPRESSED: sparse.build_compressed,
+    Tag.MKLDNN: tensors.build_mkldnn,
+    Tag.NESTED: nested.build_nested,
+    Tag.JAGGED: nested.build_jagged,
+    Tag.REQUIRES_GRAD: tensors.build_requires_grad,
+    Tag.PARAMETER: tensors.build_parameter,
+}
+
+_PAYLOAD_BUILDERS: dict[Tag, Callable[..., Any]] = {
+    Tag.INT: lambda payload: int.from_bytes(payload, "little", signed=True),
+    Tag.STR: lambda payload: str(payload, "utf-8", UNICODE_ERRORS),
+    Tag.BYTES: lambda payload: bytes(payload),
+    Tag.BYTEARRAY: lambda payload: bytearray(payload),
+    Tag.PICKLE: _build_by_pickle,
+    Tag.NUMPY_ARRAY: arrays.build_array,
+    Tag.NUMPY_SCALAR: arrays.build_scalar,
+    Tag.NUMPY_BYTES: arrays.build_bytes,
+    Tag.DENSE: dense.build,
+    Tag.QUANTIZED: quantized.build,
+}
