@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from . import dtypes
 from .wire import Buffer, Node, Payload, Tag, require, require_fit, require_shape
 
-SCALAR_TYPES = frozenset(np.dtype(code).type for code in "?bBhHiIlLqQefdgFDGSUVmM")
+SCALAR_TYPES = (np.record, *(np.dtype(code).type for code in "?bBhHiIlLqQefdgFDGSUVmM"))
 
 
 def flat_bytes(array: NDArray[Any]) -> Buffer:

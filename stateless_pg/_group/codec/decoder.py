@@ -45,7 +45,8 @@ def decode(data: bytes | bytearray | memoryview, *, allow_pickle: bool = False) 
     except MemoryError:
         raise  # sizes are checked against the input first, so the machine really has run out
     except Exception as error:
-        raise ValueError(f"malformed message: {str(error) or type(error).__name__}") from error
+        problem = str(error)[:300] or type(error).__name__  # the text may quote the message
+        raise ValueError(f"malformed message: {problem}") from error
 
 
 def _unpack(

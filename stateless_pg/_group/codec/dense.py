@@ -4,7 +4,9 @@ Their bytes are moved by NumPy. torch has no copy kernel for some dtypes, and it
 OpenMP, which can hang in a forked child.
 """
 
+import ctypes
 import math
+import mmap
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,11 @@ from .torch_values import build_dtype, dtype_name
 from .wire import Buffer, Node, Payload, Tag, require, require_shape
 
 QUANTIZED_DTYPES = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
+
+_HUGE_PAGES_FROM_BYTES = 4 << 20
+_madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
+    ("madvise", ctypes.CDLL(None))
+)
 
 
 class _Memory:
@@ -63,8 +70,13 @@ def memory_order(tensor: torch.Tensor) -> list[int]:
         return dims
     shape = tensor.shape
     order = sorted(dims, key=lambda dim: (-strides[dim], shape[dim] == 1))
-    packed = _packed_strides(list(shape), order)
-    return order if all(shape[d] == 1 or strides[d] == packed[d] for d in dims) else dims
+    return order if is_packed(tensor, order) else dims
+
+
+def is_packed(tensor: torch.Tensor, order: list[int]) -> bool:
+    shape, strides = list(tensor.shape), tensor.stride()
+    packed = _packed_strides(shape, order)
+    return all(shape[dim] == 1 or strides[dim] == packed[dim] for dim in order)
 
 
 def _packed_strides(shape: list[int], order: list[int]) -> list[int]:
@@ -97,6 +109,10 @@ def build(name: Any, shape: Any, order: Any, payload: memoryview) -> torch.Tenso
     if dtype.is_complex and dtype.itemsize == 4:
         notices.spend(_make_complex32)
     tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+    if len(payload) >= _HUGE_PAGES_FROM_BYTES and hasattr(mmap, "MADV_HUGEPAGE"):
+        # Page faults cost several times the copy. NumPy gives this hint itself; torch does not.
+        skip = -tensor.data_ptr() % mmap.PAGESIZE
+        _madvise(tensor.data_ptr() + skip, len(payload) - skip, mmap.MADV_HUGEPAGE)
     arrays.fill(leading_elements(tensor, tensor.numel()), payload)
     return tensor
 

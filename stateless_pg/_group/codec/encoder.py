@@ -34,7 +34,7 @@ from .wire import (
 _MARKERS = {tag: msgpack.ExtType(int(tag), b"") for tag in Tag}
 _PLAIN_HEADER = bytes([PLAIN])
 _NUMBERS = frozenset({type(None), bool, int, float})
-_COLLECTIONS = {tuple: Tag.TUPLE, set: Tag.SET, frozenset: Tag.FROZENSET}
+_COLLECTIONS: dict[type, Tag] = {tuple: Tag.TUPLE, set: Tag.SET, frozenset: Tag.FROZENSET}
 _ITEM_BYTES = 9  # the most that msgpack spends on a number or on a length prefix
 _REMEMBER_BYTES = 1024
 

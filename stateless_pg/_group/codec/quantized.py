@@ -26,7 +26,7 @@ def split(tensor: torch.Tensor) -> Node:
     order, count = dense.memory_order(tensor), _stored_elements(tensor.numel(), tensor.dtype)
     if tensor.dtype not in _PER_BYTE:
         payload = Payload(count * tensor.element_size(), lambda: dense.read(tensor, order))
-    elif tensor.permute(order).is_contiguous() and not tensor.storage_offset():
+    elif not count or (dense.is_packed(tensor, order) and not tensor.storage_offset()):
         payload = Payload(count, lambda: arrays.flat_bytes(dense.leading_elements(tensor, count)))
     else:
         # torch counts such a view's strides in bytes, so it has no well-defined elements.
@@ -57,7 +57,8 @@ def build(name: Any, shape: Any, order: Any, parameters: Any, payload: memoryvie
     arrays.fill(stored[:count], payload)
     stored[count:] = 0
     if order != sorted(order):
-        tensor.as_strided_(shape, strides)
+        # `as_strided_` refuses a tensor that is quantized per channel.
+        tensor.set_(tensor.untyped_storage(), 0, shape, strides)
     return tensor
 
 

@@ -85,7 +85,16 @@ def split_compressed(tensor: torch.Tensor) -> Node:
 def build_compressed(name: Any, shape: Any, starts: Any, indices: Any, values: Any) -> torch.Tensor:
     _check_compressed(name, shape, starts, indices, values)
     notices.spend(_make_compressed)
-    return _assemble(_COMPRESSED[name], shape, starts.contiguous(), indices.contiguous(), values)
+    tensor: torch.Tensor = torch.ops.aten._sparse_compressed_tensor_unsafe(
+        starts.contiguous(),
+        indices.contiguous(),
+        values,
+        shape,
+        dtype=values.dtype,
+        layout=_COMPRESSED[name],
+        device=values.device,
+    )
+    return tensor
 
 
 def _check_compressed(name: Any, shape: Any, starts: Any, indices: Any, values: Any) -> None:
@@ -125,19 +134,6 @@ def _check_compressed(name: Any, shape: Any, starts: Any, indices: Any, values: 
     )
 
 
-def _assemble(
-    layout: torch.layout,
-    shape: list[int],
-    starts: torch.Tensor,
-    indices: torch.Tensor,
-    values: torch.Tensor,
-) -> torch.Tensor:
-    tensor: torch.Tensor = torch.ops.aten._sparse_compressed_tensor_unsafe(
-        starts, indices, values, shape, dtype=values.dtype, layout=layout, device=values.device
-    )
-    return tensor
-
-
 def _make_compressed() -> torch.Tensor:
-    starts = torch.zeros(1, dtype=torch.int64, device="cpu")
-    return _assemble(torch.sparse_csr, [0, 0], starts, starts[:0], starts[:0])
+    # Not through torch.ops, whose warnings go straight to stderr.
+    return torch.zeros(1, 1, device="cpu").to_sparse_csr()

@@ -1,0 +1,162 @@
+"""Registered classes."""
+
+import collections
+import ctypes
+import dataclasses
+import enum
+import typing
+
+import pytest
+import torch
+
+from stateless_pg._group.codec import decode, encode, register_type
+
+from .test_codec import assert_survives, pack, round_trip
+
+
+@register_type
+@dataclasses.dataclass(frozen=True, slots=True)
+class Frozen:
+    size: int
+    label: object = dataclasses.field(default=None, kw_only=True)
+
+
+@register_type(name="scaled")
+@dataclasses.dataclass
+class Scaled:
+    value: int
+    factor: dataclasses.InitVar[int]
+    double: int = dataclasses.field(init=False)
+    never_set: int = dataclasses.field(init=False, repr=False, compare=False)
+
+    def __post_init__(self, factor):
+        self.value *= factor
+        self.double = 2 * self.value
+        self.extra = factor
+
+
+@register_type
+class Point(typing.NamedTuple):
+    x: object
+    y: object = 0
+
+
+@register_type
+class Color(enum.Enum):
+    RED = 1
+    ODD = object()
+
+
+@register_type
+class Level(enum.IntEnum):
+    LOW = 1
+
+
+@register_type
+class Access(enum.Flag):
+    READ = 1
+    WRITE = 2
+
+
+@register_type
+class Bits(enum.IntFlag):
+    ONE = 1
+
+
+@register_type
+class UniqueId(ctypes.Structure):
+    _fields_ = (("internal", ctypes.c_char * 128),)
+
+
+@register_type
+class Packet(ctypes.BigEndianStructure):
+    _fields_ = (("kind", ctypes.c_uint16, 3), ("values", ctypes.c_double * 2))
+
+
+def registered_samples():
+    return [
+        *(Frozen(1, label=Point(torch.ones(2))), Scaled(2, 3), Point(1, (2,)), Color.ODD),
+        *(Level.LOW, Access.READ | Access.WRITE, Access(0), Bits(9), Packet(5, (1.0, 2.0))),
+        UniqueId.from_buffer_copy(bytes(range(128))),
+        {Frozen(1): Color.RED, Point(1): {Level.LOW}, Level.LOW: 1},
+    ]
+
+
+def test_registered_instances_arrive_unchanged():
+    for value in registered_samples():
+        assert_survives(value)
+
+
+def test_post_init_is_not_run_again_and_its_work_is_kept():
+    assert vars(round_trip(Scaled(2, 3))) == {"value": 6, "double": 12, "extra": 3}
+
+
+def test_registering_again_keeps_the_name():
+    before = pack(Scaled(1, 1))
+    assert register_type(Scaled) is Scaled
+    assert register_type(Scaled, name="scaled") is Scaled
+    assert pack(Scaled(1, 1)) == before
+
+
+def test_a_name_cannot_be_taken_from_another_class():
+    with pytest.raises(ValueError, match="Scaled has that name"):
+        register_type(collections.namedtuple("Other", "a"), name="scaled")
+
+
+def test_a_spawned_main_module_has_its_parents_name():
+    parent = register_type(collections.namedtuple("Job", "a", module="__main__"))
+    message = pack(parent(1))
+    child = register_type(collections.namedtuple("Job", "a", module="__mp_main__"))
+    assert type(decode(message)) is child
+
+
+def test_a_subclass_needs_its_own_registration():
+    class Special(Point):
+        pass
+
+    with pytest.raises(TypeError, match=r"register_type\(Special\)"):
+        encode(Special(1))
+    assert_survives(register_type(Special)(1))
+
+
+def test_a_class_unknown_to_the_receiver_is_named():
+    with pytest.raises(TypeError, match="'absent', which is not registered"):
+        decode(pack(Scaled(1, 1)).replace(b"scaled", b"absent"))
+
+
+@pytest.mark.parametrize(
+    "define",
+    [
+        lambda field: dataclasses.make_dataclass("Data", [field])(1),
+        lambda field: collections.namedtuple("Row", [*(f"f{i}" for i in range(99)), field])(
+            *range(100)
+        ),
+        lambda field: enum.Enum("Choice", {"A": field}).A,
+        lambda field: type("Raw", (ctypes.Structure,), {"_fields_": [(field, ctypes.c_int)]})(),
+    ],
+)
+def test_a_class_whose_fields_differ_is_refused(define):
+    old, new = define("old"), define("new")
+    register_type(type(old))
+    message = pack(old)
+    register_type(type(new))
+    with pytest.raises(TypeError, match=r"fields of .* differ"):
+        decode(message)
+
+
+@pytest.mark.parametrize(
+    "pointer",
+    [ctypes.c_char_p, ctypes.c_void_p * 2, ctypes.py_object, ctypes.POINTER(ctypes.c_int)],
+)
+def test_a_structure_with_a_pointer_cannot_be_registered(pointer):
+    base = type("Base", (ctypes.Structure,), {"_fields_": [("p", pointer)]})
+    with pytest.raises(TypeError, match="pointer"):
+        register_type(type("Derived", (base,), {"_fields_": [("n", ctypes.c_int)]}))
+
+
+@pytest.mark.parametrize(
+    "cls", [int, Frozen(1), dataclasses.make_dataclass("Output", ["a"], bases=(dict,))]
+)
+def test_other_things_cannot_be_registered(cls):
+    with pytest.raises(TypeError, match="register"):
+        register_type(cls)
