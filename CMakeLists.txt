@@ -1,0 +1,65 @@
+cmake_minimum_required(VERSION 3.18)
+project(stateless_host LANGUAGES CXX)
+
+option(STATELESS_PG_WERROR "Treat compiler warnings as errors" OFF)
+option(STATELESS_PG_TESTS "Build the C++ tests" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+find_package(Threads REQUIRED)
+
+include_directories(csrc)
+add_compile_options(-Wall -Wextra $<$<BOOL:${STATELESS_PG_WERROR}>:-Werror>)
+
+add_library(stateless_kernels STATIC
+  csrc/kernels/baseline.cpp
+  csrc/kernels/reduce.cpp
+  csrc/kernels/scalar.cpp)
+# A fused multiply-add rounds once, so it would give other bits than the levels that lack it.
+target_compile_options(stateless_kernels PRIVATE -ffp-contract=off -fno-fast-math)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+  target_sources(stateless_kernels PRIVATE csrc/kernels/avx2.cpp csrc/kernels/avx512.cpp)
+  set_source_files_properties(csrc/kernels/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
+  set_source_files_properties(csrc/kernels/avx512.cpp PROPERTIES
+    COMPILE_OPTIONS "-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl")
+elseif(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
+  message(FATAL_ERROR "The host library needs x86-64 or aarch64, not ${CMAKE_SYSTEM_PROCESSOR}")
+endif()
+
+add_library(stateless_host SHARED
+  csrc/api/api.cpp
+  csrc/collectives/all_gather.cpp
+  csrc/collectives/all_reduce.cpp
+  csrc/collectives/broadcast.cpp
+  csrc/collectives/collective.cpp
+  csrc/collectives/reduce_scatter.cpp
+  csrc/communicator/bootstrap.cpp
+  csrc/communicator/communicator.cpp
+  csrc/communicator/unique_id.cpp
+  csrc/os/cpus.cpp
+  csrc/os/descriptor.cpp
+  csrc/os/shared_file.cpp
+  csrc/os/socket.cpp
+  csrc/os/wait.cpp
+  csrc/shm/call.cpp
+  csrc/shm/fault.cpp
+  csrc/shm/lockstep.cpp
+  csrc/shm/segment.cpp)
+target_link_libraries(stateless_host PRIVATE stateless_kernels Threads::Threads)
+# -Bsymbolic and the export list let this library share a process with the real libnccl.
+set(exports ${PROJECT_SOURCE_DIR}/csrc/api/exports.map)
+target_link_options(stateless_host PRIVATE LINKER:-Bsymbolic LINKER:--version-script=${exports})
+set_target_properties(stateless_host PROPERTIES LINK_DEPENDS ${exports})
+install(TARGETS stateless_host LIBRARY DESTINATION stateless_pg/_nccl)
+
+if(STATELESS_PG_TESTS)
+  enable_testing()
+  add_subdirectory(csrc/tests)
+endif()

@@ -1,0 +1,26 @@
+// In each step every rank posts one piece of its input and copies out everyone's.
+#include "collectives/collective.h"
+
+namespace stateless::collectives {
+namespace {
+
+// Bounds what a rank copies in a step, so that it gets back to its caller in time.
+constexpr size_t kStepTotal = 8 << 20;
+
+void consume(const Job& job, const shm::Lockstep& ranks, size_t step) {
+  const Span piece = job.piece(step);
+  for (int peer = 0; peer < ranks.size(); ++peer) {
+    const std::byte* from =
+        peer == ranks.rank() ? job.input + piece.offset : ranks.inbox(peer, piece.bytes);
+    copy_bytes(job.output + peer * job.bytes + piece.offset, from, piece.bytes);
+  }
+}
+
+}  // namespace
+
+Plan plan_all_gather(size_t bytes, const shm::Lockstep& ranks) {
+  const size_t stride = std::min(ranks.capacity() / 2, kStepTotal / ranks.size());
+  return {stride, pieces_in(bytes, stride), stage_piece, consume};
+}
+
+}  // namespace stateless::collectives

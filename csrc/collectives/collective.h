@@ -1,0 +1,92 @@
+// A collective call as a series of lockstep steps, which can be left and resumed between any two.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "kernels/reduce.h"
+#include "shm/lockstep.h"
+
+namespace stateless::collectives {
+
+struct Span {
+  size_t offset;
+  size_t bytes;
+};
+
+struct Job {
+  const std::byte* input;
+  std::byte* output;
+  size_t bytes;  // the call's count, in bytes
+  int root;
+  kernels::Kernel kernel;
+  const std::byte** sources;  // scratch space for one pointer a rank
+  size_t stride;              // the length of a piece, from the plan
+
+  // Pieces past the end are empty.
+  Span piece(size_t index) const {
+    const size_t offset = std::min(index * stride, bytes);
+    return {offset, std::min(stride, bytes - offset)};
+  }
+};
+
+// Each step runs `stage`, posts, waits for all ranks, and runs `consume`. Only `consume` may write
+// the output, since only then is it known that the ranks agree.
+struct Plan {
+  size_t stride;
+  size_t steps;
+  void (*stage)(const Job&, const shm::Lockstep&, size_t step);
+  void (*consume)(const Job&, const shm::Lockstep&, size_t step);
+};
+
+// Every rank must reach the same plan, so it depends only on the size and the number of ranks.
+Plan plan_all_reduce(size_t bytes, const shm::Lockstep& ranks);
+Plan plan_broadcast(size_t bytes, const shm::Lockstep& ranks);
+Plan plan_all_gather(size_t bytes, const shm::Lockstep& ranks);
+Plan plan_reduce_scatter(size_t bytes, const shm::Lockstep& ranks);
+
+// Runs one call at a time.
+class Runner {
+ public:
+  Runner(shm::Lockstep& ranks, kernels::Level level);
+
+  void start(const Call& call, const Label& label, const void* input, void* output);
+  // True once the call is complete. Throws the communicator's Fault.
+  bool advance(os::TimeSlice& slice);
+
+ private:
+  shm::Lockstep& ranks_;
+  const kernels::Level level_;
+  std::vector<const std::byte*> sources_;
+  Call call_;
+  Label label_{};
+  Job job_{};
+  Plan plan_{};
+  size_t step_ = 0;
+};
+
+// At least one, so that an empty call is still compared across ranks.
+inline size_t pieces_in(size_t bytes, size_t stride) {
+  return bytes <= stride ? 1 : (bytes - 1) / stride + 1;
+}
+
+// The most that a rank can post for each rank in one step, in whole cache lines.
+inline size_t share_of(const shm::Lockstep& ranks) {
+  return ranks.capacity() / ranks.size() / shm::kLine * shm::kLine;
+}
+
+// An empty call may have null buffers, and an in-place one has nothing to move.
+inline void copy_bytes(std::byte* to, const std::byte* from, size_t bytes) {
+  if (bytes != 0 && to != from) std::memcpy(to, from, bytes);
+}
+
+// Reduces in rank order: `own` for this rank, and for each peer the span `within` its post
+// of `posted` bytes.
+void reduce_posts(const Job& job, const shm::Lockstep& ranks, std::byte* to, const std::byte* own,
+                  size_t posted, Span within);
+
+// Posts the step's piece of the input, whole.
+void stage_piece(const Job& job, const shm::Lockstep& ranks, size_t step);
+
+}  // namespace stateless::collectives

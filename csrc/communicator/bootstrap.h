@@ -1,0 +1,57 @@
+// How ranks get the shared memory. Rank 0 listens on the socket that the id names; every other rank
+// connects, says who it is, and receives its ticket. Neither side has a thread: each works while
+// its owner calls it.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "communicator/unique_id.h"
+#include "shm/lockstep.h"
+
+namespace stateless {
+
+// Rank 0's side.
+class Reception {
+ public:
+  // Throws a Fault if the id is already in use.
+  explicit Reception(const UniqueId& id);
+
+  // Answers the ranks that have called, after waiting up to `timeout` for one. A claim that does
+  // not fit breaks the communicator. False if a signal arrived.
+  bool serve(shm::Lockstep& ranks, os::Duration timeout);
+  // Whether some rank has yet to get its ticket.
+  bool open() const { return static_cast<bool>(listener_); }
+
+ private:
+  bool answer(const os::Descriptor& caller, shm::Lockstep& ranks);
+
+  const UniqueId id_;
+  os::Descriptor listener_;
+  std::vector<os::Descriptor> callers_;
+  int admitted_ = 1;
+  // Replaces the listener, so that a surplus rank can tell "too late" from "not listening yet".
+  os::Descriptor full_marker_;
+};
+
+// Any other rank's side.
+class Applicant {
+ public:
+  Applicant(const UniqueId& id, int rank, int size) : id_(id), rank_(rank), size_(size) {}
+
+  // Empty if the slice ends or a signal arrives first. Throws a Fault if there will be no ticket.
+  std::optional<shm::Ticket> apply(os::TimeSlice& slice);
+
+ private:
+  bool connect();
+  std::optional<shm::Ticket> collect();
+  void throw_if_full() const;
+
+  const UniqueId id_;
+  const int rank_;
+  const int size_;
+  os::Descriptor socket_;
+  os::Duration retry_after_ = std::chrono::microseconds(100);
+};
+
+}  // namespace stateless

@@ -1,0 +1,17 @@
+// One entry point for each instruction set. All give the same bits.
+#pragma once
+
+#include "kernels/types.h"
+
+namespace stateless::kernels {
+
+// out = ((sources[0] op sources[1]) op sources[2]) ... over `bytes` bytes of each. No pointer need
+// be aligned. `out` may be one of the sources, but must not overlap them otherwise.
+using Kernel = void (*)(std::byte* out, const std::byte* const* sources, int count, size_t bytes);
+
+Kernel scalar_kernel(Dtype dtype, ReduceOp op);
+Kernel baseline_kernel(Dtype dtype, ReduceOp op);  // SSE2 or NEON
+Kernel avx2_kernel(Dtype dtype, ReduceOp op);
+Kernel avx512_kernel(Dtype dtype, ReduceOp op);
+
+}  // namespace stateless::kernels

@@ -1,0 +1,26 @@
+// Element-wise reduction of several buffers in one pass.
+#pragma once
+
+#include <vector>
+
+#include "kernels/levels.h"
+
+namespace stateless::kernels {
+
+struct Level {
+  const char* name;
+  Kernel (*find)(Dtype, ReduceOp);
+};
+
+// The levels that this CPU can run, from scalar upward.
+std::vector<Level> supported_levels();
+
+// The level named `cap` if this CPU can run it, and otherwise the highest. `cap` may be null.
+Level choose_level(const char* cap);
+
+// Runs `kernel` in the default floating-point mode. A rank that flushes subnormals or rounds
+// differently would otherwise get other bits than its peers.
+void reduce(Kernel kernel, std::byte* out, const std::byte* const* sources, int count,
+            size_t bytes);
+
+}  // namespace stateless::kernels

@@ -1,0 +1,85 @@
+// The protocol under every collective: ranks go through numbered steps together.
+//
+// In a step each rank fills its outbox, posts, waits until all have posted, and reads their
+// inboxes. Two sets of boxes are enough and no acknowledgement is needed: a rank posts step s only
+// after it has read step s - 1, so once all have posted s, the boxes of s - 1 are free for s + 1.
+//
+// Ranks also agree on the step at which a fault takes effect. After a fault is reported, the first
+// rank to try records the lowest step that someone has yet to post. That step and later ones fail
+// everywhere, and earlier ones complete everywhere. A rank that passed a step without seeing the
+// report saw all its posts before the report was made, so the recorded step lies beyond it.
+//
+// That argument and the wake-ups both rely on one order of all atomic operations, so all of them
+// are sequentially consistent.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "os/wait.h"
+#include "shm/segment.h"
+
+namespace stateless::shm {
+
+class Lockstep {
+ public:
+  Lockstep(Ticket ticket, int rank, int size);
+
+  int rank() const { return segment_.rank(); }
+  int size() const { return segment_.size(); }
+  Segment& segment() { return segment_; }
+
+  // The most that a rank can post in a step.
+  size_t capacity() const { return segment_.buffer_bytes(); }
+  // Where this rank's next post goes, and where a peer's post for the current step is. Writer and
+  // reader must give the same `bytes`, since small posts travel in the mailbox itself.
+  std::byte* outbox(size_t bytes) const { return box(rank(), step_ + 1, bytes); }
+  const std::byte* inbox(int peer, size_t bytes) const { return box(peer, step_, bytes); }
+
+  // Begins the next step.
+  void post(const Call& call, const Label& label);
+  // True once every rank has posted the same call; false if the slice ends or a signal arrives
+  // first. Throws the communicator's Fault if this step can never complete.
+  bool wait(os::TimeSlice& slice);
+  // The ranks that have not posted the current step.
+  std::vector<int> missing_ranks() const;
+
+  // Decides how long to spin and yield. Call it once all ranks have passed the first step.
+  void adapt_to_cpus();
+
+  // Breaks the communicator for every rank, unless it is already broken.
+  void report(const Fault& fault);
+  // The same, blaming a mismatch or a lost peer if there is one, and otherwise this rank.
+  void abort();
+
+ private:
+  std::byte* box(int owner, uint64_t step, size_t bytes) const {
+    return bytes <= sizeof(Mailbox::payload) ? segment_.mailbox(owner, step).payload
+                                             : segment_.buffer(owner, step);
+  }
+  bool has_posted(int peer, uint64_t step) const {
+    return segment_.mailbox(peer, step).step == step;
+  }
+
+  bool all_posted();
+  uint64_t first_failed_step() const;
+  std::optional<Fault> find_mismatch(uint64_t step) const;
+  bool probe_is_due(os::Time now);
+  bool idle(os::TimeSlice& slice);
+  bool sleep(os::Duration timeout);
+
+  Segment segment_;
+  // Both count from the start of a wait.
+  os::Duration spin_until_{};
+  os::Duration yield_until_{};
+  uint32_t probes_seen_ = 0;
+
+  uint64_t step_ = 0;
+  Call call_;
+  int posted_ = 0;      // ranks below this one are known to have posted the step
+  bool agreed_ = true;  // and they all made our call
+  os::Time waiting_since_;
+  os::Time next_probe_;
+};
+
+}  // namespace stateless::shm
