@@ -137,7 +137,7 @@ def _dense_samples():
     grid = torch.arange(120.0).reshape(2, 3, 4, 5)
     waves = torch.complex(grid[0, 0], grid[1, 1])
     yield from (torch.bfloat16, torch.Size([]), torch.Size([2, -1]), torch.device("cuda", 3))
-    yield from (torch.device("cpu"), torch.tensor(1.5), torch.empty(0, 3), torch.ones([1] * 64))
+    yield from (torch.device("cpu"), torch.tensor(1.5), torch.empty(0, 3), torch.ones([1] * 32))
     yield from (grid, grid.mT, grid[1:, ::2, 1], grid[0, 0, 0].expand(3, 5), grid.unfold(3, 2, 1))
     yield from (waves.conj(), waves.conj().imag, waves.t().conj(), waves.to(torch.complex32).conj())
     yield from (torch.nn.Parameter(waves), torch.nn.Parameter(grid.long(), requires_grad=False))

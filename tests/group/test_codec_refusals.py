@@ -183,6 +183,12 @@ def test_malformed_bytes_are_refused_without_a_large_allocation(name):
         tracemalloc.stop()
 
 
+def test_an_aligned_dtype_with_no_fields_does_not_crash_numpy():
+    empty = ["struct", [], 8, True, False]
+    nested = ["struct", [["a", empty, 0]], 8, True, False]
+    assert decode(forge(node(Tag.NUMPY_DTYPE, nested))).itemsize == 8
+
+
 @pytest.fixture(scope="module")
 def messages():
     samples = [*python_samples(), *numpy_samples(), *tensor_samples(), *registered_samples()]

@@ -67,6 +67,9 @@ def _describe(dtype: Any) -> Any:
 
 
 def build(description: Any) -> np.dtype[Any]:
+    # The patterns would compare an array with a string, which NumPy 1 warns about.
+    kind = description[0] if type(description) is list and description else description
+    require(type(kind) is str, "a NumPy dtype is not understood")
     dtype: np.dtype[Any]
     match description:
         case str() if _CODE.fullmatch(description):
@@ -87,8 +90,7 @@ def build(description: Any) -> np.dtype[Any]:
         case ["metadata", base, dict(metadata)]:
             dtype = np.dtype(build_flat(base), metadata=metadata)
         case ["string", bool(coerce), *missing] if len(missing) <= 1:
-            if _STRING_DTYPE is None:
-                raise Unreceivable("received a StringDType, which needs NumPy 2")
+            require(_STRING_DTYPE, "it holds a StringDType, which needs NumPy 2")
             require(_is_missing_value(missing[0]) if missing else True, "bad na_object")
             options = {"na_object": missing[0]} if missing else {}
             dtype = _STRING_DTYPE(coerce=coerce, **options)
@@ -125,7 +127,8 @@ def _build_struct(fields: list[Any], itemsize: int, aligned: bool) -> np.dtype[A
         spec["offsets"].append(offset)
         spec["titles"].append(title[0] if title else None)
     require(0 <= itemsize < 2**31, "a structured dtype has a bad size")
-    struct: np.dtype[Any] = np.dtype(spec, align=aligned)
+    # NumPy 1 divides by the alignment, which is zero when there are no fields to align.
+    struct: np.dtype[Any] = np.dtype(spec, align=aligned and bool(fields))
     return struct
 
 

@@ -46,6 +46,8 @@ def _split_by_layout(tensor: torch.Tensor) -> Node:
         if any(getattr(tensor, "names", ())):
             raise Unsendable("a torch.Tensor with named dimensions", "call .rename(None)")
         tensor.data_ptr()  # raises for a tensor with no storage, such as one inside vmap
+        if torch._is_functional_tensor(tensor):
+            raise Unsendable("a torch.Tensor that is being traced", "send it outside the trace")
         is_quantized = tensor.dtype in dense.QUANTIZED_DTYPES
         return quantized.split(tensor) if is_quantized else dense.split(tensor)
     if layout is torch.sparse_coo:
