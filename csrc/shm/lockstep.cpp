@@ -41,6 +41,9 @@ void Lockstep::post(const Call& call, const Label& label) {
   agreed_ = true;
   waiting_since_ = {};
 
+  // Written only on a change, so that peers keep it in their caches.
+  if (const int cpu = ::sched_getcpu(); cpu != cpu_) segment_.member(rank()).cpu = cpu_ = cpu;
+
   Mailbox& mailbox = segment_.mailbox(rank(), step_);
   if (call.labelled) mailbox.label = label;
   mailbox.call = call;
@@ -80,7 +83,8 @@ bool Lockstep::idle(os::TimeSlice& slice) {
     waiting_since_ = now;
     next_probe_ = now + kProbeInterval;
   }
-  if (now - waiting_since_ < spin_until_) {
+  // On a busy machine the rank that we wait for may be queued behind us, and a spin would delay it.
+  if (now - waiting_since_ < spin_until_ && segment_.member(posted_).cpu != cpu_) {
     for (int i = 0; i < kSpinsPerClockRead && !all_posted(); ++i) os::cpu_relax();
     return true;
   }

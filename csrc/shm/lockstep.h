@@ -73,6 +73,7 @@ class Lockstep {
   os::Duration spin_until_{};
   os::Duration yield_until_{};
   uint32_t probes_seen_ = 0;
+  int cpu_ = -1;
 
   uint64_t step_ = 0;
   Call call_;

@@ -34,6 +34,7 @@ struct alignas(kLine) Mailbox {
 struct Member {
   Mailbox mailboxes[2];        // by the step's parity
   std::atomic<bool> admitted;  // its lock has been taken, so a free lock means that it has gone
+  std::atomic<int32_t> cpu;    // where it last posted from; only a hint
   os::CpuSet cpus;             // written before its first post
   Fault fault;                 // written before it becomes the accuser, and never afterwards
 };

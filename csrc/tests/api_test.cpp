@@ -1,0 +1,88 @@
+#include <pthread.h>
+
+#include <algorithm>
+#include <csignal>
+#include <thread>
+
+#include "tests/harness.h"
+#include "tests/ranks.h"
+
+using namespace test;
+
+TEST(version_and_error_strings_need_no_communicator) {
+  int version = 0;
+  CHECK(ncclGetVersion(&version) == ncclSuccess && version >= 22400);
+  for (int code = -1; code < 12; ++code) CHECK(*ncclGetErrorString(ncclResult_t(code)));
+  CHECK(ncclCommDestroy(nullptr) == ncclSuccess && ncclCommAbort(nullptr) == ncclSuccess);
+}
+
+TEST(init_refuses_bad_arguments_and_gives_no_handle) {
+  ncclComm_t comm;
+  ncclConfig_t blank{};
+  for (const auto& [size, rank] : {std::pair{0, 0}, {2, 2}, {2, -1}, {1025, 0}}) {
+    CHECK(ncclCommInitRank(&comm, size, new_id(), rank) == ncclInvalidArgument && !comm);
+  }
+  CHECK(ncclCommInitRank(&comm, 1, ncclUniqueId{}, 0) == ncclInvalidArgument);
+  CHECK(ncclCommInitRankConfig(&comm, 1, new_id(), 0, &blank) == ncclInvalidArgument);
+  CHECK(ncclCommInitRank(nullptr, 1, new_id(), 0) == ncclInvalidArgument);
+}
+
+TEST(a_refused_call_leaves_the_communicator_usable) {
+  const World world(2);
+  int values[] = {1, 2};
+  const auto refused = [&](void* data, size_t count, int dtype, int op) {
+    return ncclAllReduce(data, data, count, ncclDataType_t(dtype), ncclRedOp_t(op), world[0],
+                         nullptr) == ncclInvalidArgument;
+  };
+  CHECK(refused(values, 1, 12, 0) && refused(values, 1, 256, 0) && refused(values, 1, 0, 5));
+  CHECK(refused(nullptr, 1, 0, 0) && refused(values, ~size_t{0}, ncclInt64, 0));
+  CHECK(ncclBroadcast(values, values, 1, ncclInt8, 2, world[0], nullptr) == ncclInvalidArgument);
+  CHECK(contains(ncclGetLastError(world[0]), "ncclBroadcast: root 2"));
+  CHECK(statelessCommLabelNextCall(world[0], std::string(32, 'x').c_str()) == ncclInvalidArgument);
+  CHECK(begin_sum(nullptr, values[0]) == ncclInvalidArgument);
+  CHECK(contains(ncclGetLastError(nullptr), "ncclAllReduce"));
+
+  CHECK(begin_sum(world[0], values[0]) == ncclInProgress);
+  CHECK(refused(values, 1, ncclInt32, 0));
+  CHECK(ncclCommFinalize(world[0]) == ncclInProgress);
+  CHECK(begin_sum(world[1], values[1]) == ncclSuccess);
+  CHECK(poll(world[0]) == ncclSuccess && values[0] == 3);
+  CHECK(refused(values, 1, ncclInt32, 0));
+}
+
+// Both of the next two compare with the 45 ms that an undisturbed poll sleeps. They take the best
+// of several tries, as a busy machine can delay any one of them.
+
+TEST(a_signal_ends_a_poll_early) {
+  const World world(2);
+  int value = 0;
+  CHECK(begin_sum(world[0], value) == ncclInProgress);
+  std::signal(SIGUSR1, [](int) {});
+  double best = 1;
+  for (int attempt = 0; attempt < 100 && best > 0.03; ++attempt) {
+    std::thread interrupter([target = pthread_self()] {
+      std::this_thread::sleep_for(std::chrono::milliseconds(3));
+      pthread_kill(target, SIGUSR1);
+    });
+    const Stopwatch watch;
+    CHECK(poll(world[0]) == ncclInProgress);
+    best = std::min(best, watch.seconds());
+    interrupter.join();
+  }
+  CHECK(best <= 0.03);
+}
+
+TEST(a_peers_arrival_wakes_a_sleeper) {
+  const World world(2);
+  double best = 1;
+  for (int attempt = 0; attempt < 100 && best > 0.03; ++attempt) {
+    const Stopwatch watch;
+    in_threads(2, [&](int rank) {
+      int value = 0;
+      std::this_thread::sleep_for(std::chrono::milliseconds(10 * rank));
+      CHECK(finish(world[rank], begin_sum(world[rank], value)) == ncclSuccess);
+    });
+    best = std::min(best, watch.seconds());
+  }
+  CHECK(best <= 0.03);
+}

@@ -1,0 +1,45 @@
+#include "tests/harness.h"
+
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <utility>
+#include <vector>
+
+namespace test {
+namespace {
+
+constexpr unsigned kDeadlineSeconds = 240;  // allows for sanitizers and emulators
+
+auto& all_tests() {
+  static std::vector<std::pair<const char*, void (*)()>> tests;
+  return tests;
+}
+
+}  // namespace
+
+bool add(const char* name, void (*body)()) {
+  all_tests().emplace_back(name, body);
+  return true;
+}
+
+void fail(const char* file, int line, const std::string& what) {
+  std::fprintf(stderr, "\n%s:%d: failed: %s\n%s\n", file, line, what.c_str(), context.c_str());
+  std::_Exit(1);
+}
+
+}  // namespace test
+
+int main(int argc, char** argv) {
+  std::setvbuf(stdout, nullptr, _IONBF, 0);
+  for (const auto& [name, body] : test::all_tests()) {
+    if (argc > 1 && !test::contains(name, argv[1])) continue;
+    std::printf("%s ... ", name);
+    alarm(test::kDeadlineSeconds);
+    test::context.clear();
+    const test::Stopwatch watch;
+    body();
+    std::printf("ok, %.2f s\n", watch.seconds());
+  }
+}

@@ -1,0 +1,21 @@
+// What a reduction should give, worked out without any of the library's code.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "api/abi.h"
+
+namespace test {
+
+using Bytes = std::vector<std::byte>;
+
+size_t element_size(ncclDataType_t dtype);
+
+// Half the elements are random bits. The rest are edge cases and, for floats, numbers near one, so
+// that sums and products have to round.
+Bytes random_elements(ncclDataType_t dtype, size_t count, uint64_t seed);
+
+Bytes reference_reduce(ncclDataType_t dtype, ncclRedOp_t op, const std::vector<Bytes>& inputs);
+
+}  // namespace test
