@@ -21,7 +21,8 @@ add_compile_options(-Wall -Wextra $<$<BOOL:${STATELESS_PG_WERROR}>:-Werror>)
 add_library(stateless_kernels STATIC
   csrc/kernels/baseline.cpp
   csrc/kernels/reduce.cpp
-  csrc/kernels/scalar.cpp)
+  csrc/kernels/scalar.cpp
+  csrc/kernels/stream.cpp)
 # A fused multiply-add rounds once, so it would give other bits than the levels that lack it.
 target_compile_options(stateless_kernels PRIVATE -ffp-contract=off -fno-fast-math)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")

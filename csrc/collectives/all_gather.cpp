@@ -12,7 +12,7 @@ void consume(const Job& job, const shm::Lockstep& ranks, size_t step) {
   for (int peer = 0; peer < ranks.size(); ++peer) {
     const std::byte* from =
         peer == ranks.rank() ? job.input + piece.offset : ranks.inbox(peer, piece.bytes);
-    copy_bytes(job.output + peer * job.bytes + piece.offset, from, piece.bytes);
+    deliver(job, peer * job.bytes + piece.offset, from, piece.bytes);
   }
 }
 

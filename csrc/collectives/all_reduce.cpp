@@ -13,8 +13,15 @@ namespace stateless::collectives {
 namespace {
 
 constexpr size_t kDirectStride = 128 << 10;
-// With more than two ranks, the most that all inputs together may be for the direct algorithm.
+// Up to about this much reading, a step costs more than the reading that a split would save.
 constexpr size_t kDirectTotal = 32 << 10;
+
+// With two ranks both algorithms move the same data between cores. Splitting then gains only by
+// halving the conversions of narrow floats, and by streaming a large output.
+bool suits_direct(size_t bytes, Dtype dtype, size_t size) {
+  if (size > 2) return bytes <= kDirectTotal / size;
+  return is_narrow_float(dtype) ? bytes <= kDirectTotal : bytes < kStreamingBytes;
+}
 
 void consume_direct(const Job& job, const shm::Lockstep& ranks, size_t step) {
   const Span piece = job.piece(step);
@@ -36,22 +43,22 @@ void consume_split(const Job& job, const shm::Lockstep& ranks, size_t row) {
   const size_t place = ranks.rank() * job.stride;
   std::byte* result = ranks.outbox(ranks.capacity()) + place;
   reduce_posts(job, ranks, result, job.input + own.offset, ranks.capacity(), {place, own.bytes});
-  copy_bytes(job.output + own.offset, result, own.bytes);
+  deliver(job, own.offset, result, own.bytes);
 
   if (row == 0) return;
   for (int peer = 0; peer < ranks.size(); ++peer) {
     if (peer == ranks.rank()) continue;
     const Span piece = job.piece((row - 1) * ranks.size() + peer);
-    copy_bytes(job.output + piece.offset, ranks.inbox(peer, ranks.capacity()) + peer * job.stride,
-               piece.bytes);
+    deliver(job, piece.offset, ranks.inbox(peer, ranks.capacity()) + peer * job.stride,
+            piece.bytes);
   }
 }
 
 }  // namespace
 
-Plan plan_all_reduce(size_t bytes, const shm::Lockstep& ranks) {
+Plan plan_all_reduce(size_t bytes, Dtype dtype, const shm::Lockstep& ranks) {
   const size_t size = ranks.size();
-  if (size == 2 || bytes <= kDirectTotal / size) {
+  if (suits_direct(bytes, dtype, size)) {
     return {kDirectStride, pieces_in(bytes, kDirectStride), stage_piece, consume_direct};
   }
   const size_t even_share = pieces_in(bytes, size * shm::kLine) * shm::kLine;

@@ -13,7 +13,7 @@ void consume(const Job& job, const shm::Lockstep& ranks, size_t step) {
   const Span piece = job.piece(step);
   const std::byte* from =
       ranks.rank() == job.root ? job.input + piece.offset : ranks.inbox(job.root, piece.bytes);
-  copy_bytes(job.output + piece.offset, from, piece.bytes);
+  deliver(job, piece.offset, from, piece.bytes);
 }
 
 }  // namespace

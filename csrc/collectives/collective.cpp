@@ -13,11 +13,11 @@ Plan plan_alone(size_t bytes) {
           }};
 }
 
-Plan plan_for(Operation operation, size_t bytes, const shm::Lockstep& ranks) {
+Plan plan_for(const Call& call, size_t bytes, const shm::Lockstep& ranks) {
   if (ranks.size() == 1) return plan_alone(bytes);
-  switch (operation) {
+  switch (call.operation) {
     case Operation::kAllReduce:
-      return plan_all_reduce(bytes, ranks);
+      return plan_all_reduce(bytes, call.dtype, ranks);
     case Operation::kBroadcast:
       return plan_broadcast(bytes, ranks);
     case Operation::kAllGather:
@@ -30,6 +30,12 @@ Plan plan_for(Operation operation, size_t bytes, const shm::Lockstep& ranks) {
   return plan_alone(0);  // one step that moves nothing
 }
 
+bool worth_streaming(const Call& call, size_t bytes, int size, bool in_place) {
+  // An in-place all-reduce has just read what it overwrites, so that is in the cache already.
+  if (call.operation == Operation::kAllReduce && in_place) return false;
+  return bytes * (call.operation == Operation::kAllGather ? size : 1) >= kStreamingBytes;
+}
+
 }  // namespace
 
 Runner::Runner(shm::Lockstep& ranks, kernels::Level level)
@@ -39,14 +45,15 @@ void Runner::start(const Call& call, const Label& label, const void* input, void
   const size_t bytes = call.count * size_of(call.dtype);
   call_ = call;
   if (call.labelled) label_ = label;
-  plan_ = plan_for(call.operation, bytes, ranks_);
+  plan_ = plan_for(call, bytes, ranks_);
   job_ = {static_cast<const std::byte*>(input),
           static_cast<std::byte*>(output),
           bytes,
           call.root,
           level_.find(call.dtype, call.op),
           sources_.data(),
-          plan_.stride};
+          plan_.stride,
+          worth_streaming(call, bytes, ranks_.size(), input == output)};
   step_ = 0;
   plan_.stage(job_, ranks_, step_);
   ranks_.post(call_, label_);

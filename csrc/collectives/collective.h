@@ -6,9 +6,13 @@
 #include <vector>
 
 #include "kernels/reduce.h"
+#include "kernels/stream.h"
 #include "shm/lockstep.h"
 
 namespace stateless::collectives {
+
+// An output this large will not stay in the cache.
+constexpr size_t kStreamingBytes = 16 << 20;
 
 struct Span {
   size_t offset;
@@ -23,6 +27,7 @@ struct Job {
   kernels::Kernel kernel;
   const std::byte** sources;  // scratch space for one pointer a rank
   size_t stride;              // the length of a piece, from the plan
+  bool streams;               // whether to write the output around the cache
 
   // Pieces past the end are empty.
   Span piece(size_t index) const {
@@ -40,8 +45,8 @@ struct Plan {
   void (*consume)(const Job&, const shm::Lockstep&, size_t step);
 };
 
-// Every rank must reach the same plan, so it depends only on the size and the number of ranks.
-Plan plan_all_reduce(size_t bytes, const shm::Lockstep& ranks);
+// Every rank must reach the same plan, so it depends only on the call and the number of ranks.
+Plan plan_all_reduce(size_t bytes, Dtype dtype, const shm::Lockstep& ranks);
 Plan plan_broadcast(size_t bytes, const shm::Lockstep& ranks);
 Plan plan_all_gather(size_t bytes, const shm::Lockstep& ranks);
 Plan plan_reduce_scatter(size_t bytes, const shm::Lockstep& ranks);
@@ -79,6 +84,12 @@ inline size_t share_of(const shm::Lockstep& ranks) {
 // An empty call may have null buffers, and an in-place one has nothing to move.
 inline void copy_bytes(std::byte* to, const std::byte* from, size_t bytes) {
   if (bytes != 0 && to != from) std::memcpy(to, from, bytes);
+}
+
+// Copies to `offset` in the output.
+inline void deliver(const Job& job, size_t offset, const std::byte* from, size_t bytes) {
+  std::byte* to = job.output + offset;
+  job.streams&& to != from ? kernels::stream_copy(to, from, bytes) : copy_bytes(to, from, bytes);
 }
 
 // Reduces in rank order: `own` for this rank, and for each peer the span `within` its post

@@ -30,4 +30,9 @@ constexpr size_t size_of(Dtype dtype) {
   return kSizes[static_cast<int>(dtype)];
 }
 
+// These are computed in float32.
+constexpr bool is_narrow_float(Dtype dtype) {
+  return dtype >= Dtype::kFloat16 && size_of(dtype) < 4;
+}
+
 }  // namespace stateless

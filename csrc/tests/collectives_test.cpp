@@ -106,6 +106,15 @@ TEST(sizes_across_each_boundary_are_right) {
   }
 }
 
+TEST(two_ranks_are_right_where_they_begin_to_split_and_to_stream) {
+  const World world(2);
+  for (const size_t count : {16 << 10, (16 << 10) + 1, 300'001}) {
+    check(world, 2, kAllReduce, count, ncclBfloat16);
+  }
+  for (const Kind kind : {kAllReduce, kBroadcast}) check(world, 2, kind, (2 << 20) + 1, ncclInt64);
+  check(world, 2, kAllGather, (1 << 20) + 1, ncclInt64);
+}
+
 TEST(sixty_four_ranks_work) {
   const World world(64);
   for (const Kind kind : {kAllReduce, kBroadcast, kAllGather, kReduceScatter}) {
