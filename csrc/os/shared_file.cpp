@@ -1,6 +1,7 @@
 #include "os/shared_file.h"
 
 #include <fcntl.h>
+#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -12,8 +13,20 @@ namespace {
 
 constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers lack
 
+struct Region {
+  void* address;
+  size_t bytes;
+  int users;
+};
+
 // Guarded by hold_forks(). Never freed, for the sake of threads that outlive main().
-auto& mappings = *new std::map<Token, std::weak_ptr<Mapping>>;
+auto& regions = *new std::map<Token, Region>;
+
+// MADV_DONTFORK would do this too, but emulators accept it and do nothing.
+[[maybe_unused]] const int fork_hook = ::pthread_atfork(nullptr, nullptr, [] {
+  for (const auto& [key, region] : regions) ::munmap(region.address, region.bytes);
+  regions.clear();
+});
 
 struct flock byte_range(short type, off_t start, off_t length) {
   struct flock range{};
@@ -53,29 +66,27 @@ void unlock(const Descriptor& file) noexcept {
   ::fcntl(file.get(), F_OFD_SETLK, &everything);
 }
 
-std::shared_ptr<Mapping> Mapping::of(const Descriptor& file, size_t bytes, const Token& key) {
+Mapping::Mapping(const Descriptor& file, size_t bytes, const Token& key) : key_(key) {
   auto no_fork = hold_forks();
-  for (auto it = mappings.begin(); it != mappings.end();) {
-    it = it->second.expired() ? mappings.erase(it) : std::next(it);
+  Region& region = regions[key];
+  if (region.users++ == 0) {
+    region.address = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+    region.bytes = bytes;
+    if (region.address == MAP_FAILED) {
+      regions.erase(key);
+      throw_errno("mapping shared memory");
+    }
   }
-  std::shared_ptr<Mapping> mapping = mappings[key].lock();
-  if (!mapping || mapping->origin_.inherited()) {
-    mapping.reset(new Mapping(file, bytes));
-    mappings[key] = mapping;
-  }
-  return mapping;
-}
-
-Mapping::Mapping(const Descriptor& file, size_t bytes) : bytes_(bytes) {
-  void* address = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
-  if (address == MAP_FAILED) throw_errno("mapping shared memory");
-  data_ = static_cast<std::byte*>(address);
-  ::madvise(address, bytes, MADV_DONTFORK);
+  data_ = static_cast<std::byte*>(region.address);
 }
 
 Mapping::~Mapping() {
-  // In a child these addresses may belong to something else by now.
-  if (!origin_.inherited()) ::munmap(data_, bytes_);
+  if (origin_.inherited()) return;
+  auto no_fork = hold_forks();
+  Region& region = regions.at(key_);
+  if (--region.users != 0) return;
+  ::munmap(region.address, region.bytes);
+  regions.erase(key_);
 }
 
 void Mapping::prefault(size_t offset, size_t bytes) const {

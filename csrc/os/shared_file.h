@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstddef>
-#include <memory>
 
 #include "os/descriptor.h"
 #include "os/random.h"
@@ -18,13 +17,12 @@ Descriptor open_locked(const Descriptor& file, int index);
 bool is_locked(const Descriptor& file, int index);
 void unlock(const Descriptor& file) noexcept;
 
-// A mapping that forked children do not get.
+// A mapping that a forked child drops at once, since it would keep the file and its locks alive.
 class Mapping {
  public:
   // Callers in one process that give the same key share one mapping. That saves page tables, and
   // lets ThreadSanitizer see that ranks which are threads touch the same memory.
-  static std::shared_ptr<Mapping> of(const Descriptor& file, size_t bytes, const Token& key);
-
+  Mapping(const Descriptor& file, size_t bytes, const Token& key);
   Mapping(const Mapping&) = delete;
   Mapping& operator=(const Mapping&) = delete;
   ~Mapping();
@@ -34,11 +32,9 @@ class Mapping {
   void prefault(size_t offset, size_t bytes) const;
 
  private:
-  Mapping(const Descriptor& file, size_t bytes);
-
+  const Origin origin_;
+  const Token key_;
   std::byte* data_;
-  size_t bytes_;
-  Origin origin_;
 };
 
 }  // namespace stateless::os

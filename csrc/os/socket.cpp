@@ -98,6 +98,12 @@ Received receive_message(const Descriptor& socket, void* data, size_t bytes,
   ssize_t length = -1;
   Descriptor attached = Descriptor::adopt([&] {
     length = ::recvmsg(socket.get(), &envelope.header, MSG_CMSG_CLOEXEC);
+    // Linux looks for a message and then for a close, so a peer that sends and closes in between
+    // reads as closed while its message is still queued.
+    if (length == 0) {
+      if (attachment) envelope.header.msg_controllen = sizeof envelope.control;
+      length = ::recvmsg(socket.get(), &envelope.header, MSG_CMSG_CLOEXEC);
+    }
     const cmsghdr* part = length > 0 ? CMSG_FIRSTHDR(&envelope.header) : nullptr;
     int fd = -1;
     if (part && part->cmsg_type == SCM_RIGHTS) std::memcpy(&fd, CMSG_DATA(part), sizeof fd);

@@ -31,13 +31,13 @@ Segment::Segment(Ticket ticket, int rank, int size)
       rank_(rank),
       size_(size),
       buffer_bytes_(buffer_bytes_for(size)),
-      mapping_(os::Mapping::of(ticket_.file, total_bytes(size), ticket_.key)),
-      header_(reinterpret_cast<Header*>(mapping_->data())),
+      mapping_(ticket_.file, total_bytes(size), ticket_.key),
+      header_(reinterpret_cast<Header*>(mapping_.data())),
       members_(reinterpret_cast<Member*>(header_ + 1)),
-      buffers_(mapping_->data() + control_bytes(size)) {
+      buffers_(mapping_.data() + control_bytes(size)) {
   member(rank).admitted = true;
   member(rank).cpus = os::allowed_cpus();
-  if (size > 1) mapping_->prefault(buffer(rank, 0) - mapping_->data(), 2 * buffer_bytes_);
+  if (size > 1) mapping_.prefault(buffer(rank, 0) - mapping_.data(), 2 * buffer_bytes_);
 }
 
 Segment::~Segment() {

@@ -6,7 +6,6 @@
 #pragma once
 
 #include <atomic>
-#include <memory>
 #include <vector>
 
 #include "os/cpus.h"
@@ -89,7 +88,7 @@ class Segment {
   const int rank_;
   const int size_;
   const size_t buffer_bytes_;
-  const std::shared_ptr<os::Mapping> mapping_;
+  const os::Mapping mapping_;
   Header* const header_;
   Member* const members_;
   std::byte* const buffers_;

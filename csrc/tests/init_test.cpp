@@ -116,6 +116,7 @@ TEST(memory_is_bounded_and_everything_is_released) {
   }
 }
 
+#if !defined(__SANITIZE_ADDRESS__)  // the sanitizers need descriptors of their own
 TEST(running_out_of_descriptors_is_a_system_error) {
   rlimit usual;
   getrlimit(RLIMIT_NOFILE, &usual);
@@ -127,3 +128,4 @@ TEST(running_out_of_descriptors_is_a_system_error) {
   CHECK(result == ncclSystemError && !comm);
   CHECK(contains(ncclGetLastError(nullptr), "Too many open files"));
 }
+#endif
