@@ -1,0 +1,49 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet
+CXX_FILES := $(shell find csrc -type f \( -name '*.cc' -o -name '*.cpp' -o -name '*.h' -o -name '*.hpp' -o -name '*.inc' \))
+
+.PHONY: demo test test-python test-cxx lint format install clean
+
+demo: install
+	$(BIN)/stateless-pg demo
+
+test: test-cxx test-python
+
+test-python: install
+	$(BIN)/python -m pytest
+
+test-cxx: $(VENV)/.tools
+	$(BIN)/cmake -S . -B build/test -DSTATELESS_PG_TESTS=ON -DSTATELESS_PG_WERROR=ON
+	$(BIN)/cmake --build build/test --parallel $(shell nproc)
+	$(BIN)/ctest --test-dir build/test --output-on-failure
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: install
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(CXX_FILES)
+
+install: $(VENV)/.installed
+
+# The pin holds for this environment alone. NVIDIA's wheels for CUDA 12 and 13 install to one path,
+# so ours goes in only where torch brought none.
+$(VENV)/.tools:
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) torch==2.13.0 cmake
+	ls $(VENV)/lib/python*/site-packages/nvidia/nccl/lib/libnccl.so.2 >/dev/null 2>&1 \
+		|| $(PIP) nvidia-nccl-cu12
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.tools pyproject.toml CMakeLists.txt $(CXX_FILES)
+	$(PIP) --editable '.[dev]' torch==2.13.0
+	touch $@
+
+clean:
+	rm -rf $(VENV) build dist

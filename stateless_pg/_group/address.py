@@ -1,0 +1,125 @@
+"""Hosts and ports as people type them."""
+
+from __future__ import annotations
+
+import operator
+import socket
+import threading
+from concurrent.futures import Future, wait
+from typing import Any, NamedTuple
+
+from stateless_pg._group.deadline import SLICE, Deadline
+
+_LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class Endpoint(NamedTuple):
+    """A resolved address."""
+
+    family: int
+    sockaddr: tuple[Any, ...]
+
+    @property
+    def ip(self) -> str:
+        return str(self.sockaddr[0])
+
+    @property
+    def port(self) -> int:
+        return int(self.sockaddr[1])
+
+    @property
+    def is_wildcard(self) -> bool:
+        return self.ip in _LOOPBACK_OF_WILDCARD
+
+    def with_port(self, port: int) -> Endpoint:
+        return Endpoint(self.family, (self.ip, port, *self.sockaddr[2:]))
+
+    def reachable(self) -> Endpoint:
+        """Where a client on this host connects: a wildcard stands for loopback."""
+        ip = _LOOPBACK_OF_WILDCARD.get(self.ip, self.ip)
+        return Endpoint(self.family, (ip, *self.sockaddr[1:]))
+
+    def numeric_host(self) -> str:
+        """The IP address, with its scope if it is link-local."""
+        return socket.getnameinfo(self.sockaddr, socket.NI_NUMERICHOST | socket.NI_NUMERICSERV)[0]
+
+    def __str__(self) -> str:
+        return format_address(self.ip, self.port)
+
+
+def parse_host(host: str) -> str:
+    if not isinstance(host, str):
+        raise TypeError(f"a host is a name or an IP address in a string, not {host!r}")
+    text = host.strip()
+    if text.startswith("[") and text.endswith("]"):
+        text = text[1:-1]
+    if text in ("", "*"):
+        return "0.0.0.0"
+    if text.count(":") == 1 or any(c in "/[]\0" or c.isspace() for c in text):
+        raise ValueError(f"{host!r} is not a host name or an IP address; give the port separately")
+    try:
+        text.encode("idna")
+    except UnicodeError:
+        raise ValueError(f"{host!r} is not a valid host name") from None
+    return text
+
+
+def parse_port(port: int | str) -> int:
+    problem = f"a port is a whole number from 0 to 65535, not {port!r}"
+    if isinstance(port, bool):
+        raise TypeError(problem)
+    try:
+        number = int(port) if isinstance(port, str) else operator.index(port)
+    except (TypeError, ValueError) as error:
+        raise type(error)(problem) from None
+    if not 0 <= number <= 65535:
+        raise ValueError(problem)
+    return number
+
+
+def parse_address(address: str) -> tuple[str, int]:
+    """Split 'host:port', '[::1]:port' or 'tcp://host:port'."""
+    if not isinstance(address, str):
+        raise TypeError(f"an address is a string such as 'host:29500', not {address!r}")
+    host, colon, port = address.strip().removeprefix("tcp://").rstrip("/").rpartition(":")
+    try:
+        if not colon or (":" in host and not host.startswith("[")) or parse_port(port) == 0:
+            raise ValueError
+        return parse_host(host), parse_port(port)
+    except ValueError:
+        raise ValueError(
+            f"{address!r} is not an address; write 'host:port', or '[::1]:port' for IPv6, "
+            "with a port from 1 to 65535"
+        ) from None
+
+
+def format_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def resolve(host: str, port: int, deadline: Deadline) -> list[Endpoint]:
+    """Look `host` up, or raise OSError. A silent name server holds up only a spare thread."""
+    try:
+        return _look_up(host, port, socket.AI_NUMERICHOST)
+    except socket.gaierror:
+        pass
+    answer: Future[list[Endpoint]] = Future()
+
+    def ask() -> None:
+        try:
+            answer.set_result(_look_up(host, port, 0))
+        except OSError as error:
+            answer.set_exception(OSError(f"the name {host!r} does not resolve ({error})"))
+
+    thread = threading.Thread(target=ask, name="stateless-pg-resolve", daemon=True)
+    thread.start()
+    while not wait([answer], SLICE).done:
+        if deadline.passed():
+            raise TimeoutError(f"the name server gave no answer for {host!r}")
+    thread.join()
+    return answer.result()
+
+
+def _look_up(host: str, port: int, flags: int) -> list[Endpoint]:
+    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, flags=flags)
+    return list(dict.fromkeys(Endpoint(family, address) for family, _, _, _, address in found))

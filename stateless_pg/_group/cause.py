@@ -1,0 +1,101 @@
+"""Why a group failed, in a form that travels, so that every member raises the same error."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from stateless_pg import errors
+
+_ERRORS: dict[str, type[errors.StatelessError]] = {
+    "aborted": errors.AbortedError,
+    "closed": errors.ClosedError,
+    "corrupt": errors.StatelessError,
+    "lost": errors.PeerLostError,
+    "mismatch": errors.MismatchError,
+    "nccl": errors.NcclError,
+    "rendezvous": errors.RendezvousError,
+    "timeout": errors.GroupTimeoutError,
+}
+_MAX_TEXT = 8000
+_MAX_LISTED = 16
+
+
+class Cause(NamedTuple):
+    kind: str
+    text: str
+    ranks: Sequence[int] = ()
+    reason: str = ""
+
+    def error(self, call: str, where: str) -> errors.StatelessError:
+        message = f"{call} on {where} failed: {self.text}"
+        if self.kind == "aborted":
+            return errors.AbortedError(message, self.ranks, self.reason)
+        return _ERRORS[self.kind](message, self.ranks)
+
+    def to_wire(self) -> list[Any]:
+        return [self.kind, clip(self.text), list(self.ranks), clip(self.reason)]
+
+    @staticmethod
+    def from_wire(fields: object) -> Cause:
+        match fields:
+            case [str(kind), str(text), list(ranks), str(reason)] if kind in _ERRORS and all(
+                type(rank) is int for rank in ranks
+            ):
+                return Cause(kind, text, tuple(ranks), reason)
+        raise ValueError("malformed cause")
+
+
+class Failure(Exception):
+    """Carries a cause up to the public call, which knows the operation and the group to name."""
+
+    def __init__(self, cause: Cause) -> None:
+        super().__init__(cause.text)
+        self.cause = cause
+
+
+def aborted(rank: int, reason: str) -> Cause:
+    return Cause("aborted", f"rank {rank} aborted the group: {reason}", (rank,), reason)
+
+
+def timed_out(rank: int, call: str, seconds: float, missing: Sequence[int]) -> Cause:
+    text = f"rank {rank} timed out after {seconds:g} s in {call}: "
+    if missing:
+        text += f"{name_ranks(missing)} did not arrive; still connected, so late, stuck or frozen"
+    else:
+        text += "every rank made the call, so check that they agree on it, or raise the timeout"
+    return Cause("timeout", text, missing)
+
+
+def describe_exception(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
+
+
+def abort_reason(error: BaseException | None) -> str | None:
+    """What to tell the peers of leaving a block by `error`, or None if that is a normal end."""
+    if error is None or isinstance(error, GeneratorExit):
+        return None
+    if isinstance(error, SystemExit) and not error.code:
+        return None
+    return describe_exception(error)
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    """'rank 2', or 'ranks 2, 3 and 5'."""
+    words = [str(rank) for rank in ranks[:_MAX_LISTED]]
+    if len(ranks) > _MAX_LISTED:
+        words.append(f"{len(ranks) - _MAX_LISTED} more")
+    if len(words) < 2:
+        return f"rank {words[0]}" if words else "no rank"
+    return f"ranks {', '.join(words[:-1])} and {words[-1]}"
+
+
+def printable(text: str) -> str:
+    """Text from another process, made safe for a terminal or a log."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def clip(text: str) -> str:
+    """An exception's text can be of any length and hold lone surrogates; a frame cannot."""
+    clipped = text if len(text) <= _MAX_TEXT else text[:_MAX_TEXT] + "..."
+    return clipped.encode(errors="backslashreplace").decode()

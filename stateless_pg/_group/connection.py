@@ -1,0 +1,65 @@
+"""The server's end of one lifeline: its buffers and its handshake."""
+
+from __future__ import annotations
+
+import hmac
+import socket
+
+from stateless_pg._group import auth, process, wire
+from stateless_pg._group.cause import printable
+from stateless_pg._group.coordinator import Peer
+from stateless_pg._group.sockets import Socket
+from stateless_pg._group.wire import Message, ProtocolError
+
+MAX_UNSENT_BYTES = 1 << 24
+
+
+class Connection:
+    def __init__(self, accepted: Socket) -> None:
+        self.socket = accepted
+        self.parser = wire.Parser(wire.MAX_HANDSHAKE_FRAME_BYTES)
+        self.peer: Peer | None = None
+        self._nonce = auth.new_nonce()
+        self.unsent = bytearray(wire.PREAMBLE + wire.frame(["challenge", self._nonce]))
+        self.awaits_room = False
+
+    def greet(self, message: Message, token: bytes | None, store_port: int) -> Peer:
+        match message:
+            case [
+                "hello",
+                bytes(proof),
+                bytes(nonce),
+                {
+                    "host": str(host),
+                    "pid": int(pid),
+                    "machine": str(machine),
+                    "process": str(identity),
+                    "keepalive": float(keepalive),
+                },
+            ] if len(nonce) == auth.NONCE_BYTES and 1 <= keepalive <= 86400:
+                pass
+            case _:
+                raise ProtocolError("a client sent a malformed greeting")
+        if not hmac.compare_digest(proof, auth.proof(token, "member", self._nonce, nonce)):
+            problem = "this process has a token, but the server has none"
+            if token:
+                problem = "the token is wrong" if proof else "the server requires a token"
+            self.queue(["denied", problem])
+            raise ProtocolError(f"a client was denied: {problem}")
+        self.socket.keep_alive(keepalive)
+        self.parser.limit = wire.MAX_FRAME_BYTES
+        self.queue(["welcome", auth.proof(token, "server", self._nonce, nonce), store_port])
+        self.peer = Peer(printable(host[:255]), pid, machine, identity == process.identity())
+        return self.peer
+
+    def queue(self, message: Message) -> None:
+        self.unsent += wire.frame(message)
+
+    def flush(self) -> None:
+        """Send what fits. The next read finds any failure, after the peer's last words."""
+        try:
+            del self.unsent[: self.socket.send(self.unsent, socket.MSG_NOSIGNAL)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self.unsent.clear()

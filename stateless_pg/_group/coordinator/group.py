@@ -1,0 +1,291 @@
+"""A group that has formed: its collectives, its messages, and how it breaks.
+
+Every request gets one answer: its own, or the `broken` notice that ends them all.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from stateless_pg._group.cause import Cause, name_ranks, printable, timed_out
+from stateless_pg._group.coordinator.parties import Effects, Peer
+from stateless_pg._group.wire import Message, ProtocolError
+
+#: The mark of a rank that has destroyed its communicator: nobody can be waiting for it to catch up.
+_RETIRED = 2**63
+_log = logging.getLogger("stateless_pg.server")
+
+
+class _Wait(NamedTuple):
+    request: int
+    call: str
+    since: float
+
+
+class _TensorWait(NamedTuple):
+    call: str
+    since: float
+    missing: list[int]
+
+
+@dataclass
+class _Collective:
+    call: str
+    waits: dict[int, _Wait] = field(default_factory=dict)
+    readers: set[int] = field(default_factory=set)
+    keys: set[str] = field(default_factory=set)
+
+
+class Group:
+    def __init__(self, group_id: str, name: str, peers: Sequence[Peer], out: Effects) -> None:
+        self.id = group_id
+        self.name = name
+        self.peers = peers
+        self.has_host = any(peer.hosting for peer in peers)
+        self.cause: Cause | None = None
+        #: How each rank that has left did so.
+        self.gone: dict[int, str] = {}
+        #: The ranks that `shrink` kept, once that is settled.
+        self.survivors: list[int] | None = None
+        self._out = out
+        self._gathering: _Collective | None = None
+        # A rank reads before it arrives again, so only one collective is ever being read.
+        self._reading: _Collective | None = None
+        # These two are keyed by (source, destination). A queue holds each message's keys.
+        self._queues: dict[tuple[int, int], deque[list[str]]] = {}
+        self._receives: dict[tuple[int, int], _Wait] = {}
+        self._watched = False
+        self._marks: dict[int, dict[int, int]] = {}
+        self._tensor_waits: dict[int, _TensorWait] = {}
+
+    def handle(self, rank: int, message: Message, now: float) -> None:
+        match message:
+            case ["arrive", int(request), str(call), bool(reads), list(keys)]:
+                self._arrive(rank, _Wait(request, call, now), reads, self._own(keys))
+            case ["read"]:
+                self._has_read(rank)
+            case ["send", int(request), int(dst), list(keys)] if self._is_rank(dst):
+                self._send(rank, request, dst, self._own(keys))
+            case ["recv", int(request), int(src)] if self._is_rank(src):
+                self._receive(rank, _Wait(request, f"recv_obj(src={src})", now), src)
+            case ["took", int(src)] if (src, rank) in self._queues:
+                self._out.spent_keys += self._queues[src, rank].popleft()
+                if not self._queues[src, rank]:
+                    del self._queues[src, rank]
+            case ["expire", int(request), float(seconds)]:
+                self._expire(rank, request, seconds)
+            case ["fail", fields]:
+                self.fail(Cause.from_wire(fields))
+            case ["watch"]:
+                self._watch()
+            case ["mark", int(channel), int(calls)]:
+                marks = self._marks.setdefault(channel, {})
+                marks[rank] = max(calls, marks.get(rank, 0))
+            case ["retire", int(channel), int(calls), list(sent), list(received)] if (
+                len(sent) == len(received) == len(self.peers)
+            ):
+                self._retire(rank, channel, calls, sent, received)
+            case ["stalled", int(channel), int(number), str(call), float(seconds)]:
+                self._stalled(rank, channel, number, call, seconds)
+            case ["waiting", str(call), float(seconds), list(ranks)] if all(
+                map(self._is_rank, ranks)
+            ):
+                self._tensor_waits[rank] = _TensorWait(call, now - seconds, ranks)
+            case ["waited"]:
+                self._tensor_waits.pop(rank, None)
+            case _:
+                raise ProtocolError("a member sent a malformed message")
+
+    def leave(self, rank: int, how: str) -> None:
+        self.gone[rank] = how
+        self._tensor_waits.pop(rank, None)
+        self._has_read(rank)
+        for pair in [pair for pair in self._queues if pair[1] == rank]:
+            self._out.spent_keys += [key for keys in self._queues.pop(pair) for key in keys]
+        if self._gathering:
+            self.fail(self.loss([rank]))
+        for src, dst in [pair for pair in self._receives if rank in pair]:
+            wait = self._receives.pop((src, dst))
+            if dst != rank:
+                self._out.refuse(self.peers[dst], wait.request, self.loss([rank]))
+        if self._watched and not self.cause:
+            self._announce(["left", self.loss([rank]).to_wire()])
+        if self.ended:
+            self._out.spent_prefixes.append(self.id + "/")
+
+    def fail(self, cause: Cause) -> None:
+        """Break the group. The first cause stands, so that every member raises the same one."""
+        if self.cause:
+            return
+        _log.warning("group %r broke: %s", self.name, printable(cause.text))
+        self.cause = cause
+        if self._gathering:
+            self._out.spent_keys += self._gathering.keys
+        self._gathering = None
+        self._receives.clear()
+        self._tensor_waits.clear()
+        self._announce(["broken", cause.to_wire()])
+
+    def loss(self, ranks: Sequence[int]) -> Cause:
+        first = ranks[0]
+        text = f"rank {first} ({self.peers[first]}) {self.gone[first]}"
+        if len(ranks) > 1:
+            text += f", and {name_ranks(ranks[1:])} left too"
+        return Cause("lost", f"{text}; see its log, or go on without it with shrink()", ranks)
+
+    @property
+    def ended(self) -> bool:
+        return len(self.gone) == len(self.peers)
+
+    @property
+    def undelivered(self) -> bool:
+        return self._reading is not None or (bool(self._queues) and not self.cause)
+
+    def status(self, now: float) -> dict[str, Any]:
+        waits: list[tuple[int, _Wait | _TensorWait]] = list(self._tensor_waits.items())
+        waits += [(dst, wait) for (_, dst), wait in self._receives.items()]
+        missing = {src for src, _ in self._receives}
+        missing.update(rank for wait in self._tensor_waits.values() for rank in wait.missing)
+        if self._gathering:
+            waits += self._gathering.waits.items()
+            missing.update(self._absent(self._gathering))
+        members: list[dict[str, Any]] = [
+            {"rank": r, "host": p.host, "pid": p.pid, "left": self.gone.get(r), "waiting": []}
+            for r, p in enumerate(self.peers)
+        ]
+        for rank, wait in waits:
+            members[rank]["waiting"].append({"call": wait.call, "seconds": now - wait.since})
+        return {
+            "name": self.name,
+            "state": "broken" if self.cause else "live",
+            "cause": self.cause and self.cause.text,
+            "world_size": len(self.peers),
+            "members": members,
+            "missing": sorted(missing),
+        }
+
+    def _arrive(self, rank: int, wait: _Wait, reads: bool, keys: list[str]) -> None:
+        if self.cause:
+            self._out.spent_keys += keys
+            return
+        collective = self._gathering = self._gathering or _Collective(wait.call)
+        if rank in collective.waits or (self._reading and rank in self._reading.readers):
+            raise ProtocolError("a member began a collective before it had finished the last")
+        collective.keys.update(keys)
+        if self.gone:
+            self.fail(self.loss(sorted(self.gone)))
+            return
+        if wait.call != collective.call:
+            other = next(iter(collective.waits))
+            text = (
+                f"rank {other} called {collective.call} but rank {rank} called {wait.call}; "
+                "every rank must make the same collective calls in the same order"
+            )
+            self.fail(Cause("mismatch", text, sorted((other, rank))))
+            return
+        collective.waits[rank] = wait
+        if reads:
+            collective.readers.add(rank)
+        if len(collective.waits) == len(self.peers):
+            self._gathering = None
+            if collective.readers:
+                self._reading = collective
+            else:
+                self._out.spent_keys += collective.keys
+            # The host comes last: its waking would take the GIL from the thread that sends these.
+            for each in sorted(collective.waits, key=lambda r: self.peers[r].hosting):
+                self._out.answer(self.peers[each], collective.waits[each].request)
+
+    def _has_read(self, rank: int) -> None:
+        if self._reading:
+            self._reading.readers.discard(rank)
+            if not self._reading.readers:
+                self._out.spent_keys += self._reading.keys
+                self._reading = None
+
+    def _send(self, src: int, request: int, dst: int, keys: list[str]) -> None:
+        if self.cause or dst in self.gone:
+            self._out.spent_keys += keys
+            if not self.cause:
+                self._out.refuse(self.peers[src], request, self.loss([dst]))
+            return
+        self._queues.setdefault((src, dst), deque()).append(keys)
+        if wait := self._receives.pop((src, dst), None):
+            self._out.answer(self.peers[dst], wait.request)
+        self._out.answer(self.peers[src], request)
+
+    def _receive(self, dst: int, wait: _Wait, src: int) -> None:
+        """Only looks at the queue; `took` consumes. So a receiver that gives up loses nothing."""
+        if self.cause:
+            return
+        if (src, dst) in self._receives:
+            raise ProtocolError("a member is receiving twice from one rank")
+        if (src, dst) in self._queues:
+            self._out.answer(self.peers[dst], wait.request)
+        elif src in self.gone:
+            self._out.refuse(self.peers[dst], wait.request, self.loss([src]))
+        else:
+            self._receives[src, dst] = wait
+
+    def _expire(self, rank: int, request: int, seconds: float) -> None:
+        """A request that is no longer waiting was answered, and the answer is on its way."""
+        collective = self._gathering
+        if collective and rank in collective.waits and collective.waits[rank].request == request:
+            self.fail(self._timed_out(rank, collective.call, seconds, self._absent(collective)))
+        for (src, dst), wait in list(self._receives.items()):
+            if dst == rank and wait.request == request:
+                del self._receives[src, dst]
+                text = (
+                    f"nothing came from rank {src} within {seconds:g} s; the group is still usable"
+                )
+                self._out.refuse(self.peers[rank], request, Cause("timeout", text, (src,)))
+
+    def _timed_out(self, rank: int, call: str, seconds: float, missing: list[int]) -> Cause:
+        if gone := [r for r in missing if r in self.gone]:
+            return self.loss(gone)
+        return timed_out(rank, call, seconds, missing)
+
+    def _watch(self) -> None:
+        if not self._watched and self.gone:
+            self._announce(["left", self.loss(sorted(self.gone)).to_wire()])
+        self._watched = True
+
+    def _retire(
+        self, rank: int, channel: int, calls: int, sent: list[Any], received: list[Any]
+    ) -> None:
+        """Tell each peer how many collectives, and messages to and from it, `rank` took part in."""
+        if not all(type(count) is int for count in sent + received):
+            raise ProtocolError("a member sent malformed counts")
+        self._marks.setdefault(channel, {})[rank] = _RETIRED
+        if list(self._marks[channel].values()).count(_RETIRED) == len(self.peers):
+            del self._marks[channel]
+        for other, peer in enumerate(self.peers):
+            if other != rank and other not in self.gone:
+                counts = [calls, sent[other], received[other]]
+                self._out.messages.append((peer, ["retired", channel, rank, counts]))
+
+    def _stalled(self, rank: int, channel: int, number: int, call: str, seconds: float) -> None:
+        """Ranks enqueue ahead of the device, so only those furthest behind hold the work up."""
+        marks = self._marks.get(channel, {})
+        counts = {r: marks.get(r, 0) for r in range(len(self.peers)) if r not in self.gone}
+        least = min(counts.values())
+        behind = [r for r, count in counts.items() if count == least < number and r != rank]
+        self.fail(self._timed_out(rank, call, seconds, behind))
+
+    def _absent(self, collective: _Collective) -> list[int]:
+        return [rank for rank in range(len(self.peers)) if rank not in collective.waits]
+
+    def _announce(self, message: Message) -> None:
+        self._out.messages += [(p, message) for r, p in enumerate(self.peers) if r not in self.gone]
+
+    def _is_rank(self, rank: object) -> bool:
+        return type(rank) is int and 0 <= rank < len(self.peers)
+
+    def _own(self, keys: list[Any]) -> list[str]:
+        if not all(type(key) is str and len(key) < 64 for key in keys):
+            raise ProtocolError("a member named a malformed key")
+        return [f"{self.id}/{key}" for key in keys]

@@ -1,0 +1,61 @@
+"""Timeouts as people give them, turned into one absolute deadline a call."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+import threading
+from datetime import timedelta
+from time import monotonic
+
+Timeout = float | timedelta
+
+#: No wait sleeps longer than this at a stretch, so Ctrl-C and `close` are always seen soon.
+SLICE = 0.05
+#: How long past a deadline the coordinator has to say who was missing, before it is blamed itself.
+GRACE = 0.7
+
+
+def to_seconds(timeout: Timeout) -> float:
+    if isinstance(timeout, timedelta):
+        seconds = timeout.total_seconds()
+    elif isinstance(timeout, numbers.Real) and not isinstance(timeout, bool):
+        seconds = float(timeout)
+    else:
+        raise TypeError(f"a timeout is a number of seconds or a timedelta, not {timeout!r}")
+    if not seconds >= 0:
+        raise ValueError(f"a timeout cannot be {timeout!r}; use math.inf to wait for ever")
+    return seconds
+
+
+def seconds_from_env(name: str, default: float, least: float) -> float:
+    text = os.environ.get(name, "").strip()
+    if not text:
+        return default
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not least <= seconds <= 86400:
+        raise ValueError(f"{name} must be a number of seconds from {least:g} to 86400: {text!r}")
+    return seconds
+
+
+class Deadline:
+    __slots__ = ("at", "seconds")
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.at = monotonic() + seconds
+
+    def passed(self, grace: float = 0.0) -> bool:
+        return monotonic() >= self.at + grace
+
+    def remaining(self) -> float:
+        return max(0.0, self.at - monotonic())
+
+    def acquire(self, lock: threading.Lock) -> bool:
+        return lock.acquire(False) or lock.acquire(
+            timeout=min(self.remaining(), threading.TIMEOUT_MAX)
+        )

@@ -1,0 +1,215 @@
+"""Reaching a server, proving the token, and waiting there for a group to form."""
+
+from __future__ import annotations
+
+import contextlib
+import hmac
+import os
+import socket
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stateless_pg._group import auth, process, sockets
+from stateless_pg._group.address import Endpoint
+from stateless_pg._group.cause import Cause, Failure, aborted, describe_exception
+from stateless_pg._group.coordinator.parties import JOIN_REQUEST
+from stateless_pg._group.deadline import GRACE, SLICE, Deadline, seconds_from_env
+from stateless_pg._group.lifeline import Lifeline
+from stateless_pg._group.store_client import StoreClient
+from stateless_pg._group.wire import Message
+
+#: Where to look now, and what to ask there. OSError means "not yet"; a Failure is final.
+Locate = Callable[[], tuple[Sequence[Endpoint], Message]]
+
+_SECONDS_PER_ADDRESS = 2.0
+_GAVE_UP = Cause("closed", "the attempt to join was given up")
+
+
+@dataclass
+class Entry:
+    """A place in a group that has formed."""
+
+    lifeline: Lifeline
+    client: StoreClient
+    endpoint: Endpoint
+    store_endpoint: Endpoint
+    terms: dict[str, Any]
+
+
+def enter(
+    locate: Locate,
+    token: bytes | None,
+    deadline: Deadline,
+    rank: int | None,
+    hosts: Sequence[int],
+    *,
+    patient: bool = True,
+) -> Entry:
+    """`hosts` is blamed if no server appears. Unless `patient`, it must be listening already."""
+    pause = 0.002
+    while True:
+        try:
+            endpoints, request = locate()
+            return _attempt(endpoints, request, token, deadline, rank, hosts)
+        except OSError as trouble:
+            if not patient and isinstance(trouble, ConnectionRefusedError):
+                text = "the server has closed, which ends every group on it"
+                raise Failure(Cause("lost", text, hosts)) from None
+            if deadline.passed():
+                text = f"timed out after {deadline.seconds:g} s: {_explain(trouble)}"
+                raise Failure(Cause("timeout", text, hosts)) from None
+        time.sleep(min(pause, deadline.remaining()))
+        pause = min(2 * pause, SLICE)
+
+
+def ask_status(endpoints: Sequence[Endpoint], token: bytes | None, deadline: Deadline) -> list[Any]:
+    with contextlib.ExitStack() as cleanup:
+        try:
+            lifeline, _, _ = _greet(endpoints, token, deadline, cleanup)
+        except OSError as trouble:
+            raise Failure(Cause("rendezvous", _explain(trouble))) from None
+        lifeline.send(["status"])
+        lifeline.answer(JOIN_REQUEST, deadline)
+    groups: list[Any] = []
+    for kind, fields in lifeline.mail:
+        if kind == "group":
+            groups.append(fields | {"members": []})
+        else:
+            groups[-1]["members"].append(fields)
+    return groups
+
+
+def _attempt(
+    endpoints: Sequence[Endpoint],
+    request: Message,
+    token: bytes | None,
+    deadline: Deadline,
+    rank: int | None,
+    hosts: Sequence[int],
+) -> Entry:
+    with contextlib.ExitStack() as on_failure:
+        lifeline, endpoint, store_port = _greet(endpoints, token, deadline, on_failure)
+        # Before joining: once the group has formed, its host is free to exit.
+        store_endpoint = endpoint.with_port(store_port)
+        client = _open_store(store_endpoint, lifeline, deadline)
+        on_failure.callback(client.close)
+        try:
+            lifeline.send(request)
+            terms = lifeline.answer(JOIN_REQUEST, deadline)
+        except Failure as failure:
+            if failure.cause is lifeline.lost and not lifeline.hosts:
+                raise ConnectionResetError("the server closed before the group formed") from None
+            if failure.cause.kind == "timeout" and not failure.cause.ranks:
+                raise Failure(failure.cause._replace(ranks=hosts)) from None
+            raise
+        except BaseException as error:
+            if rank is not None:
+                lifeline.send(["fail", aborted(rank, describe_exception(error)).to_wire()])
+            raise
+        on_failure.pop_all()
+    lifeline.hosts = terms["hosts"]
+    if lifeline.lost and lifeline.cause is lifeline.lost:
+        lifeline.cause = lifeline.lost = lifeline.server_loss("has closed")
+    return Entry(lifeline, client, endpoint, store_endpoint, terms)
+
+
+def _greet(
+    endpoints: Sequence[Endpoint],
+    token: bytes | None,
+    deadline: Deadline,
+    cleanup: contextlib.ExitStack,
+) -> tuple[Lifeline, Endpoint, int]:
+    keepalive = seconds_from_env("STATELESS_PG_KEEPALIVE", 30.0, least=5)
+    connected, endpoint = _connect(endpoints, deadline)
+    lifeline = Lifeline(connected)
+    cleanup.callback(lifeline.close, _GAVE_UP, "gave up")
+    connected.keep_alive(keepalive)
+    nonce = auth.new_nonce()
+    match _next_mail(lifeline, deadline):
+        case ["challenge", bytes(challenge)]:
+            proof = auth.proof(token, "member", challenge, nonce)
+            lifeline.send(["hello", proof, nonce, _introduction(keepalive)])
+        case _:
+            raise _refused("the server's greeting is malformed")
+    match _next_mail(lifeline, deadline):
+        case ["denied", str(problem)]:
+            raise _refused(f"{problem}; give all the same token= or STATELESS_PG_TOKEN")
+        case ["welcome", bytes(proof), int(store_port)] if hmac.compare_digest(
+            proof, auth.proof(token, "server", challenge, nonce)
+        ):
+            return lifeline, endpoint, store_port
+    raise _refused("the server could not prove that it has the token")
+
+
+def _connect(endpoints: Sequence[Endpoint], deadline: Deadline) -> tuple[sockets.Socket, Endpoint]:
+    troubles = []
+    for endpoint in map(Endpoint.reachable, endpoints):
+        turn = Deadline(_SECONDS_PER_ADDRESS if len(endpoints) > 1 else deadline.seconds + GRACE)
+
+        def check(turn: Deadline = turn, endpoint: Endpoint = endpoint) -> None:
+            if turn.passed() or deadline.passed(GRACE):
+                raise TimeoutError(f"{endpoint} does not answer; check the address and firewalls")
+
+        try:
+            return sockets.connect(endpoint, check), endpoint
+        except OSError as trouble:
+            troubles.append(trouble)
+    raise troubles[0]
+
+
+def _next_mail(lifeline: Lifeline, deadline: Deadline) -> Message:
+    lifeline.wait(lambda: lifeline.mail, deadline.at + GRACE)
+    if lifeline.mail:
+        return lifeline.mail.pop(0)
+    if lifeline.protocol_error:
+        raise _refused(f"what listens on the port cannot be joined: {lifeline.protocol_error}")
+    if lifeline.lost:
+        raise ConnectionResetError("something accepts connections on the port, but closes them")
+    raise TimeoutError(
+        "something accepts connections on the port, but stays silent; "
+        "it is some other program, or the server's process is frozen"
+    )
+
+
+def _open_store(endpoint: Endpoint, lifeline: Lifeline, deadline: Deadline) -> StoreClient:
+    def check() -> None:
+        if lifeline.poll() or deadline.passed(GRACE):
+            raise TimeoutError("no answer")
+
+    try:
+        return StoreClient(endpoint, check)
+    except OSError as trouble:
+        text = (
+            f"the coordinator answers, but its store at {endpoint} does not ({trouble}); "
+            "behind a firewall or a port mapping, pin store_port and open that port too"
+        )
+        # A server that is closing, and so may be replaced, drops the lifeline first.
+        if deadline.passed() or lifeline.await_cause(GRACE):
+            raise OSError(text) from None
+        raise _refused(text) from None
+
+
+def _introduction(keepalive: float) -> dict[str, Any]:
+    host, boot = socket.gethostname(), ""
+    with contextlib.suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return {
+        "host": host,
+        "pid": os.getpid(),
+        "machine": f"{host} {boot}",
+        "process": process.identity(),
+        "keepalive": keepalive,
+    }
+
+
+def _explain(trouble: OSError) -> str:
+    if isinstance(trouble, ConnectionRefusedError):
+        return "nothing listens there; check that rank 0 or the server is up, and the address"
+    return str(trouble)
+
+
+def _refused(text: str) -> Failure:
+    return Failure(Cause("rendezvous", text))

@@ -1,0 +1,227 @@
+"""A member's socket to the coordinator.
+
+It has no thread of its own. Whichever waiting thread comes first reads for all the others, so the
+usual case of one thread pays for no hand-over.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import select
+import socket
+import threading
+from collections.abc import Callable
+from time import monotonic
+from typing import Any
+
+from stateless_pg._group import wire
+from stateless_pg._group.cause import Cause, Failure, clip, name_ranks
+from stateless_pg._group.coordinator.parties import JOIN_REQUEST
+from stateless_pg._group.deadline import GRACE, SLICE, Deadline
+from stateless_pg._group.sockets import Socket
+from stateless_pg._group.wire import Message, ProtocolError
+
+_LEAST_GRACE = 0.25
+
+
+class Lifeline:
+    def __init__(self, connected: Socket) -> None:
+        #: Why the group cannot be used. Only closing replaces it once it is set.
+        self.cause: Cause | None = None
+        #: Why this socket is at its end. It implies a `cause`.
+        self.lost: Cause | None = None
+        self.protocol_error: ValueError | None = None
+        #: The ranks in the server's process.
+        self.hosts: list[int] = []
+        #: Departures, which are announced once somebody has sent `watch`.
+        self.left: dict[int, Cause] = {}
+        #: For each communicator, the ranks that destroyed it and after how many calls.
+        self.retired: dict[int, dict[int, list[int]]] = {}
+        #: Handshake and status messages.
+        self.mail: list[Message] = []
+        self._socket = connected
+        self._parser = wire.Parser()
+        self._unsent = bytearray(wire.PREAMBLE)
+        self._numbers = itertools.count(JOIN_REQUEST + 1)
+        self._answers: dict[int, Message | None] = {JOIN_REQUEST: None}
+        self._sending = threading.RLock()
+        self._reading = threading.Lock()
+        self._news = threading.Condition()
+        self._followers = 0
+
+    def send(self, message: Message) -> None:
+        """Never blocks. If the socket has failed, the next read says so."""
+        data = wire.frame(message)
+        with self._sending:
+            self._unsent += data
+            self._flush()
+
+    def request(self, kind: str, deadline: Deadline, *fields: Any) -> Any:
+        number = next(self._numbers)
+        self._answers[number] = None
+        self.send([kind, number, *fields])
+        return self.answer(number, deadline)
+
+    def answer(self, number: int, deadline: Deadline) -> Any:
+        """Wait for a request's answer. One that came before the group broke still stands."""
+
+        def answered() -> bool:
+            return self._answers[number] is not None or self.cause is not None
+
+        try:
+            if not self.wait(answered, deadline.at):
+                self.send(["expire", number, deadline.seconds])
+                self.wait(answered, max(deadline.at + GRACE, monotonic() + _LEAST_GRACE))
+        finally:
+            answer = self._answers.pop(number)
+        if answer is None:
+            raise Failure(self.cause or self.silence(deadline))
+        if answer[0] == "error":
+            raise Failure(answer[1])
+        return answer[1]
+
+    def wait(self, done: Callable[[], object], until: float) -> bool:
+        """Read until `done()` or the time `until`. Even if that has passed, it reads once."""
+        while not done():
+            seconds = max(0.0, min(until - monotonic(), SLICE))
+            if self.lost:
+                break
+            if self._reading.acquire(False):
+                try:
+                    if not done():
+                        self._read(seconds)
+                finally:
+                    self._reading.release()
+                    if self._followers:
+                        with self._news:
+                            self._news.notify_all()
+            elif seconds:
+                self._follow(done, seconds)
+            if not seconds:
+                break
+        return bool(done())
+
+    def poll(self) -> Cause | None:
+        """Take in what has arrived, without waiting."""
+        self.wait(lambda: self.lost, 0.0)
+        return self.cause
+
+    def fail(self, cause: Cause, patience: float = GRACE) -> Cause:
+        """Break the group, and return the cause that stands: another rank's may have come first."""
+        if self.poll() is None:
+            self.send(["fail", cause.to_wire()])
+            self.await_cause(patience)
+        self.cause = self.cause or cause
+        return self.cause
+
+    def await_cause(self, seconds: float) -> Cause | None:
+        self.wait(lambda: self.cause, monotonic() + seconds)
+        return self.cause
+
+    def silence(self, deadline: Deadline) -> Cause:
+        text = (
+            f"timed out after {deadline.seconds:g} s: {self._server()} does not answer; "
+            "its process is frozen or holds the GIL, or the network is slow"
+        )
+        return Cause("timeout", text, self.hosts)
+
+    def server_loss(self, how: str) -> Cause:
+        text = f"{self._server()} {how}, which ends every group on it; see its log"
+        return Cause("lost", text, self.hosts)
+
+    def close(self, cause: Cause, how: str, patience: float = 0.0) -> None:
+        """Leave. With `patience`, wait that long for the server to have taken note."""
+        self.send(["bye", clip(how)])
+        if patience:
+            self.wait(lambda: self.lost, monotonic() + patience)
+        self.cause = self.lost = cause
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RD)  # wakes a thread that is reading
+        # A signal handler may be closing it beneath its own thread's read, so do not insist.
+        locked = self._reading.acquire(timeout=2 * SLICE)
+        with self._sending:
+            self._socket.close()
+        if locked:
+            self._reading.release()
+
+    def _server(self) -> str:
+        return f"the server in {name_ranks(self.hosts)}" if self.hosts else "the server"
+
+    def _follow(self, done: Callable[[], object], seconds: float) -> None:
+        with self._news:
+            self._followers += 1
+            try:
+                if not done() and self._reading.locked():
+                    self._news.wait(seconds)
+            finally:
+                self._followers -= 1
+
+    def _flush(self) -> None:
+        try:
+            del self._unsent[: self._socket.send(self._unsent, socket.MSG_NOSIGNAL)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._unsent.clear()
+
+    def _read(self, seconds: float) -> None:
+        # The preamble alone waits for the hello: nothing is sent to a program that is not ours.
+        if self._unsent and self._unsent != wire.PREAMBLE:
+            with self._sending:
+                self._flush()
+        while self._socket.ready(select.POLLIN, seconds) and not self.lost:
+            try:
+                data = self._socket.recv(1 << 16)
+            except BlockingIOError:
+                return
+            except ConnectionResetError:
+                data = b""
+            except OSError:
+                self._end("stopped answering, so its host or the network is down")
+                return
+            self._take(data)
+            if seconds:
+                return  # let the waiter see it; a poll, by contrast, drains
+
+    def _take(self, data: bytes) -> None:
+        if not data:
+            self._end("died")
+        try:
+            for message in self._parser.feed(data):
+                self._note(message)
+        except ValueError as error:
+            self.protocol_error = error
+            self._end("broke the protocol")
+
+    def _note(self, message: Message) -> None:
+        match message:
+            case ["ok", int(number), value]:
+                self._keep(number, ["ok", value])
+            case ["error", int(number), fields]:
+                self._keep(number, ["error", Cause.from_wire(fields)])
+            case ["broken", fields]:
+                self.cause = self.cause or Cause.from_wire(fields)
+            case ["left", fields]:
+                cause = Cause.from_wire(fields)
+                self.left = self.left | dict.fromkeys(cause.ranks, cause)
+            case ["retired", int(channel), int(rank), [int(), int(), int()] as counts]:
+                if channel in self.retired:
+                    self.retired[channel] = self.retired.get(channel, {}) | {rank: counts}
+            case ["hosts", list(ranks)]:
+                self.hosts = ranks
+            case ["closing"]:
+                self._end("has closed")
+            case ["challenge" | "welcome" | "denied" | "group" | "member", *_]:
+                self.mail.append(message)
+            case _:
+                raise ProtocolError("it sent a malformed message")
+
+    def _keep(self, number: int, answer: Message) -> None:
+        if number in self._answers:  # otherwise its caller has given up
+            self._answers[number] = answer
+
+    def _end(self, how: str) -> None:
+        loss = self.server_loss(how)
+        self.cause = self.cause or loss
+        self.lost = self.lost or loss

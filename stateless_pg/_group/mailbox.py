@@ -1,0 +1,165 @@
+"""How encoded objects lie in the store.
+
+Each message has a *slot*, a key that is never used twice. Every writer appends one record to it:
+its rank, the size, a signature if there is a token, and the bytes themselves if they are few.
+Larger messages follow in chunk keys. So an all-gather of small objects is one read for each rank.
+"""
+
+from __future__ import annotations
+
+import hmac
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+
+from stateless_pg._group.address import Endpoint
+from stateless_pg._group.cause import Cause, Failure
+from stateless_pg._group.codec import MAX_MESSAGE_BYTES
+from stateless_pg._group.sockets import Check
+from stateless_pg._group.store_client import Buffer, StoreClient, ValueSizeError, allocate
+
+_HEADER = struct.Struct("<IQ")
+_INLINE_BYTES = 1 << 16
+_CHUNK_BYTES = 1 << 21
+_SIGNATURE_BYTES = 32
+
+
+class Mailbox:
+    """One member's access to its group's keys. Threads each get a connection of their own."""
+
+    def __init__(
+        self, client: StoreClient, endpoint: Endpoint, group_id: str, rank: int, key: bytes | None
+    ) -> None:
+        self.endpoint = endpoint
+        self._idle = [client]
+        self._closed = False
+        self._prefix = group_id + "/"
+        self._rank = rank
+        self._key = key
+        self._signature_bytes = _SIGNATURE_BYTES if key else 0
+
+    def write(self, messages: Mapping[str, Sequence[Buffer]], check: Check) -> list[str]:
+        """Store a message in each slot, and return the keys used."""
+        client = self._borrow(check)
+        keys = list(messages)
+        try:
+            for slot, parts in messages.items():
+                size = sum(map(len, parts))
+                record: list[Buffer] = [_HEADER.pack(self._rank, size)]
+                record.append(self._sign(slot, self._rank, parts))
+                if size <= _INLINE_BYTES:
+                    record += parts
+                else:
+                    for index, chunk in enumerate(_chunks(parts)):
+                        check()
+                        keys.append(_chunk_key(slot, self._rank, index))
+                        client.append(self._prefix + keys[-1], chunk, check)
+                client.append(self._prefix + slot, record, check)
+            client.flush(check)
+        except BaseException:
+            client.close()
+            raise
+        self._give_back(client)
+        return keys
+
+    def read(
+        self, slot: str, writers: Sequence[int], skip: int | None, check: Check
+    ) -> dict[int, Buffer]:
+        """The message of each of `writers` but `skip`, verified."""
+        client = self._borrow(check)
+        try:
+            most = len(writers) * (_HEADER.size + self._signature_bytes + _INLINE_BYTES)
+            records = list(self._records(client.get(self._prefix + slot, most, check)))
+            if sorted(record[0] for record in records) != list(writers):
+                raise ValueSizeError
+            messages: dict[int, Buffer] = {}
+            for writer, size, signature, body in records:
+                if writer == skip:
+                    continue
+                if size > _INLINE_BYTES:
+                    body = self._read_chunks(client, slot, writer, size, check)
+                if self._key and not hmac.compare_digest(
+                    signature, self._sign(slot, writer, [body])
+                ):
+                    raise _tampered(f"the object from rank {writer} has a wrong signature")
+                messages[writer] = body
+        except BaseException as error:
+            client.close()
+            if isinstance(error, ValueSizeError):
+                raise _tampered("an object is missing from the store, or was altered") from None
+            raise
+        self._give_back(client)
+        return messages
+
+    def close(self) -> None:
+        self._closed = True
+        idle, self._idle = self._idle, []
+        for client in idle:
+            client.close()
+
+    def _records(self, value: Buffer) -> Iterator[tuple[int, int, memoryview, memoryview]]:
+        view, at = memoryview(value), 0
+        while at < len(view):
+            start = at + _HEADER.size + self._signature_bytes
+            if start > len(view):
+                raise ValueSizeError
+            writer, size = _HEADER.unpack_from(view, at)
+            end = start + size if size <= _INLINE_BYTES else start
+            if end > len(view) or size > MAX_MESSAGE_BYTES:
+                raise ValueSizeError
+            yield writer, size, view[at + _HEADER.size : start], view[start:end]
+            at = end
+
+    def _read_chunks(
+        self, client: StoreClient, slot: str, writer: int, size: int, check: Check
+    ) -> memoryview:
+        body = allocate(size)
+        for index, start in enumerate(range(0, size, _CHUNK_BYTES)):
+            check()
+            key = self._prefix + _chunk_key(slot, writer, index)
+            client.get_into(key, body[start : start + _CHUNK_BYTES], check)
+        return body
+
+    def _sign(self, slot: str, writer: int, parts: Sequence[Buffer]) -> bytes:
+        """Covers the group, the slot and the writer, so a copy is valid nowhere else."""
+        if not self._key:
+            return b""
+        signature = hmac.new(self._key, f"{slot} {writer}\0".encode(), "sha256")
+        for chunk in _chunks(parts):  # in pieces, so that Ctrl-C is seen between them
+            for part in chunk:
+                signature.update(part)
+        return signature.digest()
+
+    def _borrow(self, check: Check) -> StoreClient:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return StoreClient(self.endpoint, check)
+
+    def _give_back(self, client: StoreClient) -> None:
+        self._idle.append(client)
+        if self._closed:
+            self.close()
+
+
+def _chunk_key(slot: str, writer: int, index: int) -> str:
+    return f"{slot}/{writer}.{index}"
+
+
+def _chunks(parts: Sequence[Buffer]) -> Iterator[list[memoryview]]:
+    """Regroup buffers into runs of exactly one chunk, and a shorter last one, without copying."""
+    chunk: list[memoryview] = []
+    room = _CHUNK_BYTES
+    for part in parts:
+        rest = memoryview(part)
+        while rest:
+            chunk.append(rest[:room])
+            rest, room = rest[room:], room - len(chunk[-1])
+            if not room:
+                yield chunk
+                chunk, room = [], _CHUNK_BYTES
+    if chunk:
+        yield chunk
+
+
+def _tampered(what: str) -> Failure:
+    return Failure(Cause("corrupt", f"{what}; something other than a member wrote to the store"))

@@ -1,0 +1,195 @@
+"""One rank's side of a live group: moving encoded messages, failing, and leaving."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from stateless_pg._group import auth, process
+from stateless_pg._group.cause import Cause, Failure, abort_reason, aborted, describe_exception
+from stateless_pg._group.deadline import GRACE, Deadline
+from stateless_pg._group.joining import Entry
+from stateless_pg._group.mailbox import Mailbox
+from stateless_pg._group.server import servers_at
+from stateless_pg._group.sockets import Check
+from stateless_pg._group.store_client import Buffer
+
+CLOSED = Cause("closed", "the group was closed in this process; make a new one")
+FORKED = Cause("closed", "this process is a fork of the one that made it; make a new one here")
+
+
+class Dependent(Protocol):
+    """What must end with the group: a communicator."""
+
+    def close(self, cause: Cause, block: bool) -> None: ...
+
+
+class Member:
+    """Its methods raise `Failure`, after breaking the group where the contract says so."""
+
+    def __init__(self, entry: Entry, token: bytes | None, address: str) -> None:
+        terms = entry.terms
+        self.rank: int = terms["rank"]
+        self.world_size: int = terms["world_size"]
+        self.id: str = terms["id"]
+        self.label = describe_group(terms["name"], address)
+        self.token = token
+        self.endpoint = entry.endpoint
+        self.lifeline = entry.lifeline
+        self.dependents: set[Dependent] = set()
+        self.mailbox = Mailbox(
+            entry.client, entry.store_endpoint, self.id, self.rank, auth.signing_key(token, self.id)
+        )
+        self._closing = threading.Lock()
+        self._collectives = 0
+        self._sent: Counter[int] = Counter()
+        self._received: Counter[int] = Counter()
+        self._turns: dict[tuple[str, int], threading.Lock] = {}
+        process.track(self, process.MEMBERS)
+
+    def check(self) -> None:
+        if self.lifeline.cause:
+            raise Failure(self.lifeline.cause)
+
+    def collective(
+        self,
+        call: str,
+        deadline: Deadline,
+        messages: Mapping[str, Sequence[Buffer]],
+        writers: Sequence[int] = (),
+        slot: str = "",
+    ) -> dict[int, Buffer]:
+        """Write `messages` by slot, wait for every rank, and read what `writers` put in `slot`."""
+        turn = self._take_turn("collective", 0, deadline)
+        try:
+            self._collectives += 1
+            stem = f"c{self._collectives}"
+            keys = self._write({stem + name: parts for name, parts in messages.items()}, deadline)
+            self.lifeline.request("arrive", deadline, call, bool(writers), keys)
+            if not writers:
+                return {}
+            received = self._read(stem + slot, writers, self.rank, deadline)
+            self.lifeline.send(["read"])
+            return received
+        except BaseException as error:
+            raise self._break(error) from None
+        finally:
+            turn.release()
+
+    def send(self, parts: Sequence[Buffer], dst: int, deadline: Deadline) -> None:
+        turn = self._take_turn("send", dst, deadline)
+        try:
+            self._sent[dst] += 1
+            keys = self._write({f"m{self.rank}>{dst}#{self._sent[dst]}": parts}, deadline)
+            self.lifeline.request("send", deadline, dst, keys)
+        except BaseException as error:
+            # A departed receiver harms nobody else. Anything else leaves the message in doubt.
+            if isinstance(error, Failure) and error.cause.kind == "lost":
+                raise
+            raise self._break(error) from None
+        finally:
+            turn.release()
+
+    def receive(self, src: int, deadline: Deadline) -> Buffer:
+        turn = self._take_turn("receive", src, deadline)
+        try:
+            self.lifeline.request("recv", deadline, src)
+            slot = f"m{src}>{self.rank}#{self._received[src] + 1}"
+            message = self._read(slot, [src], None, deadline)[src]
+            self._received[src] += 1
+            self.lifeline.send(["took", src])
+            return message
+        except BaseException as error:
+            if isinstance(error, Failure) and error.cause.kind in ("lost", "timeout"):
+                raise
+            raise self._break(error) from None
+        finally:
+            turn.release()
+
+    def abort(self, reason: str) -> None:
+        if not self.lifeline.cause:
+            self.lifeline.fail(aborted(self.rank, reason), patience=0)
+
+    def close(self, block: bool = True, how: str = "closed the group") -> None:
+        if not self._closing.acquire(False):
+            return
+        try:
+            for dependent in list(self.dependents):
+                dependent.close(CLOSED, block)
+        finally:
+            hosting = block and self.rank in self.lifeline.hosts
+            self.lifeline.close(CLOSED, how, patience=GRACE if hosting else 0)
+            self.mailbox.close()
+            process.forget(self)
+        for server in servers_at(self.endpoint) if hosting else ():
+            server.settle()
+
+    def close_at_exit(self) -> None:
+        reason = abort_reason(sys.exc_info()[1] or getattr(sys, "last_value", None))
+        self.close(how=f"exited with {reason}" if reason else "exited")
+
+    def disown(self) -> None:
+        self.lifeline.cause = self.lifeline.lost = FORKED
+        self._closing.acquire(False)
+
+    def _take_turn(self, kind: str, rank: int, deadline: Deadline) -> threading.Lock:
+        self.check()
+        turn = self._turns.setdefault((kind, rank), threading.Lock())
+        if not deadline.acquire(turn):
+            text = f"timed out after {deadline.seconds:g} s behind another thread's {kind}"
+            raise Failure(Cause("timeout", text, (self.rank,)))
+        if self.lifeline.cause:
+            turn.release()
+            self.check()
+        return turn
+
+    def _break(self, error: BaseException) -> BaseException:
+        if isinstance(error, Failure):
+            # Whatever the coordinator could say, it has had its time to say.
+            return Failure(self.lifeline.fail(error.cause, patience=0))
+        self.abort(describe_exception(error))
+        return error
+
+    def _write(self, messages: Mapping[str, Sequence[Buffer]], deadline: Deadline) -> list[str]:
+        if not messages:
+            return []
+        try:
+            return self.mailbox.write(messages, self._store_check(deadline, writing=True))
+        except OSError as error:
+            raise self._store_failure(error) from None
+
+    def _read(
+        self, slot: str, writers: Sequence[int], skip: int | None, deadline: Deadline
+    ) -> dict[int, Buffer]:
+        try:
+            return self.mailbox.read(
+                slot, writers, skip, self._store_check(deadline, writing=False)
+            )
+        except OSError as error:
+            raise self._store_failure(error) from None
+
+    def _store_check(self, deadline: Deadline, writing: bool) -> Check:
+        def check() -> None:
+            # A read goes on in a broken group: its call may have returned on other ranks.
+            cause = self.lifeline.poll()
+            if cause and (writing or self.lifeline.lost):
+                raise Failure(cause)
+            if deadline.passed(GRACE):
+                silence = self.lifeline.silence(deadline)
+                raise Failure(silence._replace(text=silence.text + " for an object of this size"))
+
+        return check
+
+    def _store_failure(self, error: OSError) -> BaseException:
+        if error.errno is None and not isinstance(error, ConnectionError):
+            return error  # not from a socket: a signal handler raised it
+        cause = self.lifeline.await_cause(GRACE)
+        text = f"rank {self.rank} lost its connection to the store: {error}"
+        return Failure(cause or self.lifeline.fail(Cause("lost", text, self.lifeline.hosts), 0))
+
+
+def describe_group(name: str, address: str) -> str:
+    return f'group "{name}" ({address})' if name else f"group {address}"

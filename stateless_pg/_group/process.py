@@ -1,0 +1,100 @@
+"""What a fork and an exit do to this process's groups and servers.
+
+This is the package's only process-wide state: a list of what is open, so that a forked child can
+let go of it and an exiting process can close it in order.
+"""
+
+from __future__ import annotations
+
+import multiprocessing.util
+import os
+import secrets
+import threading
+from typing import Protocol
+
+
+class Resource(Protocol):
+    def disown(self) -> None:
+        """In a forked child: let go without touching what the parent uses. Takes no lock."""
+
+    def close_at_exit(self) -> None:
+        """Close in order, within a deadline."""
+
+
+# multiprocessing joins a process's children between exit priorities 0 and -1. Members leave before
+# that, so that no child waits for them, and servers stop after it, as children may be using them.
+MEMBERS = 0
+SERVERS = -1
+
+#: Held from making a descriptor until it is tracked, so that no fork falls in between.
+fork_lock = threading.RLock()
+
+_open: dict[Resource, int] = {}
+_identity = secrets.token_hex(8)
+_exit_hooked = False
+
+
+def identity() -> str:
+    """Tells this process from every other, across hosts and pid namespaces."""
+    return _identity
+
+
+def track(resource: Resource, stage: int) -> None:
+    global _exit_hooked
+    with fork_lock:
+        _open[resource] = stage
+        if not _exit_hooked:
+            _exit_hooked = True
+            # Unlike atexit, these also run in a child that multiprocessing forked.
+            for each in (MEMBERS, SERVERS):
+                multiprocessing.util.Finalize(None, _on_exit, (each,), exitpriority=each)
+
+
+def forget(resource: Resource) -> None:
+    _open.pop(resource, None)
+
+
+def tracked() -> list[Resource]:
+    return list(_open.copy())
+
+
+def _close(stage: int) -> None:
+    for resource, its_stage in _open.copy().items():
+        if its_stage >= stage:
+            resource.close_at_exit()
+
+
+def _working_threads() -> list[threading.Thread]:
+    ours = (threading.current_thread(), threading.main_thread())
+    return [t for t in threading.enumerate() if t.is_alive() and not t.daemon and t not in ours]
+
+
+def _on_exit(stage: int) -> None:
+    # Before Python 3.13, a multiprocessing child gets here ahead of joining its threads, which may
+    # still be using a group. They cannot be joined from here: a thread pool's end only later.
+    if not _working_threads():
+        _close(stage)
+    elif stage == SERVERS:
+        threading.Thread(target=_close_after_threads, name="stateless-pg-exit").start()
+
+
+def _close_after_threads() -> None:
+    while threads := _working_threads():
+        threads[0].join()
+    _close(SERVERS)
+
+
+def _in_child() -> None:
+    global _identity, _exit_hooked
+    _identity = secrets.token_hex(8)
+    _exit_hooked = False
+    inherited = tracked()
+    _open.clear()
+    fork_lock.release()
+    for resource in inherited:
+        resource.disown()
+
+
+os.register_at_fork(
+    before=fork_lock.acquire, after_in_parent=fork_lock.release, after_in_child=_in_child
+)

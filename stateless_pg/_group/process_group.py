@@ -1,0 +1,366 @@
+"""`StatelessProcessGroup`: objects, barriers and membership."""
+
+from __future__ import annotations
+
+import os
+import socket
+import weakref
+from collections.abc import Iterable, Sequence
+from types import TracebackType
+from typing import Any, NoReturn, TypeVar
+
+from stateless_pg._group import arguments, auth, codec, rendezvous, server, sockets
+from stateless_pg._group.address import format_address, parse_address, parse_host, parse_port
+from stateless_pg._group.call import Call
+from stateless_pg._group.cause import Failure, abort_reason
+from stateless_pg._group.deadline import Deadline, Timeout, to_seconds
+from stateless_pg._group.joining import Entry
+from stateless_pg._group.launchers import read_launch
+from stateless_pg._group.member import Member, describe_group
+from stateless_pg._group.store import Store, open_client
+from stateless_pg._group.store_client import Buffer
+from stateless_pg._group.wire import Message
+
+_G = TypeVar("_G", bound="StatelessProcessGroup")
+
+
+class StatelessProcessGroup:
+    """A group of processes or threads that shares no state with any other group.
+
+    Make one with `create`, `join` or `from_env`. The constructor is for ranks that already share
+    a torch `Store`: rank 0 starts a server, and the store only carries its address.
+
+    Timeouts are seconds or a `timedelta`. `math.inf` waits for ever, but still notices deaths.
+    """
+
+    def __init__(
+        self,
+        rank: int,
+        world_size: int,
+        store: Store,
+        *,
+        timeout: Timeout = 300,
+        bind_host: str | None = None,
+        store_port: int | str = 0,
+        token: str | bytes | None = None,
+        allow_pickle: bool = False,
+    ) -> None:
+        size = arguments.world_size(world_size)
+        rank = arguments.rank(rank, size)
+        if not isinstance(store, Store):
+            raise TypeError(f"store must be a torch.distributed.Store, not {store!r}")
+        host = None if bind_host is None else parse_host(bind_host)
+        secret, deadline = auth.find_token(token), Deadline(to_seconds(timeout))
+        with Call("joining", "a group over a store"):
+            entry, address = rendezvous.through_store(
+                store, rank, size, host, parse_port(store_port), secret, deadline
+            )
+        self._take_place(entry, address, secret, deadline.seconds, allow_pickle)
+        self._store: Store | None = store
+        # Nobody may come back to the store for another group until rank 0 has cleared the address.
+        self._meet("joining", deadline)
+
+    @classmethod
+    def create(
+        cls: type[_G],
+        host: str,
+        port: int | str,
+        rank: int,
+        world_size: int,
+        data_expiration_seconds: float = 3600,
+        store_timeout: Timeout = 300,
+        listen_socket: socket.socket | None = None,
+        *,
+        timeout: Timeout | None = None,
+        bind_host: str | None = None,
+        store_port: int | str = 0,
+        token: str | bytes | None = None,
+        allow_pickle: bool = False,
+    ) -> _G:
+        """Form a group whose rank 0 listens on `host:port`, and return once all have joined.
+
+        `timeout` (or `store_timeout`) bounds joining and is the default for later calls. Rank 0
+        binds `bind_host` in place of `host`, or takes over `listen_socket`, a bound TCP socket.
+        `data_expiration_seconds` is accepted and unused: a value goes when it has been read.
+        """
+        host, port, store_port = parse_host(host), parse_port(port), parse_port(store_port)
+        bind = host if bind_host is None else parse_host(bind_host)
+        size = arguments.world_size(world_size)
+        rank = arguments.rank(rank, size)
+        deadline = Deadline(to_seconds(store_timeout if timeout is None else timeout))
+        secret = auth.find_token(token)
+        given = listen_socket if rank == 0 else None
+        if given is not None:
+            sockets.check_listen_socket(given)
+        elif port == 0 and size > 1:
+            raise ValueError(
+                "create() cannot tell the other ranks a port that the system chose; pass "
+                "listen_socket, or start a RendezvousServer on port 0 and join() it"
+            )
+        request = ["join", "", size, rank]
+        with Call("create", describe_group("", format_address(host, port))):
+            if rank:
+                entry = rendezvous.by_address(host, port, request, secret, deadline)
+            else:
+                running = (
+                    server.start(bind, port, store_port, secret, deadline, embedded=True)
+                    if given is None
+                    else rendezvous.on_socket(given, store_port, secret)
+                )
+                entry = rendezvous.as_host(running, request, deadline)
+        address = format_address(host, port or entry.endpoint.port)
+        return cls.__new__(cls)._take_place(entry, address, secret, deadline.seconds, allow_pickle)
+
+    @classmethod
+    def join(
+        cls: type[_G],
+        address: str,
+        name: str,
+        world_size: int,
+        rank: int | None = None,
+        *,
+        timeout: Timeout = 300,
+        token: str | bytes | None = None,
+        allow_pickle: bool = False,
+    ) -> _G:
+        """Join the group `name` on the server at `address`, which may not have started yet.
+
+        With no `rank`, the server assigns one. If a group of that name has formed already, this
+        waits for the next.
+        """
+        host, port = parse_address(address)
+        address, name = format_address(host, port), arguments.group_name(name)
+        size = arguments.world_size(world_size)
+        request = ["join", name, size, None if rank is None else arguments.rank(rank, size)]
+        secret, deadline = auth.find_token(token), Deadline(to_seconds(timeout))
+        with Call("join", describe_group(name, address)):
+            entry = rendezvous.by_address(host, port, request, secret, deadline)
+        return cls.__new__(cls)._take_place(entry, address, secret, deadline.seconds, allow_pickle)
+
+    @classmethod
+    def from_env(
+        cls: type[_G],
+        *,
+        timeout: Timeout = 300,
+        bind_host: str | None = None,
+        token: str | bytes | None = None,
+        allow_pickle: bool = False,
+    ) -> _G:
+        """All that torchrun, Slurm or Open MPI started; with no launcher, a world of one."""
+        rank, size, host, port, agent_prefix = read_launch(os.environ)
+        options: dict[str, Any] = {"bind_host": bind_host, "token": token}
+        options |= {"timeout": timeout, "allow_pickle": allow_pickle}
+        if agent_prefix is None:
+            return cls.create(host, port, rank, size, **options)
+        seconds = to_seconds(timeout)
+        with Call("from_env", f"torchrun's store at {format_address(host, port)}"):
+            store = rendezvous.agent_store(host, port, agent_prefix, seconds)
+        group = cls(rank, size, store, **options)
+        group._store = None
+        return group
+
+    def _take_place(
+        self: _G, entry: Entry, address: str, token: bytes | None, seconds: float, pickles: bool
+    ) -> _G:
+        self._member = Member(entry, token, address)
+        self._address = address
+        self._timeout = seconds
+        self._allow_pickle = bool(pickles)
+        self._local_rank: int = entry.terms["local_rank"]
+        self._parent_ranks: list[int] | None = entry.terms["parent_ranks"]
+        self._store = None
+        weakref.finalize(self, self._member.close, False, "dropped the group").atexit = False
+        return self
+
+    @property
+    def rank(self) -> int:
+        return self._member.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._member.world_size
+
+    @property
+    def local_rank(self) -> int:
+        """This member's position among the members on its host."""
+        return self._local_rank
+
+    @property
+    def address(self) -> str:
+        """The server's 'host:port'."""
+        return self._address
+
+    @property
+    def parent_ranks(self) -> list[int] | None:
+        """After `subgroup`, `split` or `shrink`, each member's rank in the group it came from."""
+        return self._parent_ranks and list(self._parent_ranks)
+
+    @property
+    def store(self) -> Store:
+        """A torch `Store` that the members share, for keys of the caller's own."""
+        if self._store is None:
+            member = self._member
+            with Call("store", member.label):
+                # torch's client would retry a dead server until its timeout, printing as it goes.
+                if member.lifeline.lost or (member.lifeline.poll() and member.lifeline.lost):
+                    member.check()
+            where = member.mailbox.endpoint
+            prefix = f"{member.id}/user"
+            self._store = open_client(where.numeric_host(), where.port, prefix, self._timeout)
+        return self._store
+
+    def broadcast_obj(self, obj: Any, src: int, *, timeout: Timeout | None = None) -> Any:
+        """Return `src`'s `obj` on every rank. The other ranks' `obj` is ignored."""
+        src = arguments.rank(src, self.world_size, "src")
+        call, deadline = f"broadcast_obj(src={src})", self._deadline(timeout)
+        with self._call(call):
+            if src != self.rank:
+                return self._decode(self._member.collective(call, deadline, {}, [src])[src])
+            self._member.collective(call, deadline, {"": self._encode(obj)})
+            return obj
+
+    def all_gather_obj(self, obj: Any, *, timeout: Timeout | None = None) -> list[Any]:
+        """Return every rank's `obj`, in rank order."""
+        return self._all_gather("all_gather_obj", obj, self._deadline(timeout))
+
+    def gather_obj(self, obj: Any, dst: int, *, timeout: Timeout | None = None) -> list[Any] | None:
+        """Return every rank's `obj` on `dst`, in rank order, and None on the others."""
+        dst = arguments.rank(dst, self.world_size, "dst")
+        call, deadline = f"gather_obj(dst={dst})", self._deadline(timeout)
+        with self._call(call):
+            if dst != self.rank:
+                self._member.collective(call, deadline, {"": self._encode(obj)})
+                return None
+            others = [rank for rank in range(self.world_size) if rank != dst]
+            return self._in_order(obj, self._member.collective(call, deadline, {}, others))
+
+    def scatter_obj(
+        self, objs: Sequence[Any] | None, src: int, *, timeout: Timeout | None = None
+    ) -> Any:
+        """Return item `rank` of `src`'s `objs`. The other ranks' `objs` is ignored."""
+        src = arguments.rank(src, self.world_size, "src")
+        call, deadline = f"scatter_obj(src={src})", self._deadline(timeout)
+        with self._call(call):
+            if src != self.rank:
+                received = self._member.collective(call, deadline, {}, [src], f">{self.rank}")
+                return self._decode(received[src])
+            if not isinstance(objs, Sequence) or isinstance(objs, str | bytes):
+                raise TypeError(f"objs must be a list on rank {src}, not a {type(objs).__name__}")
+            if len(objs) != self.world_size:
+                raise ValueError(f"objs has {len(objs)} items for {self.world_size} ranks")
+            messages = {f">{r}": self._encode(obj) for r, obj in enumerate(objs) if r != src}
+            self._member.collective(call, deadline, messages)
+            return objs[src]
+
+    def barrier(self, timeout: Timeout | None = None) -> None:
+        """Return once every rank has called it."""
+        self._meet("barrier", self._deadline(timeout))
+
+    def send_obj(self, obj: Any, dst: int, *, timeout: Timeout | None = None) -> None:
+        """Leave `obj` on the server for `dst`, without waiting for `dst` to receive it."""
+        dst, deadline = arguments.rank(dst, self.world_size, "dst"), self._deadline(timeout)
+        with self._call(f"send_obj(dst={dst})"):
+            self._member.send(self._encode(obj), dst, deadline)
+
+    def recv_obj(self, src: int, *, timeout: Timeout | None = None) -> Any:
+        """Return the next object from `src`. A timeout here loses nothing and breaks nothing."""
+        src, deadline = arguments.rank(src, self.world_size, "src"), self._deadline(timeout)
+        with self._call(f"recv_obj(src={src})"):
+            return self._decode(self._member.receive(src, deadline))
+
+    def subgroup(self: _G, ranks: Iterable[int], *, timeout: Timeout | None = None) -> _G:
+        """A group of `ranks`, numbered in that order. Only they call it."""
+        members = arguments.subgroup_ranks(ranks, self.world_size, self.rank)
+        with self._call("subgroup"):
+            return self._derive("subgroup", self._deadline(timeout), members)
+
+    def split(
+        self: _G, color: int | str | None, key: int = 0, *, timeout: Timeout | None = None
+    ) -> _G | None:
+        """A group for each `color`, ordered by `key` and then rank. All call it; None opts out."""
+        choice, deadline = arguments.choice(color, key), self._deadline(timeout)
+        ranks = arguments.same_color(self._all_gather("split", choice, deadline), self.rank)
+        with self._call("split"):
+            try:
+                part = self._derive("subgroup", deadline, ranks) if ranks else None
+            except Failure as failure:
+                raise Failure(self._member.lifeline.fail(failure.cause, patience=0)) from None
+        # Otherwise a rank could return, and end the server, before another colour had formed.
+        self._meet("split (forming)", deadline)
+        return part
+
+    def shrink(self: _G, *, timeout: Timeout | None = None) -> _G:
+        """After a failure, a new group of the ranks that call this in time, in their old order.
+
+        Its `parent_ranks` are their old ranks. It waits for every rank that is still connected,
+        until the first caller's timeout runs out.
+        """
+        with Call("shrink", self._member.label):
+            return self._derive("shrink", self._deadline(timeout))
+
+    def abort(self, reason: str = "no reason given") -> None:
+        """Break the group: every member's pending and later calls raise `AbortedError`."""
+        self._member.abort(str(reason))
+
+    def close(self) -> None:
+        """Leave the group and end its communicators. Calling it again does nothing."""
+        self._member.close()
+        self._store = None
+
+    def __enter__(self: _G) -> _G:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        if reason := abort_reason(error):
+            self.abort(reason)
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a group cannot be pickled or copied; each process joins for itself")
+
+    def __repr__(self) -> str:
+        return (
+            f"<StatelessProcessGroup rank {self.rank} of {self.world_size}, {self._member.label}>"
+        )
+
+    def _call(self, name: str) -> Call:
+        return Call(name, self._member.label, self._member)
+
+    def _deadline(self, timeout: Timeout | None) -> Deadline:
+        return Deadline(self._timeout if timeout is None else to_seconds(timeout))
+
+    def _encode(self, obj: Any) -> Sequence[Buffer]:
+        return codec.encode(obj, allow_pickle=self._allow_pickle)
+
+    def _decode(self, message: Buffer) -> Any:
+        return codec.decode(message, allow_pickle=self._allow_pickle)
+
+    def _meet(self, call: str, deadline: Deadline) -> None:
+        with self._call(call):
+            self._member.collective(call, deadline, {})
+
+    def _all_gather(self, call: str, obj: Any, deadline: Deadline) -> list[Any]:
+        with self._call(call):
+            return self._gather_everywhere(call, obj, deadline)
+
+    def _gather_everywhere(self, call: str, obj: Any, deadline: Deadline) -> list[Any]:
+        messages, everyone = {"": self._encode(obj)}, range(self.world_size)
+        return self._in_order(obj, self._member.collective(call, deadline, messages, everyone))
+
+    def _in_order(self, own: Any, received: dict[int, Buffer]) -> list[Any]:
+        rank = self.rank
+        return [own if r == rank else self._decode(received.pop(r)) for r in range(self.world_size)]
+
+    def _derive(self: _G, kind: str, deadline: Deadline, *fields: Any) -> _G:
+        member = self._member
+        request: Message = [kind, member.id, member.rank, *fields]
+        entry = rendezvous.from_parent(member, request, deadline)
+        new = object.__new__(type(self))
+        return new._take_place(
+            entry, self._address, member.token, self._timeout, self._allow_pickle
+        )

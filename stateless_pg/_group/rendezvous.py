@@ -1,0 +1,142 @@
+"""The ways into a group. Each returns a place in one, and the address to show for it."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+import socket
+from collections.abc import Iterator, Sequence
+
+from stateless_pg._group import joining, server, sockets
+from stateless_pg._group.address import Endpoint, format_address, parse_address, resolve
+from stateless_pg._group.cause import Cause, Failure
+from stateless_pg._group.deadline import Deadline
+from stateless_pg._group.joining import Entry
+from stateless_pg._group.member import Member
+from stateless_pg._group.store import Store, open_client, tcp_host_of
+from stateless_pg._group.wire import Message
+
+ADDRESS_KEY = "stateless_pg/address"
+
+
+def by_address(
+    host: str, port: int, request: Message, token: bytes | None, deadline: Deadline
+) -> Entry:
+    _, name, _, rank = request
+    known: list[Endpoint] = []
+
+    def locate() -> tuple[Sequence[Endpoint], Message]:
+        # Looked up on every attempt: a restarted host may come back at another address.
+        try:
+            known[:] = resolve(host, port, deadline)
+        except OSError:
+            if not known:
+                raise
+        return known, request
+
+    return joining.enter(locate, token, deadline, rank, hosts=() if name else (0,))
+
+
+def as_host(running: server.Server, request: Message, deadline: Deadline) -> Entry:
+    """Join through this process's own server, and give up the hold on it."""
+
+    def locate() -> tuple[Sequence[Endpoint], Message]:
+        if running.error:
+            raise Failure(Cause("rendezvous", f"the server could not start: {running.error}"))
+        return [running.endpoint], request
+
+    try:
+        entry = joining.enter(locate, running.token, deadline, 0, hosts=(0,))
+    except BaseException:
+        running.release()
+        running.settle()
+        raise
+    running.release()
+    return entry
+
+
+def through_store(
+    store: Store,
+    rank: int,
+    world_size: int,
+    bind_host: str | None,
+    store_port: int,
+    token: bytes | None,
+    deadline: Deadline,
+) -> tuple[Entry, str]:
+    """Rank 0 starts a server and publishes its address in the caller's store."""
+    if rank == 0:
+        with _as_rendezvous_failure():
+            host = bind_host or _own_host(store, deadline)
+        running = server.start(host, 0, store_port, token, deadline, embedded=True)
+        shown = socket.gethostname() if running.endpoint.is_wildcard else host
+        address, name = format_address(shown, running.endpoint.port), secrets.token_hex(4)
+        try:
+            with _as_rendezvous_failure():
+                store.set(ADDRESS_KEY, f"{name} {address}")
+        except BaseException:
+            running.release()
+            raise
+        try:
+            return as_host(running, ["join", name, world_size, 0], deadline), address
+        finally:
+            # Emptied rather than deleted: a reader then never finds it gone, and waits in `get`.
+            with contextlib.suppress(RuntimeError):
+                store.set(ADDRESS_KEY, "")
+    found = ""
+
+    def locate() -> tuple[Sequence[Endpoint], Message]:
+        nonlocal found
+        with _as_rendezvous_failure():
+            published = store.get(ADDRESS_KEY) if store.check([ADDRESS_KEY]) else b""
+            if published:
+                name, _, found = published.decode().partition(" ")
+                host, port = parse_address(found)
+        if not published:
+            raise OSError("rank 0 has not published an address in the store")
+        return resolve(host, port, deadline), ["join", name, world_size, rank]
+
+    return joining.enter(locate, token, deadline, rank, hosts=(0,)), found
+
+
+def from_parent(parent: Member, request: Message, deadline: Deadline) -> Entry:
+    def locate() -> tuple[Sequence[Endpoint], Message]:
+        parent.lifeline.poll()
+        if parent.lifeline.lost:
+            raise Failure(parent.lifeline.lost)
+        return [parent.endpoint], request
+
+    if parent.lifeline.lost:  # in a forked child, before any lock is taken
+        raise Failure(parent.lifeline.lost)
+    hosts = parent.lifeline.hosts
+    return joining.enter(locate, parent.token, deadline, parent.rank, hosts, patient=False)
+
+
+def agent_store(host: str, port: int, prefix: str, seconds: float) -> Store:
+    with _as_rendezvous_failure():
+        return open_client(host, port, f"stateless_pg/{prefix}", seconds)
+
+
+def on_socket(given: socket.socket, store_port: int, token: bytes | None) -> server.Server:
+    return server.Server(sockets.adopt_listener(given), store_port, token, embedded=True)
+
+
+def _own_host(store: Store, deadline: Deadline) -> str:
+    """This host's address on the way to the store's, which is where its peers can reach it."""
+    host, port = tcp_host_of(store) or (socket.gethostname(), 9)
+    endpoints = resolve(host, port, deadline)
+    endpoint = next((each for each in endpoints if each.family == socket.AF_INET), endpoints[0])
+    if endpoint.is_wildcard:
+        return endpoint.ip
+    with socket.socket(endpoint.family, socket.SOCK_DGRAM) as probe:
+        probe.connect(endpoint.sockaddr)  # only consults the routing table; nothing is sent
+        return Endpoint(endpoint.family, probe.getsockname()).numeric_host()
+
+
+@contextlib.contextmanager
+def _as_rendezvous_failure() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, OSError, ValueError) as error:
+        text = f"cannot meet through the store: {str(error).partition(chr(10))[0]}"
+        raise Failure(Cause("rendezvous", text)) from error

@@ -1,0 +1,72 @@
+"""The public handle on a server that belongs to no rank."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+from stateless_pg._group import auth, joining, server
+from stateless_pg._group.address import (
+    format_address,
+    parse_address,
+    parse_host,
+    parse_port,
+    resolve,
+)
+from stateless_pg._group.cause import Cause, Failure
+from stateless_pg._group.deadline import Deadline
+
+_START_SECONDS = 30.0
+
+
+class RendezvousServer:
+    """Hosts any number of named groups on one port, from a thread of this process.
+
+    Port 0 takes a free port; `address` says which. Members call `StatelessProcessGroup.join`.
+    """
+
+    def __init__(
+        self,
+        host: str = "127.0.0.1",
+        port: int | str = 0,
+        *,
+        store_port: int | str = 0,
+        token: str | bytes | None = None,
+    ) -> None:
+        host, port, store_port = parse_host(host), parse_port(port), parse_port(store_port)
+        secret, deadline = auth.find_token(token), Deadline(_START_SECONDS)
+        try:
+            self._server = server.start(host, port, store_port, secret, deadline, embedded=False)
+        except Failure as failure:
+            raise failure.cause.error("starting a server", format_address(host, port)) from None
+        self._address = format_address(host, self._server.endpoint.port)
+        weakref.finalize(self, self._server.release).atexit = False
+
+    @property
+    def address(self) -> str:
+        """'host:port', as `StatelessProcessGroup.join` takes it."""
+        return self._address
+
+    def close(self) -> None:
+        """End every group on the server and free its ports. Calling it again does nothing."""
+        self._server.stop()
+
+    def __enter__(self) -> RendezvousServer:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<RendezvousServer at {self._address}>"
+
+
+def server_status(address: str, seconds: float) -> list[dict[str, Any]]:
+    """Every group on the server at `address`, embedded or not."""
+    host, port = parse_address(address)
+    deadline = Deadline(seconds)
+    try:
+        return joining.ask_status(resolve(host, port, deadline), auth.find_token(None), deadline)
+    except (Failure, OSError) as error:
+        cause = error.cause if isinstance(error, Failure) else Cause("rendezvous", str(error))
+        raise cause.error("status", format_address(host, port)) from None

@@ -1,0 +1,199 @@
+"""A running server: a TCPStore and a coordinator on one thread, and when they stop."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import logging
+import os
+import socket
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from stateless_pg._group import process, sockets
+from stateless_pg._group.address import Endpoint, format_address, resolve
+from stateless_pg._group.cause import Cause, Failure
+from stateless_pg._group.deadline import Deadline, seconds_from_env
+from stateless_pg._group.store import StoreHost
+from stateless_pg._group.switchboard import Switchboard
+
+_SETTLE_SECONDS = 2.0
+_log = logging.getLogger("stateless_pg.server")
+
+
+class Server:
+    """Runs while somebody holds it or a group uses it, then until its data has been delivered.
+
+    It starts with one hold, its creator's.
+    """
+
+    def __init__(
+        self, listener: sockets.Socket, store_port: int, token: bytes | None, embedded: bool
+    ) -> None:
+        with contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(listener)
+            self._linger = seconds_from_env("STATELESS_PG_LINGER", 10.0, least=0)
+            self.endpoint = listener.local
+            self.token = token
+            self.embedded = embedded
+            #: Why it could not run, if it could not.
+            self.error: Exception | None = None
+            self.store = StoreHost(_listen([self.endpoint.with_port(store_port)], "store_port"))
+            on_failure.callback(self.store.close)
+            self._lock = threading.Lock()
+            self._holds = 1
+            self._listening = True
+            self._stopping = False
+            self._commands: deque[Callable[[], None]] = deque()
+            self._thread = threading.Thread(
+                target=self._run, name="stateless-pg-server", daemon=True
+            )
+            with process.fork_lock:
+                self._bell, self._clapper = map(on_failure.enter_context, socket.socketpair())
+                self._bell.setblocking(False)
+                self._clapper.setblocking(False)
+                self._board = Switchboard(listener, self.store, token, self._bell.fileno())
+                process.track(self, process.SERVERS)
+            self._thread.start()
+            on_failure.pop_all()
+
+    def hold(self) -> bool:
+        """Keep it listening, unless it has stopped already."""
+        with self._lock:
+            self._holds += self._listening
+            return self._listening
+
+    def release(self) -> None:
+        """Drop a hold. Safe in a finaliser, as it takes no lock."""
+        self._post(self._drop_hold)
+
+    def settle(self) -> None:
+        """Wait until it has acted on what it was told, so that any port it gives up is free."""
+        deadline, seen = Deadline(_SETTLE_SECONDS), threading.Event()
+        # Posted from a command, the second runs a turn later: after the decision to stop.
+        self._post(lambda: self._post(seen.set))
+        while self._thread.is_alive() and not deadline.passed():
+            if seen.is_set() and not self._stopping:
+                return
+            self._thread.join(0.001)
+
+    def runs_for(self, seconds: float) -> bool:
+        self._thread.join(seconds)
+        return self._thread.is_alive()
+
+    def stop(self) -> None:
+        """End every group on it now."""
+        self._stopping = True
+        self._post(lambda: None)
+        # Unbounded, but short: the interpreter aborts if it exits with this thread inside torch.
+        self._thread.join()
+
+    def close_at_exit(self) -> None:
+        self._post(self._drop_all_holds)
+        try:
+            self._thread.join(self._linger)
+        finally:
+            self.stop()
+
+    def disown(self) -> None:
+        self._listening = False
+        self._lock = threading.Lock()
+        self.store.disown()
+        self._board.disown()
+        self._bell.close()
+        self._clapper.close()
+
+    def _post(self, command: Callable[[], None]) -> None:
+        self._commands.append(command)
+        with contextlib.suppress(OSError):  # it has stopped, or the bell is ringing already
+            self._clapper.send(b"!", socket.MSG_NOSIGNAL)
+
+    def _drop_hold(self) -> None:
+        with self._lock:
+            self._holds = max(0, self._holds - 1)
+
+    def _drop_all_holds(self) -> None:
+        with self._lock:
+            self._holds = 0
+
+    def _run(self) -> None:
+        try:
+            self.store.start()
+            while not self._stopping:
+                self._board.turn()
+                if self._commands:
+                    self._obey()
+                if self._board.changed or not self._listening:
+                    self._board.changed = False
+                    self._review()
+        except Exception as error:
+            _log.exception("the rendezvous server at %s failed", self.endpoint)
+            self.error = error
+        finally:
+            self._stopping = True
+            with self._lock:
+                self._listening = False
+            self._board.close()
+            self.store.close()
+            self._bell.close()
+            self._clapper.close()
+            process.forget(self)
+
+    def _obey(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._bell.recv(4096)
+        for _ in range(len(self._commands)):
+            self._commands.popleft()()
+        self._board.changed = True
+
+    def _review(self) -> None:
+        with self._lock:
+            if self._listening and not self._holds and not self._board.coordinator.in_use():
+                # Under the lock, so that whoever fails to hold it finds its port free.
+                self._board.stop_listening()
+                self._listening = False
+        if not self._listening and not self._board.coordinator.undelivered():
+            self._stopping = True
+
+
+def start(
+    host: str, port: int, store_port: int, token: bytes | None, deadline: Deadline, embedded: bool
+) -> Server:
+    """A held server. An embedded one that this process still runs there is used again."""
+    try:
+        endpoints = resolve(host, port, deadline)
+    except OSError as error:
+        raise Failure(Cause("rendezvous", str(error))) from None
+    for server in _running():
+        if server.endpoint in endpoints or server.store.endpoint.port == store_port:
+            server.settle()  # it may be on its way out, since dropping a group does not wait
+    with process.fork_lock:  # also makes two threads that start on one port find each other
+        for server in _running():
+            alike = server.token == token and store_port in (0, server.store.endpoint.port)
+            reusable = embedded and server.embedded and alike and server.endpoint in endpoints
+            if reusable and server.hold():
+                return server
+        return Server(_listen(endpoints, "port"), store_port, token, embedded)
+
+
+def servers_at(endpoint: Endpoint) -> list[Server]:
+    """This process's servers that a client of `endpoint` may have reached."""
+    return [server for server in _running() if server.endpoint.port == endpoint.port]
+
+
+def _running() -> list[Server]:
+    return [each for each in process.tracked() if isinstance(each, Server)]
+
+
+def _listen(endpoints: Sequence[Endpoint], argument: str) -> sockets.Socket:
+    try:
+        return sockets.listen(endpoints)
+    except OSError as error:
+        advice = {
+            errno.EADDRINUSE: f"; stop whatever holds it, or choose another {argument}",
+            errno.EADDRNOTAVAIL: "; if peers reach this host by that address, pass bind_host too",
+        }.get(error.errno or 0, "")
+        where = format_address(endpoints[-1].ip, endpoints[-1].port)
+        text = f"cannot listen on {where}: {os.strerror(error.errno or 0)}{advice}"
+        raise Failure(Cause("rendezvous", text)) from None

@@ -1,0 +1,101 @@
+"""The one module that touches torch's TCPStore."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import socket
+import stat
+from collections.abc import Iterable
+from datetime import timedelta
+
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+
+from stateless_pg._group import process
+from stateless_pg._group.address import Endpoint
+from stateless_pg._group.sockets import Socket
+
+__all__ = ["Store", "StoreHost", "open_client", "tcp_host_of"]
+
+_LONGEST_TIMEOUT = 365 * 86400.0
+
+
+class StoreHost:
+    """A TCPStore server on a socket that we bound. Left to itself, it binds every interface."""
+
+    def __init__(self, listener: Socket) -> None:
+        self._listener = listener
+        self.endpoint = listener.local
+        self._store: TCPStore | None = None
+
+    def start(self) -> None:
+        """May stall on torch's reverse DNS look-up, so it runs on the server's own thread."""
+        with process.fork_lock:
+            descriptor = self._listener.detach()
+            process.forget(self._listener)
+        self._store = TCPStore(
+            self.endpoint.reachable().numeric_host(),
+            self.endpoint.port,
+            is_master=True,
+            timeout=timedelta(seconds=30),
+            wait_for_workers=False,
+            master_listen_fd=descriptor,
+            use_libuv=True,
+        )
+
+    def delete(self, keys: Iterable[str]) -> None:
+        assert self._store is not None
+        for key in keys:
+            self._store.delete_key(key)
+
+    def delete_under(self, prefixes: tuple[str, ...]) -> None:
+        """Also finds keys that nobody told us of. torch can list keys from version 2.10."""
+        list_keys = getattr(self._store, "list_keys", list)
+        with contextlib.suppress(UnicodeDecodeError):  # anyone can plant a key that is not text
+            self.delete(key for key in list_keys() if key.startswith(prefixes))
+
+    def close(self) -> None:
+        self._listener.close()
+        self._store = None
+
+    def disown(self) -> None:
+        # Its destructor would join a thread that a forked child does not have, and abort.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._store))
+        _blank_sockets_at(self.endpoint)
+
+
+def _blank_sockets_at(endpoint: Endpoint) -> None:
+    """Put /dev/null over the server's sockets, which torch gives us no handle on."""
+    with contextlib.suppress(FileNotFoundError), open(os.devnull, "rb") as null:
+        for descriptor in map(int, os.listdir("/proc/self/fd")):
+            with contextlib.suppress(OSError):
+                if _is_bound_to(descriptor, endpoint):
+                    os.dup2(null.fileno(), descriptor, inheritable=False)
+
+
+def _is_bound_to(descriptor: int, endpoint: Endpoint) -> bool:
+    if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+        return False
+    # SOCK_NONBLOCK keeps Python from changing the mode of a socket that the parent shares.
+    probe = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=descriptor)
+    try:
+        kind = probe.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE)
+        if probe.family != endpoint.family or kind != socket.SOCK_STREAM:
+            return False
+        ip, port = probe.getsockname()[:2]
+        return bool(port == endpoint.port and (endpoint.is_wildcard or ip == endpoint.ip))
+    finally:
+        probe.detach()
+
+
+def open_client(host: str, port: int, prefix: str, seconds: float) -> Store:
+    """torch's own client, for a server that is known to be up."""
+    timeout = timedelta(seconds=min(max(seconds, 1.0), _LONGEST_TIMEOUT))
+    return PrefixStore(prefix, TCPStore(host, port, timeout=timeout, wait_for_workers=False))
+
+
+def tcp_host_of(store: Store) -> tuple[str, int] | None:
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    return (store.host, store.port) if isinstance(store, TCPStore) else None

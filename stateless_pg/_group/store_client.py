@@ -1,0 +1,109 @@
+"""A client for the four TCPStore requests that objects need.
+
+torch's own client cannot keep the failure contract: while its server is frozen, neither a timeout
+nor Ctrl-C ends a call, and when the server dies it prints a C++ backtrace.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+
+from stateless_pg._group import sockets
+from stateless_pg._group.address import Endpoint
+from stateless_pg._group.sockets import Check
+
+Buffer = bytes | bytearray | memoryview
+
+# From QueryType in torch's TCPStoreBackend.hpp. A test compares them with the installed header.
+VALIDATE, GET, APPEND, PING = 0, 3, 9, 13
+VALIDATION_MAGIC = 0x3C85F7CE
+
+_SIZE = struct.Struct("=Q")
+_NONCE = b"ping"
+_BATCH_BYTES = 1 << 16
+
+
+def allocate(size: int) -> memoryview:
+    """Memory that costs nothing until it is filled, so a forged size does no harm."""
+    return np.empty(size, np.uint8).data
+
+
+class ValueSizeError(Exception):
+    """A key is missing, or its value is not of a size that a member could have written."""
+
+
+class StoreClient:
+    """One thread's connection. After any exception it is out of step, and must be closed."""
+
+    def __init__(self, endpoint: Endpoint, check: Check) -> None:
+        self._socket = sockets.connect(endpoint, check)
+        self._unsent = bytearray(struct.pack("=BI", VALIDATE, VALIDATION_MAGIC))
+        try:
+            self.flush(check)
+        except BaseException:
+            self.close()
+            raise
+
+    def append(self, key: str, parts: Sequence[Buffer], check: Check) -> None:
+        """Add to a key's value, in one piece. The server refuses a piece of over 8 MiB."""
+        self._unsent += _request(APPEND, key) + _SIZE.pack(sum(map(len, parts)))
+        for part in parts:
+            if len(part) < _BATCH_BYTES:
+                self._unsent += part
+            if len(part) >= _BATCH_BYTES or len(self._unsent) >= _BATCH_BYTES:
+                self._send(check)
+            if len(part) >= _BATCH_BYTES:
+                self._socket.write(part, check)
+
+    def flush(self, check: Check) -> None:
+        """Return once the server has applied every append, so that others may be told of them."""
+        self._unsent += bytes([PING]) + _NONCE
+        self._send(check)
+        echo = b""
+        while len(echo) < len(_NONCE):
+            echo += self._socket.read_some(len(_NONCE), check)
+        if echo != _NONCE:
+            raise ConnectionError(f"the store answered a ping with {echo!r}")
+
+    def get(self, key: str, most: int, check: Check) -> Buffer:
+        size, head = self._ask(key, check)
+        if not len(head) <= size <= most:
+            raise ValueSizeError
+        if size == len(head):
+            return head
+        value = allocate(size)
+        self._fill(value, head, check)
+        return value
+
+    def get_into(self, key: str, value: memoryview, check: Check) -> None:
+        size, head = self._ask(key, check)
+        if not len(head) <= size == len(value):
+            raise ValueSizeError
+        self._fill(value, head, check)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _ask(self, key: str, check: Check) -> tuple[int, bytes]:
+        """The value's size and first bytes. A bare GET never waits: a missing key is empty."""
+        self._socket.write(_request(GET, key), check)
+        head = b""
+        while len(head) < _SIZE.size:
+            head += self._socket.read_some(_BATCH_BYTES, check)
+        return _SIZE.unpack_from(head)[0], head[_SIZE.size :]
+
+    def _fill(self, value: memoryview, head: bytes, check: Check) -> None:
+        value[: len(head)] = head
+        self._socket.read_into(value[len(head) :], check)
+
+    def _send(self, check: Check) -> None:
+        unsent, self._unsent = self._unsent, bytearray()
+        self._socket.write(unsent, check)
+
+
+def _request(kind: int, key: str) -> bytes:
+    name = b"/" + key.encode()  # torch's client puts a slash before every key
+    return bytes([kind]) + _SIZE.pack(len(name)) + name

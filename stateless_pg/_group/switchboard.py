@@ -1,0 +1,181 @@
+"""Carries messages between the lifelines and the coordinator. One thread runs it."""
+
+from __future__ import annotations
+
+import logging
+import resource
+import select
+import sys
+from time import monotonic
+
+from stateless_pg._group.cause import printable
+from stateless_pg._group.connection import MAX_UNSENT_BYTES, Connection
+from stateless_pg._group.coordinator import Coordinator, Peer
+from stateless_pg._group.sockets import Socket
+from stateless_pg._group.store import StoreHost
+from stateless_pg._group.wire import Message
+
+MAX_HANDSHAKES = 1024
+HANDSHAKE_SECONDS = 10.0
+
+_RETRY_ACCEPT_SECONDS = 0.1
+_log = logging.getLogger("stateless_pg.server")
+
+
+class Switchboard:
+    def __init__(self, listener: Socket, store: StoreHost, token: bytes | None, bell: int) -> None:
+        """`bell` is a descriptor that ends `turn` when it becomes readable."""
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        self.coordinator = Coordinator(limit if limit > 0 else sys.maxsize)
+        #: Set when a peer has come or gone, or may have. The owner clears it.
+        self.changed = True
+        self._listener = listener
+        self._store = store
+        self._token = token
+        self._poller = select.epoll()
+        self._poller.register(bell, select.EPOLLIN)
+        self._poller.register(listener, select.EPOLLIN)
+        self._accept_again_at: float | None = None
+        self._connections: dict[int, Connection] = {}
+        self._of_peer: dict[Peer, Connection] = {}
+        # When each connection that is in no group yet must be gone, oldest first.
+        self._handshakes: dict[Connection, float] = {}
+
+    def turn(self) -> None:
+        """Wait for something to happen, and deal with it."""
+        timed = self._handshakes or self._accept_again_at
+        polled_at = monotonic()
+        for descriptor, events in self._poller.poll(_RETRY_ACCEPT_SECONDS if timed else -1):
+            if connection := self._connections.get(descriptor):
+                if events & select.EPOLLOUT:
+                    self._flush(connection)
+                if events & ~select.EPOLLOUT and descriptor in self._connections:
+                    self._read(connection)
+            elif descriptor == self._listener.fileno():
+                self._accept()
+        if timed:
+            self._mind_timers(polled_at)
+        self._apply_effects()
+
+    def stop_listening(self) -> None:
+        if self._listener.fileno() >= 0:
+            if self._accept_again_at is None:
+                self._poller.unregister(self._listener)
+            self._accept_again_at = None
+            self._listener.close()
+            for connection in list(self._connections.values()):
+                if not (connection.peer and self.coordinator.is_member(connection.peer)):
+                    self._hang_up(connection)
+
+    def close(self) -> None:
+        self.stop_listening()
+        for connection in list(self._connections.values()):
+            connection.queue(["closing"])
+            self._hang_up(connection)
+        self._poller.close()
+
+    def disown(self) -> None:
+        self._poller.close()
+
+    def _accept(self) -> None:
+        try:
+            connection = Connection(self._listener.take_connection())
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError as error:
+            _log.error("cannot accept a connection: %s; raise the limit with ulimit -n", error)
+            self._poller.unregister(self._listener)
+            self._accept_again_at = monotonic() + _RETRY_ACCEPT_SECONDS
+            return
+        if len(self._handshakes) >= MAX_HANDSHAKES:
+            self._drop(next(iter(self._handshakes)), "made way for a newer connection")
+        self._connections[connection.socket.fileno()] = connection
+        self._handshakes[connection] = monotonic() + HANDSHAKE_SECONDS
+        self._poller.register(connection.socket, select.EPOLLIN)
+        self._flush(connection)
+
+    def _mind_timers(self, now: float) -> None:
+        if self._accept_again_at and now >= self._accept_again_at:
+            self._accept_again_at = None
+            self._poller.register(self._listener, select.EPOLLIN)
+        while self._handshakes and next(iter(self._handshakes.values())) <= now:
+            self._drop(next(iter(self._handshakes)), "stalled in its handshake")
+
+    def _read(self, connection: Connection) -> None:
+        try:
+            data = connection.socket.recv(1 << 16)
+        except BlockingIOError:
+            return
+        except ConnectionResetError:
+            data = b""
+        except OSError:
+            self._drop(connection, "stopped answering, so its host or the network is down")
+            return
+        if not data:
+            self._drop(connection, "died")
+            return
+        try:
+            for message in connection.parser.feed(data):
+                match message:
+                    case ["bye", str(how)]:
+                        self._drop(connection, printable(how[:1000]))
+                        return
+                self._handle(connection, message)
+        except ValueError as error:
+            _log.warning("dropped a connection: %s", error)
+            self._drop(connection, "broke the protocol")
+
+    def _handle(self, connection: Connection, message: Message) -> None:
+        if connection.peer is None:
+            peer = connection.greet(message, self._token, self._store.endpoint.port)
+            self._of_peer[peer] = connection
+            self._flush(connection)
+            return
+        self.coordinator.receive(connection.peer, message, monotonic())
+        if connection in self._handshakes and self.coordinator.is_placed(connection.peer):
+            del self._handshakes[connection]
+
+    def _apply_effects(self) -> None:
+        out = self.coordinator.out
+        while out.messages:  # dropping a peer that does not read can make more
+            messages, out.messages = out.messages, []
+            touched: dict[Connection, None] = {}
+            for peer, message in messages:
+                if connection := self._of_peer.get(peer):
+                    connection.queue(message)
+                    touched[connection] = None
+                    if message[0] == "error" and not self.coordinator.is_placed(peer):
+                        self.changed = True
+                        self._handshakes.setdefault(connection, monotonic() + HANDSHAKE_SECONDS)
+            for connection in touched:
+                self._flush(connection)
+        if out.spent_keys:
+            self._store.delete(out.spent_keys)
+            out.spent_keys.clear()
+        if out.spent_prefixes:
+            self._store.delete_under(tuple(out.spent_prefixes))
+            out.spent_prefixes.clear()
+
+    def _flush(self, connection: Connection) -> None:
+        connection.flush()
+        if len(connection.unsent) > MAX_UNSENT_BYTES:
+            self._drop(connection, "stopped reading its lifeline")
+        elif bool(connection.unsent) != connection.awaits_room:
+            connection.awaits_room = not connection.awaits_room
+            room = select.EPOLLOUT if connection.awaits_room else 0
+            self._poller.modify(connection.socket, select.EPOLLIN | room)
+
+    def _drop(self, connection: Connection, how: str) -> None:
+        self._hang_up(connection)
+        if connection.peer:
+            self.coordinator.leave(connection.peer, how)
+        self.changed = True
+
+    def _hang_up(self, connection: Connection) -> None:
+        if self._connections.pop(connection.socket.fileno(), None):
+            connection.flush()
+            self._poller.unregister(connection.socket)
+            self._handshakes.pop(connection, None)
+            if connection.peer:
+                del self._of_peer[connection.peer]
+            connection.socket.close()

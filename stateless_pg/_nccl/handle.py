@@ -1,0 +1,51 @@
+"""An `ncclComm_t`. Its owner sees to it that one thread uses it at a time."""
+
+from __future__ import annotations
+
+import ctypes
+
+from stateless_pg._nccl import abi
+from stateless_pg._nccl.library import NCCLLibrary
+
+
+class Handle:
+    def __init__(self, library: NCCLLibrary, world_size: int) -> None:
+        self.library = library
+        #: None before `init` and after `destroy` or `abort`.
+        self.pointer: int | None = None
+        self._world_size = world_size
+        # NCCL may write these from its own thread, after the call has returned.
+        self._cell = ctypes.c_void_p()
+        self._config = abi.Config.new(blocking=False)
+        self._state = ctypes.c_int()
+        self._get_state = library._bind("ncclCommGetAsyncError")
+
+    def init(self, unique_id: abi.UniqueId, rank: int) -> int:
+        """Start a non-blocking communicator: only such a one can be aborted safely at any time."""
+        init = self.library._bind("ncclCommInitRankConfig")
+        try:
+            return int(init(self._cell, self._world_size, unique_id, rank, self._config))
+        finally:
+            self.pointer = self._cell.value
+
+    def state(self) -> int:
+        """The result of the last call so far. On the host library, asking carries the work on."""
+        return int(self._get_state(self.pointer, self._state) or self._state.value)
+
+    def explain(self, result: int) -> str:
+        return self.library._explain(result, self.pointer)
+
+    def diagnose(self) -> tuple[abi.Diagnosis, list[int]]:
+        if self.pointer is None or not self.library._is_host_library():
+            return abi.Diagnosis.Nothing, []
+        kind, count, ranks = ctypes.c_int(), ctypes.c_int(), (ctypes.c_int * self._world_size)()
+        self.library._bind("statelessCommDiagnose")(self.pointer, kind, ranks, count)
+        return abi.Diagnosis(kind.value), ranks[: count.value]
+
+    def finalize(self) -> int:
+        return int(self.library._bind("ncclCommFinalize")(self.pointer))
+
+    def release(self, clean: bool) -> None:
+        pointer, self.pointer = self.pointer, None
+        if pointer is not None:
+            self.library._bind("ncclCommDestroy" if clean else "ncclCommAbort")(pointer)

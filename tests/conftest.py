@@ -1,0 +1,27 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from stateless_pg.testing import get_open_port
+from tests.support import Crowd
+
+pytest_plugins = ["pytester"]
+
+# Keep the real NCCL on loopback.
+os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+os.environ.setdefault("NCCL_RAS_ENABLE", "0")
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def crowd():
+    with Crowd() as started:
+        yield started
+
+
+@pytest.fixture
+def port():
+    return get_open_port()
