@@ -1,0 +1,1 @@
+"""Tensors: the communicator, which joins the process group to a collective library."""

@@ -1,0 +1,1 @@
+"""What carries a communicator's steps out: shared memory, NCCL or Gloo."""

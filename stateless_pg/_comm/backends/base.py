@@ -1,0 +1,197 @@
+"""What every backend shares: one call at a time, waiting, failing and closing."""
+
+from __future__ import annotations
+
+import abc
+import threading
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from stateless_pg._comm import elements
+from stateless_pg._comm.link import Link
+from stateless_pg._comm.plan import Plan, Step
+from stateless_pg._group import process
+from stateless_pg._group.cause import Cause, Failure, aborted, describe_exception
+from stateless_pg._group.deadline import SLICE, Deadline
+from stateless_pg._group.member import FORKED
+
+DESTROYED = Cause("closed", "the communicator was destroyed in this process; make a new one")
+
+#: How long a rank that has failed waits to hear whether another's cause came first.
+PATIENCE = 0.5
+_REPORT_AFTER_SECONDS = 1.0
+
+_T = TypeVar("_T")
+
+
+class Backend(abc.ABC):
+    """Its methods raise `Failure`. A failure breaks the group and frees what the backend holds."""
+
+    name: str
+    natives = elements.ALL
+
+    def __init__(self, link: Link, seconds: float) -> None:
+        self.link = link
+        self.line = link.line
+        self.seconds = seconds
+        #: Set once this process has closed it.
+        self.closed: Cause | None = None
+        #: Set once a call, or work that a call enqueued, has failed.
+        self.failure: Cause | None = None
+        self.lock = threading.Lock()
+        link.dependents.add(self)
+        process.track(self, process.MEMBERS)
+        self.line.send(["watch"])
+
+    @abc.abstractmethod
+    def execute(self, call: str, steps: Sequence[Step]) -> None:
+        """Do or enqueue the steps, which progress together. Called through `guard`."""
+
+    @abc.abstractmethod
+    def release(self, clean: bool) -> None:
+        """Free everything, with the lock held. It may be called again."""
+
+    def run(self, call: str, plans: Sequence[Plan]) -> None:
+        self.guard(self.carry_out, call, plans)
+
+    def carry_out(self, call: str, plans: Sequence[Plan]) -> None:
+        if len(plans) == 1:
+            if plans[0].composite:  # apart, so that a mismatch writes nothing
+                self.execute(call, [plans[0].comparison()])
+            self.execute(call, plans[0].steps)
+            return
+        steps: list[Step] = []
+        for plan in plans:
+            steps += [plan.comparison(), *plan.steps] if plan.composite else plan.steps
+        self.execute(call, steps)
+
+    def synchronize(self) -> None:
+        # A peer that left once the work was done has spoilt nothing.
+        cause = self.closed or self.failure or self.line.poll()
+        if cause and (cause is self.failure or cause.kind != "lost"):
+            raise Failure(cause)
+
+    def suspend(self) -> None:
+        self.guard(_nothing)
+
+    def resume(self) -> None:
+        self.guard(_nothing)
+
+    def register_window(self, tensor: Tensor) -> int | None:
+        self.guard(_nothing)
+        return None
+
+    def deregister_window(self, window: int | None) -> None:
+        self.guard(_nothing)
+
+    def obstacle(self) -> Cause | None:
+        """Why no call can be made, as far as is known without asking."""
+        return self.closed or self.failure or self.line.cause
+
+    def guard(self, work: Callable[..., _T], *arguments: Any) -> _T:
+        """Run `work` as one call: alone, and so that its failure reaches every rank."""
+        if self.closed:  # before the lock, which a fork may have copied while it was held
+            raise Failure(self.closed)
+        if not self.lock.acquire(False) and not Deadline(self.seconds).acquire(self.lock):
+            text = f"timed out after {self.seconds:g} s behind another thread's call"
+            raise Failure(Cause("timeout", text, (self.link.rank,)))
+        try:
+            if cause := self.obstacle():
+                raise Failure(cause)
+            return work(*arguments)
+        except BaseException as error:
+            raise self.fail(error) from None
+        finally:
+            if self.closed:
+                self.release(clean=True)
+            self.lock.release()
+
+    def fail(self, error: BaseException) -> BaseException:
+        """The peers hear the cause first, and only then see the communicator go."""
+        if not isinstance(error, Failure):
+            self.failure = self.line.fail(aborted(self.link.rank, describe_exception(error)), 0)
+        elif error.cause.kind == "closed":
+            return error
+        else:
+            self.failure = self.failure or self.line.fail(error.cause, PATIENCE)
+            error = Failure(self.failure)
+        self.release(clean=False)
+        return error
+
+    def wait(
+        self,
+        call: str,
+        finished: Callable[[], bool],
+        trouble: Callable[[], Cause | None],
+        deadline: Deadline,
+    ) -> None:
+        """Until `finished`, which may block for a slice. `trouble` says why it never will."""
+        started = checked = monotonic()
+        reported = False
+        try:
+            while not finished():
+                now = monotonic()
+                if now - checked < SLICE / 2:
+                    continue
+                checked = now
+                self.line.poll()
+                cause = self.closed or trouble()
+                # One more look: a call that has returned on some rank can always finish here.
+                if cause or deadline.passed():
+                    if finished():
+                        return
+                    raise Failure(cause or self.overdue(call, deadline.seconds))
+                if not reported and now - started >= _REPORT_AFTER_SECONDS:
+                    reported = True
+                    self.line.send(["waiting", call, now - started, self.awaited()])
+        finally:
+            if reported:
+                self.line.send(["waited"])
+
+    def departure(self) -> Cause | None:
+        """While the communicator forms, every rank is needed."""
+        return self.line.cause or next(iter(self.line.left.values()), None)
+
+    def awaited(self) -> list[int]:
+        """The ranks that hold up the pending call, where this rank can tell."""
+        return []
+
+    @abc.abstractmethod
+    def overdue(self, call: str, seconds: float) -> Cause:
+        """The cause to give when the pending call has run out of time."""
+
+    def abort(self, reason: str) -> None:
+        if self.closed:
+            return
+        self.failure = self.failure or self.line.fail(aborted(self.link.rank, reason), 0)
+        self._release_when_free(clean=False)
+
+    def close(self, cause: Cause, block: bool) -> None:
+        if self.closed:
+            return
+        self.closed = cause
+        self._release_when_free(clean=True)
+        self.link.dependents.discard(self)
+        process.forget(self)
+
+    def close_at_exit(self) -> None:
+        self.close(DESTROYED, block=True)
+
+    def disown(self) -> None:
+        self.closed = FORKED
+
+    def _release_when_free(self, clean: bool) -> None:
+        # A pending call sees the change within two slices, and then releases on its way out. That
+        # also covers a signal handler that closes beneath its own thread's call.
+        if self.lock.acquire(timeout=4 * SLICE):
+            try:
+                self.release(clean)
+            finally:
+                self.lock.release()
+
+
+def _nothing() -> None:
+    """On host memory there is nothing to suspend or register, but a broken group still says so."""

@@ -1,0 +1,67 @@
+"""CPU tensors on one host, through the host library. It sees deaths and mismatches by itself."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from time import monotonic
+
+from stateless_pg._comm.backends.base import PATIENCE
+from stateless_pg._comm.backends.native import NativeBackend
+from stateless_pg._comm.plan import Step
+from stateless_pg._group.cause import Cause, aborted, name_ranks, timed_out
+from stateless_pg._group.deadline import Deadline
+from stateless_pg._nccl.abi import Diagnosis, UniqueId
+
+_NEWS_SECONDS = 0.1
+
+
+class ShmBackend(NativeBackend):
+    name = "shm"
+
+    def connect(self, unique_id: UniqueId, deadline: Deadline) -> None:
+        def init() -> None:
+            result = self.handle.init(unique_id, self.link.rank)
+            self.settle("PyNcclCommunicator()", result, self.departure, deadline)
+
+        self.guard(init)
+
+    def execute(self, call: str, steps: Sequence[Step]) -> None:
+        if result := self.launch(steps, None):
+            self.settle(call, result, self.obstacle)
+
+    def issue(self, step: Step, stream: int | None) -> int:
+        if step.name == "compare":
+            return int(self.bind("statelessCommCompare")(self.handle.pointer, step.element.label))
+        if step.element.label:
+            self.bind("statelessCommLabelNextCall")(self.handle.pointer, step.element.label)
+        return super().issue(step, stream)
+
+    def release(self, clean: bool) -> None:
+        self.handle.release(clean)
+
+    def awaited(self) -> list[int]:
+        return self.handle.diagnose()[1]
+
+    def overdue(self, call: str, seconds: float) -> Cause:
+        return timed_out(self.link.rank, call, seconds, self.awaited())
+
+    def explain(self, call: str, result: int) -> Cause:
+        diagnosis, ranks = self.handle.diagnose()
+        if diagnosis is Diagnosis.Mismatch:
+            text = self.handle.library._last_error(self.handle.pointer)
+            return Cause("mismatch", f"{text}; the ranks' calls must agree", ranks)
+        if diagnosis is Diagnosis.Aborted:
+            # Whoever aborted has told the coordinator why.
+            return self.line.await_cause(PATIENCE) or aborted(ranks[0], "its communicator failed")
+        if diagnosis is Diagnosis.PeerLost:
+            return self._loss(ranks)
+        return super().explain(call, result)
+
+    def _loss(self, ranks: list[int]) -> Cause:
+        """The coordinator may know more: how the rank left, or an abort just before it did."""
+        line = self.line
+        line.wait(lambda: line.cause or ranks[0] in line.left, monotonic() + _NEWS_SECONDS)
+        if known := line.left.get(ranks[0]):
+            return known._replace(ranks=ranks)
+        text = f"{name_ranks(ranks)} exited or destroyed the communicator; see the log there"
+        return Cause("lost", text, ranks)

@@ -1,0 +1,438 @@
+"""`PyNcclCommunicator`: tensor collectives for one group and one device."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from types import TracebackType
+from typing import Any, NoReturn, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+from stateless_pg._comm import startup, tensors
+from stateless_pg._comm.backends.base import DESTROYED, Backend
+from stateless_pg._comm.backends.native import NativeBackend
+from stateless_pg._comm.backends.nccl import NcclBackend
+from stateless_pg._comm.cuda import Stream
+from stateless_pg._comm.dispatch import Dispatcher
+from stateless_pg._comm.elements import Op
+from stateless_pg._comm.link import Link, exchange_in
+from stateless_pg._comm.planner import Planner
+from stateless_pg._comm.startup import Device, LibraryPath, Setup
+from stateless_pg._comm.torch_group import TorchGroup, exchange_by, exchange_in_torch
+from stateless_pg._group import arguments
+from stateless_pg._group.call import Call
+from stateless_pg._group.cause import abort_reason
+from stateless_pg._group.deadline import Deadline, Timeout, to_seconds
+from stateless_pg._group.process_group import StatelessProcessGroup
+from stateless_pg._nccl import abi
+from stateless_pg._nccl.library import NCCLLibrary
+
+_SUM = ReduceOp.SUM
+_DEFAULT_SECONDS = 300.0
+_C = TypeVar("_C", bound="PyNcclCommunicator")
+
+
+class PyNcclCommunicator:
+    """Moves and reduces tensors among the ranks of `group`. All of them make it together.
+
+    A CUDA `device` runs on NCCL; there, a call returns once it is enqueued on `stream` or the
+    current stream. `"cpu"` runs on shared memory, or on Gloo across hosts, and a call returns once
+    it is done. `timeout` is the group's by default. `check=True` has NCCL's calls compared across
+    ranks, as CPU calls always are.
+    """
+
+    #: For code written for vLLM or SGLang. Neither affects any call.
+    available = True
+    disabled = False
+
+    def __init__(
+        self,
+        group: StatelessProcessGroup | TorchGroup,
+        device: Device,
+        library_path: LibraryPath = None,
+        *,
+        timeout: Timeout | None = None,
+        backend: str | None = None,
+        check: bool | None = None,
+    ) -> None:
+        ours = group if isinstance(group, StatelessProcessGroup) else None
+        if isinstance(group, StatelessProcessGroup):
+            link, exchange = Link.of_group(group), exchange_in(group)
+        elif isinstance(group, TorchGroup):
+            link = Link(group.rank(), group.size(), "a torch group")
+            exchange = exchange_in_torch(group)
+        else:
+            raise TypeError(f"group must be a StatelessProcessGroup or a torch one, not {group!r}")
+        seconds = ours._timeout if ours else _DEFAULT_SECONDS
+        if timeout is not None:
+            seconds = to_seconds(timeout)
+        parsed = startup.parse_device(device)
+        if check and not ours and parsed.type == "cuda":
+            raise ValueError("check=True needs a StatelessProcessGroup, to compare the calls in")
+        if check is None:
+            check = os.environ.get("STATELESS_PG_CHECK", "0") not in ("", "0")
+        setup = Setup(parsed, library_path, seconds, backend, check)
+        with Call("PyNcclCommunicator()", link.label, ours._member if ours else None):
+            self._begin(setup, group, *startup.start(setup, link, exchange, ours))
+
+    @classmethod
+    def from_unique_id_bytes(
+        cls: type[_C],
+        unique_id_bytes: bytes,
+        rank: int,
+        world_size: int,
+        device: Device,
+        library_path: LibraryPath = None,
+        *,
+        timeout: Timeout = _DEFAULT_SECONDS,
+    ) -> _C:
+        """Join by the bytes of a `get_unique_id`, with no group, and so with no lifeline."""
+        raw = bytes(memoryview(unique_id_bytes))
+        if len(raw) != abi.UNIQUE_ID_BYTES:
+            raise ValueError(f"a unique id has {abi.UNIQUE_ID_BYTES} bytes, not {len(raw)}")
+        size = arguments.world_size(world_size)
+        link = Link(arguments.rank(rank, size), size, "a communicator made from a unique id")
+        setup = Setup(startup.parse_device(device), library_path, to_seconds(timeout))
+        with Call("from_unique_id_bytes", link.label):
+            started = startup.start_alone(setup, link, abi.UniqueId.from_buffer_copy(raw))
+        return cls.__new__(cls)._begin(setup, None, *started)
+
+    def _begin(
+        self: _C,
+        setup: Setup,
+        group: StatelessProcessGroup | TorchGroup | None,
+        backend: Backend,
+        library: NCCLLibrary,
+    ) -> _C:
+        self._setup = setup
+        self._group = group
+        self._backend = backend
+        self._library = library
+        self._plan = Planner(self.rank, self.world_size, setup.device, backend.natives)
+        self._calls = Dispatcher(backend, backend.gpu if isinstance(backend, NcclBackend) else None)
+        self._windows: dict[int, tuple[int | None, Tensor]] = {}
+        self._owns_group = False
+        weakref.finalize(self, backend.close, DESTROYED, False).atexit = False
+        return self
+
+    @property
+    def rank(self) -> int:
+        return self._backend.link.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._backend.link.world_size
+
+    @property
+    def device(self) -> torch.device:
+        return self._setup.device
+
+    @property
+    def group(self) -> StatelessProcessGroup | TorchGroup | None:
+        return self._group
+
+    @property
+    def backend(self) -> str:
+        """'nccl', 'shm' or 'gloo'."""
+        return self._backend.name
+
+    @property
+    def nccl(self) -> NCCLLibrary:
+        return self._library
+
+    @property
+    def comm(self) -> int | None:
+        """The address of the `ncclComm_t`, while there is one. It is non-blocking."""
+        return self._backend.handle.pointer if isinstance(self._backend, NativeBackend) else None
+
+    def all_reduce(
+        self,
+        tensor: Tensor | None = None,
+        out_tensor: Tensor | Op | None = None,
+        op: Op = _SUM,
+        stream: Stream | None = None,
+        *,
+        in_tensor: Tensor | None = None,
+    ) -> Tensor:
+        """Reduce `tensor` in place, or into `out_tensor`, and return the result.
+
+        `in_tensor` is another name for `tensor`, and `op` may take `out_tensor`'s place.
+        """
+        if in_tensor is not None:
+            if tensor is not None:
+                raise TypeError("give tensor or in_tensor, not both")
+            tensor = in_tensor
+        if not isinstance(out_tensor, Tensor | None) and isinstance(out_tensor, str | ReduceOp):
+            if isinstance(op, torch.Stream) or op is None:
+                stream = cast(Stream, op) or stream
+            elif op is not _SUM:
+                raise TypeError("all_reduce was given two ops")
+            op, out_tensor = out_tensor, None
+        self._calls.submit("all_reduce", stream, self._plan.all_reduce, tensor, out_tensor, op)
+        return cast(Tensor, tensor if out_tensor is None else out_tensor)
+
+    def outplace_all_reduce(
+        self,
+        in_tensor: Tensor,
+        out_tensor: Tensor | None = None,
+        op: Op = _SUM,
+        stream: Stream | None = None,
+    ) -> Tensor:
+        """`all_reduce` that leaves `in_tensor` alone, and makes the output if none is given."""
+        if out_tensor is None:
+            checked = tensors.check(in_tensor, "in_tensor", self.device)
+            out_tensor = tensors.blank_like(checked, checked.dtype)
+        return self.all_reduce(in_tensor, out_tensor, op, stream)
+
+    def broadcast(self, tensor: Tensor, src: int, stream: Stream | None = None) -> None:
+        """Overwrite `tensor` with `src`'s."""
+        self._calls.submit("broadcast", stream, self._plan.broadcast, tensor, src)
+
+    def all_gather(
+        self, output_tensor: Tensor, input_tensor: Tensor, stream: Stream | None = None
+    ) -> None:
+        """Fill the output with every rank's input, in rank order."""
+        self._calls.submit("all_gather", stream, self._plan.all_gather, output_tensor, input_tensor)
+
+    def all_gatherv(
+        self,
+        output_tensor: Tensor,
+        input_tensor: Tensor,
+        sizes: Sequence[int],
+        stream: Stream | None = None,
+    ) -> None:
+        """`all_gather` where rank r gives `sizes[r]` rows of the first dimension."""
+        given = output_tensor, input_tensor, sizes
+        self._calls.submit("all_gatherv", stream, self._plan.all_gatherv, *given)
+
+    def reduce_scatter(
+        self,
+        output_tensor: Tensor,
+        input_tensor: Tensor,
+        op: Op = _SUM,
+        stream: Stream | None = None,
+    ) -> None:
+        """Reduce the inputs, and give each rank its equal share of the result."""
+        given = output_tensor, input_tensor, op
+        self._calls.submit("reduce_scatter", stream, self._plan.reduce_scatter, *given)
+
+    def reduce_scatterv(
+        self,
+        output_tensor: Tensor,
+        input_tensor: Tensor,
+        sizes: Sequence[int],
+        op: Op = _SUM,
+        stream: Stream | None = None,
+    ) -> None:
+        """`reduce_scatter` where rank r gets `sizes[r]` rows of the first dimension."""
+        given = output_tensor, input_tensor, sizes, op
+        self._calls.submit("reduce_scatterv", stream, self._plan.reduce_scatterv, *given)
+
+    def reduce(
+        self,
+        output_tensor: Tensor | None,
+        input_tensor: Tensor,
+        root: int,
+        op: Op = _SUM,
+        stream: Stream | None = None,
+    ) -> None:
+        """Reduce the inputs into `root`'s output. The other ranks' output is ignored."""
+        given = output_tensor, input_tensor, root, op
+        self._calls.submit("reduce", stream, self._plan.reduce, *given)
+
+    def all_to_all(
+        self, output_tensor: Tensor, input_tensor: Tensor, stream: Stream | None = None
+    ) -> None:
+        """Send equal share r of the input to rank r, which puts it at this rank's share."""
+        self._calls.submit("all_to_all", stream, self._plan.all_to_all, output_tensor, input_tensor)
+
+    def gather(
+        self,
+        output_tensor: Tensor | None,
+        input_tensor: Tensor,
+        sizes: Sequence[int] | None = None,
+        root: int = 0,
+        stream: Stream | None = None,
+    ) -> None:
+        """`all_gather`, or with `sizes` `all_gatherv`, into `root`'s output alone."""
+        given = output_tensor, input_tensor, sizes, root
+        self._calls.submit("gather", stream, self._plan.gather, *given)
+
+    def scatter(
+        self,
+        output_tensor: Tensor,
+        input_tensor: Tensor | None,
+        sizes: Sequence[int] | None = None,
+        root: int = 0,
+        stream: Stream | None = None,
+    ) -> None:
+        """Give each rank its share of `root`'s input: equal, or `sizes[r]` rows."""
+        given = output_tensor, input_tensor, sizes, root
+        self._calls.submit("scatter", stream, self._plan.scatter, *given)
+
+    def send(self, tensor: Tensor, dst: int, stream: Stream | None = None) -> None:
+        """Send to `dst`'s next `recv`, which it may wait for. Group calls that cross."""
+        self._calls.submit("send", stream, self._plan.send, tensor, dst)
+
+    def recv(self, tensor: Tensor, src: int, stream: Stream | None = None) -> None:
+        """Overwrite `tensor` with `src`'s next `send`."""
+        self._calls.submit("recv", stream, self._plan.recv, tensor, src)
+
+    def group_start(self) -> None:
+        """Hold this thread's calls on this communicator until `group_end`. Groups nest."""
+        self._calls.begin()
+
+    def group_end(self) -> None:
+        """Run the calls held since the outermost `group_start`; they progress together."""
+        self._calls.end()
+
+    @contextlib.contextmanager
+    def grouped(self) -> Iterator[None]:
+        """`group_start` and `group_end`. If the block raises, none of its calls runs."""
+        self._calls.begin()
+        before = self._calls.noted()
+        try:
+            yield
+        except BaseException:
+            self._calls.end(keep=before)
+            raise
+        self._calls.end()
+
+    def batch_isend_irecv(self, p2p_ops: Iterable[Any], stream: Stream | None = None) -> None:
+        """Run sends and receives together: torch `P2POp`s, or `("send" | "recv", tensor, peer)`."""
+        with self.grouped():
+            for item in p2p_ops:
+                kind, tensor, peer = _unpack_p2p(item)
+                (self.send if kind == "send" else self.recv)(tensor, peer, stream)
+
+    def split(self: _C, color: int | str | None, key: int = 0) -> _C | None:
+        """A communicator for each `color`, ordered by `key`. All call it; None opts out."""
+        self._calls.refuse_in_group("split")
+        with self._call("split"):
+            self._backend.synchronize()
+        setup = self._setup
+        if isinstance(self._group, StatelessProcessGroup):
+            part = self._group.split(color, key, timeout=setup.seconds)
+            if part is None:
+                return None
+            options = {"timeout": setup.seconds, "backend": setup.backend, "check": setup.check}
+            child = type(self)(part, setup.device, setup.library_path, **cast(Any, options))
+            child._owns_group = True
+            return child
+        exchange, deadline = exchange_by(self._stack), Deadline(setup.seconds)
+        ranks = arguments.same_color(exchange(arguments.choice(color, key), deadline), self.rank)
+        made = self._library.ncclGetUniqueId() if ranks[:1] == [self.rank] else None
+        ids = exchange(made, deadline)
+        if not ranks:
+            return None
+        place = bytes(ids[ranks[0]]), ranks.index(self.rank), len(ranks)
+        return self.from_unique_id_bytes(
+            *place, setup.device, setup.library_path, timeout=setup.seconds
+        )
+
+    def suspend(self) -> None:
+        """Give back NCCL's GPU memory until `resume`. All ranks call it."""
+        self._set_suspended("suspend", True)
+
+    def resume(self) -> None:
+        """Undo `suspend`. All ranks call it."""
+        self._set_suspended("resume", False)
+
+    def register_comm_window(self, tensor: Tensor) -> int:
+        """Register a contiguous tensor as symmetric memory. All ranks call it. Returns a handle."""
+        self._calls.refuse_in_group("register_comm_window")
+        if not tensors.is_plain(tensors.check(tensor, "tensor", self.device)) or not tensor.numel():
+            raise ValueError("a window needs a contiguous tensor that is not empty")
+        with self._call("register_comm_window"):
+            window = self._backend.register_window(tensor)
+        handle = max(self._windows, default=0) + 1
+        self._windows[handle] = window, tensor
+        return handle
+
+    def deregister_comm_window(self, window: int) -> None:
+        self._calls.refuse_in_group("deregister_comm_window")
+        if window not in self._windows:
+            raise ValueError(f"{window!r} is not a window that is registered on this communicator")
+        with self._call("deregister_comm_window"):
+            self._backend.deregister_window(self._windows[window][0])
+        del self._windows[window]
+
+    @contextlib.contextmanager
+    def change_state(self, enable: bool | None = None) -> Iterator[None]:
+        """Set `disabled` for a block, as SGLang's callers do."""
+        before, self.disabled = self.disabled, enable is not None and not enable
+        try:
+            yield
+        finally:
+            self.disabled = before
+
+    def synchronize(self) -> None:
+        """Wait for all that was enqueued, and raise if any of it failed."""
+        with self._call("synchronize"):
+            self._backend.synchronize()
+
+    def abort(self, reason: str = "no reason given") -> None:
+        """Break the communicator and its group: pending and later calls raise `AbortedError`."""
+        self._backend.abort(str(reason))
+
+    def destroy(self) -> None:
+        """Free the communicator, within a deadline. The group stays open."""
+        self._backend.close(DESTROYED, block=True)
+        self._windows.clear()
+        if self._owns_group:
+            cast(StatelessProcessGroup, self._group).close()
+
+    def __enter__(self: _C) -> _C:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        if reason := abort_reason(error):
+            self.abort(reason)
+        self.destroy()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a communicator cannot be pickled or copied; each process makes its own")
+
+    def __repr__(self) -> str:
+        place = f"rank {self.rank} of {self.world_size}"
+        return f"<PyNcclCommunicator {place}, {self.backend} on {self.device}>"
+
+    def _call(self, name: str) -> Call:
+        return Call(name, self._backend.link.label)
+
+    def _set_suspended(self, call: str, suspended: bool) -> None:
+        self._calls.refuse_in_group(call)
+        if self._calls.suspended != suspended:
+            with self._call(call):
+                (self._backend.suspend if suspended else self._backend.resume)()
+            self._calls.suspended = suspended
+
+    def _stack(self, own: Tensor, deadline: Deadline) -> Tensor:
+        rows = torch.empty((self.world_size, *own.shape), dtype=own.dtype, device=self.device)
+        self.all_gather(rows, own.to(self.device))
+        self.synchronize()
+        return rows.cpu()
+
+
+def _unpack_p2p(item: Any) -> tuple[str, Tensor, int]:
+    if isinstance(item, tuple) and len(item) == 3:
+        op, tensor, peer = item
+    elif hasattr(item, "op") and hasattr(item, "tensor"):
+        op, tensor, peer = item.op, item.tensor, getattr(item, "group_peer", None)
+        peer = item.peer if peer is None else peer
+    else:
+        raise TypeError(f"each op must be a P2POp or a tuple (kind, tensor, peer), not {item!r}")
+    kind = str(getattr(op, "__name__", op)).removeprefix("i")
+    if kind not in ("send", "recv"):
+        raise ValueError(f"an op must be a send or a recv, not {op!r}")
+    return kind, tensor, peer

@@ -1,0 +1,124 @@
+"""Hands plans to a backend: at once or as a group, and on the right stream."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from stateless_pg._comm.backends.base import Backend
+from stateless_pg._comm.cuda import Gpu, Stream
+from stateless_pg._comm.plan import Plan
+from stateless_pg._group.cause import Failure, describe_exception
+
+
+@dataclass
+class _Batch:
+    depth: int = 1
+    plans: list[Plan] = field(default_factory=list)
+    stream: Stream | None = None
+
+
+class Dispatcher:
+    """Grouped calls are only noted until the outermost end, so NCCL never has half a group."""
+
+    def __init__(self, backend: Backend, gpu: Gpu | None) -> None:
+        self._backend = backend
+        self._gpu = gpu
+        #: The open group of each thread that has one.
+        self.batches: dict[int, _Batch] = {}
+        self.suspended = False
+
+    def submit(self, call: str, stream: object, plan_it: Callable[..., Plan], *given: Any) -> None:
+        try:
+            if self._backend.closed:
+                raise Failure(self._backend.closed)
+            if self.suspended:
+                raise ValueError(
+                    f"{call} cannot run on a suspended communicator; resume() it first"
+                )
+            if stream is None:
+                self._take(plan_it(*given))
+            elif self._gpu is None:
+                raise ValueError(f"a CPU communicator has no streams, but stream is {stream!r}")
+            else:
+                chosen = self._gpu.check_stream(stream)
+                with self._gpu.using(chosen):
+                    plan = plan_it(*given)
+                    self._take(plan)
+                    self._gpu.keep_until_done(plan.tensors, chosen)
+        except BaseException as error:
+            raise self._public(call, error) from None
+
+    def begin(self) -> None:
+        if batch := self.batches.get(threading.get_ident()):
+            batch.depth += 1
+        else:
+            self.batches[threading.get_ident()] = _Batch()
+
+    def noted(self) -> int:
+        """How many calls this thread's open group holds."""
+        return len(self.batches[threading.get_ident()].plans)
+
+    def end(self, keep: int | None = None) -> None:
+        """Close a level of this thread's group, dropping any calls past the first `keep`."""
+        batch = self.batches.get(threading.get_ident())
+        if batch is None:
+            raise ValueError("group_end() has no group_start() before it on this thread")
+        batch.plans = batch.plans[:keep]
+        batch.depth -= 1
+        if batch.depth:
+            return
+        del self.batches[threading.get_ident()]
+        if not batch.plans:
+            return
+        call = "a group of " + ", ".join(dict.fromkeys(plan.call for plan in batch.plans))
+        try:
+            if self._gpu and batch.stream is not None:
+                with self._gpu.using(batch.stream):
+                    self._run(call, batch.plans)
+            else:
+                self._run(call, batch.plans)
+        except BaseException as error:
+            raise self._public(call, error) from None
+
+    def refuse_in_group(self, call: str) -> None:
+        if threading.get_ident() in self.batches:
+            raise ValueError(f"{call} cannot be called between group_start() and group_end()")
+
+    def _take(self, plan: Plan) -> None:
+        batch = self.batches.get(threading.get_ident()) if self.batches else None
+        if batch is None:
+            self._run(plan.call, (plan,))
+            return
+        if self._gpu:
+            stream = self._gpu.current_stream()
+            if batch.plans and stream != batch.stream:
+                raise ValueError("all the calls of a group must be on one stream")
+            batch.stream = stream
+        batch.plans.append(plan)
+
+    def _run(self, call: str, plans: Sequence[Plan]) -> None:
+        _check_messages_to_self(plans, self._backend.link.rank)
+        self._backend.run(call, plans)
+        for plan in plans:
+            for finish in plan.after:
+                finish()
+
+    def _public(self, call: str, error: BaseException) -> BaseException:
+        if isinstance(error, Failure):
+            return error.cause.error(call, self._backend.link.label)
+        if not isinstance(error, Exception):  # Ctrl-C, while staging
+            self._backend.abort(describe_exception(error))
+        return error
+
+
+def _check_messages_to_self(plans: Sequence[Plan], rank: int) -> None:
+    own = [p.steps[0] for p in plans if p.call in ("send", "recv") and p.steps[0].peer == rank]
+    if own:
+        sent = [(step.numel, step.element) for step in own if step.name == "send"]
+        if sent != [(step.numel, step.element) for step in own if step.name == "recv"]:
+            raise ValueError(
+                "a send to this rank itself needs a recv of the same size and dtype in its group"
+            )

@@ -1,0 +1,49 @@
+"""Show a server's groups, what each member is waiting in, and who is missing.
+
+The address may be that of a group made by create(). A token is read from STATELESS_PG_TOKEN.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+from typing import Any
+
+from stateless_pg._group.cause import name_ranks, printable
+from stateless_pg._group.deadline import to_seconds
+from stateless_pg._group.rendezvous_server import server_status
+
+_JSON_VERSION = 1
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("address", help="the server's host:port")
+    parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("--timeout", type=float, default=10, help="seconds to wait (%(default)s)")
+
+
+def run(options: argparse.Namespace) -> int:
+    groups = server_status(options.address, to_seconds(options.timeout))
+    if options.json:
+        print(json.dumps({"version": _JSON_VERSION, "groups": groups}, indent=2))
+        return 0
+    blocks = ["\n".join(map(printable, _describe(group))) for group in groups]
+    print("\n\n".join(blocks) or "no groups")
+    return 0
+
+
+def _describe(group: dict[str, Any]) -> list[str]:
+    name = f'"{group["name"]}"' if group["name"] else "(unnamed)"
+    lines = [f"group {name}: {group['state']}, world size {group['world_size']}"]
+    if group["cause"]:
+        lines.append(f"  cause: {group['cause']}")
+    if group["missing"]:
+        lines.append(f"  missing: {name_ranks(group['missing'])}")
+    rows = [("rank", "host", "pid", "state")]
+    for member in group["members"]:
+        waits = [f"in {wait['call']} for {wait['seconds']:.1f} s" for wait in member["waiting"]]
+        rank = "any" if member["rank"] is None else str(member["rank"])
+        state = member["left"] or ", ".join(waits) or "not waiting"
+        rows.append((rank, printable(member["host"]), str(member["pid"]), state))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return lines + [("  " + "  ".join(map(str.ljust, row, widths))).rstrip() for row in rows]
