@@ -1,0 +1,118 @@
+"""Several hosts on one machine: network namespaces joined by a switch, and by nothing else.
+
+    with Network(2) as (near, far):
+        child = crowd.start(far.run, function, *args)
+        far.unplug()
+
+The namespaces have no names and no route out. They go with the last descriptor or process in them.
+"""
+
+import contextlib
+import ctypes
+import os
+import socket
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+_NEW_MOUNTS, _NEW_HOSTNAME, _NEW_NETWORK = 0x20000, 0x4000000, 0x40000000
+_MS_BIND, _MS_REC, _MS_PRIVATE = 0x1000, 0x4000, 0x40000
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _must(status):
+    if status:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def _on_spare_thread(function):
+    """A network namespace belongs to a thread, so the test's own stays where it is."""
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+class _Namespace:
+    def __init__(self, cleanup):
+        def make():
+            _must(_libc.unshare(_NEW_NETWORK))
+            return os.open("/proc/thread-self/ns/net", os.O_RDONLY)
+
+        self.descriptor = _on_spare_thread(make)
+        cleanup.callback(os.close, self.descriptor)
+        self.path = f"/proc/{os.getpid()}/fd/{self.descriptor}"
+
+    def enter(self):
+        _must(_libc.setns(self.descriptor, _NEW_NETWORK))
+
+    def ip(self, *commands):
+        def run():
+            self.enter()
+            script = "\n".join(commands)
+            return subprocess.run(
+                ["ip", "-batch", "-"], input=script, text=True, capture_output=True, timeout=30
+            )
+
+        done = _on_spare_thread(run)
+        if done.returncode:
+            raise OSError(done.stderr.strip())
+
+
+class Host:
+    """Has loopback and `interface`, at `ip`. Every host's `name` resolves on every other."""
+
+    interface = "eth0"
+
+    def __init__(self, number, switch, hosts_file, cleanup):
+        self.name = f"host{number}"
+        self.ip = f"10.77.0.{number + 1}"
+        self._switch = switch
+        self._hosts_file = hosts_file
+        self._namespace = _Namespace(cleanup)
+        switch.ip(
+            f"link add {self.name} type veth peer name eth0 netns {self._namespace.path}",
+            f"link set {self.name} master switch up",
+        )
+        self._namespace.ip(
+            "link set lo up", f"address add {self.ip}/24 dev eth0", "link set eth0 up"
+        )
+
+    def run(self, function, *args):
+        """Move here for good, then call `function`. For a forked child that has no threads yet."""
+        self._namespace.enter()
+        _must(_libc.unshare(_NEW_MOUNTS | _NEW_HOSTNAME))
+        _must(_libc.mount(None, b"/", None, _MS_REC | _MS_PRIVATE, None))
+        _must(_libc.mount(self._hosts_file.encode(), b"/etc/hosts", None, _MS_BIND, None))
+        socket.sethostname(self.name)
+        return function(*args)
+
+    def unplug(self):
+        """Its packets vanish at the switch, so neither side's kernel is told."""
+        self._switch.ip(f"link set {self.name} nomaster")
+
+    def plug_in(self):
+        self._switch.ip(f"link set {self.name} master switch")
+
+
+class Network(contextlib.ExitStack):
+    """Gives a list of `count` hosts, or skips the test where namespaces cannot be made."""
+
+    def __init__(self, count):
+        super().__init__()
+        self._count = count
+
+    def __enter__(self):
+        with contextlib.ExitStack() as cleanup:
+            try:
+                switch = _Namespace(cleanup)
+                switch.ip("link add switch type bridge", "link set switch up")
+            except OSError as error:
+                pytest.skip(f"cannot make network namespaces, which takes root and `ip`: {error}")
+            names = cleanup.enter_context(tempfile.NamedTemporaryFile("w"))
+            hosts = [Host(number, switch, names.name, cleanup) for number in range(self._count)]
+            for ip, name in [("127.0.0.1", "localhost"), *((h.ip, h.name) for h in hosts)]:
+                # torch looks an IPv4 peer up in its IPv6 form.
+                print(f"{ip} {name}\n::ffff:{ip} {name}-mapped", file=names, flush=True)
+            self.push(cleanup.pop_all())
+        return hosts
