@@ -35,14 +35,24 @@ elseif(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
 endif()
 
 add_library(stateless_host SHARED
-  csrc/api/api.cpp
+  csrc/api/calls.cpp
+  csrc/api/errors.cpp
+  csrc/api/group.cpp
+  csrc/api/lifecycle.cpp
+  csrc/api/memory.cpp
+  csrc/api/reductions.cpp
   csrc/collectives/all_gather.cpp
   csrc/collectives/all_reduce.cpp
+  csrc/collectives/all_to_all.cpp
   csrc/collectives/broadcast.cpp
   csrc/collectives/collective.cpp
+  csrc/collectives/multiplier.cpp
   csrc/collectives/reduce_scatter.cpp
+  csrc/communicator/agenda.cpp
   csrc/communicator/bootstrap.cpp
   csrc/communicator/communicator.cpp
+  csrc/communicator/progress.cpp
+  csrc/communicator/split.cpp
   csrc/communicator/unique_id.cpp
   csrc/os/cpus.cpp
   csrc/os/descriptor.cpp
@@ -52,7 +62,9 @@ add_library(stateless_host SHARED
   csrc/shm/call.cpp
   csrc/shm/fault.cpp
   csrc/shm/lockstep.cpp
-  csrc/shm/segment.cpp)
+  csrc/shm/segment.cpp
+  csrc/transfers/exchange.cpp
+  csrc/transfers/transfer.cpp)
 target_link_libraries(stateless_host PRIVATE stateless_kernels Threads::Threads)
 # -Bsymbolic and the export list let this library share a process with the real libnccl.
 set(exports ${PROJECT_SOURCE_DIR}/csrc/api/exports.map)

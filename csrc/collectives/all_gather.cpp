@@ -1,4 +1,5 @@
-// In each step every rank posts one piece of its input and copies out everyone's.
+// In each step every rank posts one piece of its input and copies out everyone's. In a gather,
+// only the root copies, and it posts nothing.
 #include "collectives/collective.h"
 
 namespace stateless::collectives {
@@ -8,6 +9,7 @@ namespace {
 constexpr size_t kStepTotal = 8 << 20;
 
 void consume(const Job& job, const shm::Lockstep& ranks, size_t step) {
+  if (!job.delivers) return;
   const Span piece = job.piece(step);
   for (int peer = 0; peer < ranks.size(); ++peer) {
     const std::byte* from =
@@ -21,6 +23,12 @@ void consume(const Job& job, const shm::Lockstep& ranks, size_t step) {
 Plan plan_all_gather(size_t bytes, const shm::Lockstep& ranks) {
   const size_t stride = std::min(ranks.capacity() / 2, kStepTotal / ranks.size());
   return {stride, pieces_in(bytes, stride), stage_piece, consume};
+}
+
+Plan plan_gather(size_t bytes, const shm::Lockstep& ranks) {
+  Plan plan = plan_all_gather(bytes, ranks);
+  plan.stage = stage_unless_root;
+  return plan;
 }
 
 }  // namespace stateless::collectives

@@ -7,6 +7,8 @@
 // result to the rest, so a rank reads less than twice the data. A post has one place for each
 // rank. A peer's place carries our input for its piece of this row, and our own place carries our
 // result for the row before. The two phases thus overlap, and r rows take r + 1 steps.
+//
+// A reduce is the same, except that only the root keeps the result.
 #include "collectives/collective.h"
 
 namespace stateless::collectives {
@@ -20,10 +22,11 @@ constexpr size_t kDirectTotal = 32 << 10;
 // halving the conversions of narrow floats, and by streaming a large output.
 bool suits_direct(size_t bytes, Dtype dtype, size_t size) {
   if (size > 2) return bytes <= kDirectTotal / size;
-  return is_narrow_float(dtype) ? bytes <= kDirectTotal : bytes < kStreamingBytes;
+  return is_narrow_float(dtype) ? bytes <= kDirectTotal : bytes < kernels::kStreamingBytes;
 }
 
 void consume_direct(const Job& job, const shm::Lockstep& ranks, size_t step) {
+  if (!job.delivers) return;
   const Span piece = job.piece(step);
   reduce_posts(job, ranks, job.output + piece.offset, job.input + piece.offset, piece.bytes,
                {0, piece.bytes});
@@ -34,7 +37,7 @@ void stage_split(const Job& job, const shm::Lockstep& ranks, size_t row) {
   for (int peer = 0; peer < ranks.size(); ++peer) {
     if (peer == ranks.rank()) continue;
     const Span piece = job.piece(row * ranks.size() + peer);
-    copy_bytes(outbox + peer * job.stride, job.input + piece.offset, piece.bytes);
+    fetch(job, outbox + peer * job.stride, piece.offset, piece.bytes);
   }
 }
 
@@ -43,6 +46,7 @@ void consume_split(const Job& job, const shm::Lockstep& ranks, size_t row) {
   const size_t place = ranks.rank() * job.stride;
   std::byte* result = ranks.outbox(ranks.capacity()) + place;
   reduce_posts(job, ranks, result, job.input + own.offset, ranks.capacity(), {place, own.bytes});
+  if (!job.delivers) return;
   deliver(job, own.offset, result, own.bytes);
 
   if (row == 0) return;
@@ -54,16 +58,24 @@ void consume_split(const Job& job, const shm::Lockstep& ranks, size_t row) {
   }
 }
 
-}  // namespace
-
-Plan plan_all_reduce(size_t bytes, Dtype dtype, const shm::Lockstep& ranks) {
+Plan plan_split(size_t bytes, const shm::Lockstep& ranks) {
   const size_t size = ranks.size();
-  if (suits_direct(bytes, dtype, size)) {
-    return {kDirectStride, pieces_in(bytes, kDirectStride), stage_piece, consume_direct};
-  }
   const size_t even_share = pieces_in(bytes, size * shm::kLine) * shm::kLine;
   const size_t stride = std::min(even_share, share_of(ranks));
   return {stride, pieces_in(bytes, size * stride) + 1, stage_split, consume_split};
+}
+
+}  // namespace
+
+Plan plan_all_reduce(size_t bytes, Dtype dtype, const shm::Lockstep& ranks) {
+  if (!suits_direct(bytes, dtype, ranks.size())) return plan_split(bytes, ranks);
+  return {kDirectStride, pieces_in(bytes, kDirectStride), stage_piece, consume_direct};
+}
+
+Plan plan_reduce(size_t bytes, const shm::Lockstep& ranks) {
+  // With few ranks the root reads no more by itself than it would in a split.
+  if (ranks.size() > 3 && bytes > kDirectTotal) return plan_split(bytes, ranks);
+  return {kDirectStride, pieces_in(bytes, kDirectStride), stage_unless_root, consume_direct};
 }
 
 }  // namespace stateless::collectives

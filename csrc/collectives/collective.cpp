@@ -9,7 +9,7 @@ Plan plan_alone(size_t bytes) {
   return {kStride, pieces_in(bytes, kStride), [](const Job&, const shm::Lockstep&, size_t) {},
           [](const Job& job, const shm::Lockstep&, size_t step) {
             const Span piece = job.piece(step);
-            copy_bytes(job.output + piece.offset, job.input + piece.offset, piece.bytes);
+            fetch(job, job.output + piece.offset, piece.offset, piece.bytes);
           }};
 }
 
@@ -21,19 +21,31 @@ Plan plan_for(const Call& call, size_t bytes, const shm::Lockstep& ranks) {
     case Operation::kBroadcast:
       return plan_broadcast(bytes, ranks);
     case Operation::kAllGather:
+    case Operation::kSplit:
       return plan_all_gather(bytes, ranks);
     case Operation::kReduceScatter:
       return plan_reduce_scatter(bytes, ranks);
-    case Operation::kInit:
-      break;
+    case Operation::kReduce:
+      return plan_reduce(bytes, ranks);
+    case Operation::kAllToAll:
+      return plan_all_to_all(bytes, ranks);
+    case Operation::kGather:
+      return plan_gather(bytes, ranks);
+    case Operation::kScatter:
+      return plan_scatter(bytes, ranks);
+    default:
+      return plan_alone(0);  // one step that moves nothing
   }
-  return plan_alone(0);  // one step that moves nothing
 }
 
-bool worth_streaming(const Call& call, size_t bytes, int size, bool in_place) {
-  // An in-place all-reduce has just read what it overwrites, so that is in the cache already.
-  if (call.operation == Operation::kAllReduce && in_place) return false;
-  return bytes * (call.operation == Operation::kAllGather ? size : 1) >= kStreamingBytes;
+bool worth_streaming(Operation operation, size_t bytes, int size, bool in_place) {
+  // An in-place reduction has just read what it overwrites, so that is in the cache already.
+  if (in_place && (operation == Operation::kAllReduce || operation == Operation::kReduce)) {
+    return false;
+  }
+  const bool from_each = operation == Operation::kAllGather || operation == Operation::kGather ||
+                         operation == Operation::kAllToAll;
+  return bytes * (from_each ? size : 1) >= kernels::kStreamingBytes;
 }
 
 }  // namespace
@@ -41,33 +53,37 @@ bool worth_streaming(const Call& call, size_t bytes, int size, bool in_place) {
 Runner::Runner(shm::Lockstep& ranks, kernels::Level level)
     : ranks_(ranks), level_(level), sources_(ranks.size()) {}
 
-void Runner::start(const Call& call, const Label& label, const void* input, void* output) {
+void Runner::start(const Request& request) {
+  const Call& call = request.call;
   const size_t bytes = call.count * size_of(call.dtype);
-  call_ = call;
-  if (call.labelled) label_ = label;
+  const bool root_only =
+      call.operation == Operation::kReduce || call.operation == Operation::kGather;
+  if (request.factor) multiplier_.prepare(*request.factor, call.dtype, level_);
+  request_ = &request;
   plan_ = plan_for(call, bytes, ranks_);
-  job_ = {static_cast<const std::byte*>(input),
-          static_cast<std::byte*>(output),
+  job_ = {request.input,
+          request.output,
           bytes,
           call.root,
           level_.find(call.dtype, call.op),
           sources_.data(),
           plan_.stride,
-          worth_streaming(call, bytes, ranks_.size(), input == output)};
+          request.factor ? &multiplier_ : nullptr,
+          !root_only || call.root == ranks_.rank(),
+          worth_streaming(call.operation, bytes, ranks_.size(), request.input == request.output)};
   step_ = 0;
   plan_.stage(job_, ranks_, step_);
-  ranks_.post(call_, label_);
+  ranks_.post(call, request.text);
 }
 
-bool Runner::advance(os::TimeSlice& slice) {
-  while (ranks_.wait(slice)) {
-    plan_.consume(job_, ranks_, step_);
-    if (++step_ == plan_.steps) return true;
+bool Runner::step() {
+  if (!ranks_.ready()) return false;
+  plan_.consume(job_, ranks_, step_);
+  if (++step_ < plan_.steps) {
     plan_.stage(job_, ranks_, step_);
-    ranks_.post(call_, label_);
-    if (slice.over()) break;
+    ranks_.post(request_->call, request_->text);
   }
-  return false;
+  return true;
 }
 
 void reduce_posts(const Job& job, const shm::Lockstep& ranks, std::byte* to, const std::byte* own,
@@ -75,13 +91,26 @@ void reduce_posts(const Job& job, const shm::Lockstep& ranks, std::byte* to, con
   for (int peer = 0; peer < ranks.size(); ++peer) {
     job.sources[peer] = ranks.inbox(peer, posted) + within.offset;
   }
-  job.sources[ranks.rank()] = own;
+  job.sources[ranks.rank()] = job.multiplier ? job.multiplier->scaled(own, within.bytes) : own;
   kernels::reduce(job.kernel, to, job.sources, ranks.size(), within.bytes);
 }
 
 void stage_piece(const Job& job, const shm::Lockstep& ranks, size_t step) {
   const Span piece = job.piece(step);
-  copy_bytes(ranks.outbox(piece.bytes), job.input + piece.offset, piece.bytes);
+  fetch(job, ranks.outbox(piece.bytes), piece.offset, piece.bytes);
+}
+
+void stage_unless_root(const Job& job, const shm::Lockstep& ranks, size_t step) {
+  if (ranks.rank() != job.root) stage_piece(job, ranks, step);
+}
+
+void stage_blocks(const Job& job, const shm::Lockstep& ranks, size_t step) {
+  const Span piece = job.piece(step);
+  std::byte* outbox = ranks.outbox(ranks.size() * piece.bytes);
+  for (int peer = 0; peer < ranks.size(); ++peer) {
+    if (peer == ranks.rank()) continue;
+    fetch(job, outbox + peer * piece.bytes, peer * job.bytes + piece.offset, piece.bytes);
+  }
 }
 
 }  // namespace stateless::collectives

@@ -5,14 +5,12 @@
 #include <cstring>
 #include <vector>
 
+#include "collectives/multiplier.h"
 #include "kernels/reduce.h"
 #include "kernels/stream.h"
 #include "shm/lockstep.h"
 
 namespace stateless::collectives {
-
-// An output this large will not stay in the cache.
-constexpr size_t kStreamingBytes = 16 << 20;
 
 struct Span {
   size_t offset;
@@ -27,6 +25,8 @@ struct Job {
   kernels::Kernel kernel;
   const std::byte** sources;  // scratch space for one pointer a rank
   size_t stride;              // the length of a piece, from the plan
+  Multiplier* multiplier;     // null unless the input is scaled before it is reduced
+  bool delivers;              // false on a rank that has no output
   bool streams;               // whether to write the output around the cache
 
   // Pieces past the end are empty.
@@ -47,25 +47,32 @@ struct Plan {
 
 // Every rank must reach the same plan, so it depends only on the call and the number of ranks.
 Plan plan_all_reduce(size_t bytes, Dtype dtype, const shm::Lockstep& ranks);
+Plan plan_reduce(size_t bytes, const shm::Lockstep& ranks);
 Plan plan_broadcast(size_t bytes, const shm::Lockstep& ranks);
 Plan plan_all_gather(size_t bytes, const shm::Lockstep& ranks);
 Plan plan_reduce_scatter(size_t bytes, const shm::Lockstep& ranks);
+Plan plan_all_to_all(size_t bytes, const shm::Lockstep& ranks);
+Plan plan_gather(size_t bytes, const shm::Lockstep& ranks);
+Plan plan_scatter(size_t bytes, const shm::Lockstep& ranks);
 
 // Runs one call at a time.
 class Runner {
  public:
   Runner(shm::Lockstep& ranks, kernels::Level level);
 
-  void start(const Call& call, const Label& label, const void* input, void* output);
-  // True once the call is complete. Throws the communicator's Fault.
-  bool advance(os::TimeSlice& slice);
+  // Posts the first step. The request must stay in place until the call is complete.
+  void start(const Request& request);
+  // Finishes the current step and posts the next, if all ranks are there. Throws the communicator's
+  // Fault.
+  bool step();
+  bool running() const { return step_ < plan_.steps; }
 
  private:
   shm::Lockstep& ranks_;
   const kernels::Level level_;
   std::vector<const std::byte*> sources_;
-  Call call_;
-  Label label_{};
+  Multiplier multiplier_;
+  const Request* request_ = nullptr;
   Job job_{};
   Plan plan_{};
   size_t step_ = 0;
@@ -86,6 +93,12 @@ inline void copy_bytes(std::byte* to, const std::byte* from, size_t bytes) {
   if (bytes != 0 && to != from) std::memcpy(to, from, bytes);
 }
 
+// Copies from `offset` in the input.
+inline void fetch(const Job& job, std::byte* to, size_t offset, size_t bytes) {
+  const std::byte* from = job.input + offset;
+  job.multiplier ? job.multiplier->scale(to, from, bytes) : copy_bytes(to, from, bytes);
+}
+
 // Copies to `offset` in the output.
 inline void deliver(const Job& job, size_t offset, const std::byte* from, size_t bytes) {
   std::byte* to = job.output + offset;
@@ -99,5 +112,9 @@ void reduce_posts(const Job& job, const shm::Lockstep& ranks, std::byte* to, con
 
 // Posts the step's piece of the input, whole.
 void stage_piece(const Job& job, const shm::Lockstep& ranks, size_t step);
+// The same, except on the root, whose input nobody else needs.
+void stage_unless_root(const Job& job, const shm::Lockstep& ranks, size_t step);
+// Posts the step's piece of each peer's block of the input, side by side.
+void stage_blocks(const Job& job, const shm::Lockstep& ranks, size_t step);
 
 }  // namespace stateless::collectives

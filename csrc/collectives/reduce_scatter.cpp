@@ -5,16 +5,6 @@
 namespace stateless::collectives {
 namespace {
 
-void stage(const Job& job, const shm::Lockstep& ranks, size_t step) {
-  const Span piece = job.piece(step);
-  std::byte* outbox = ranks.outbox(ranks.size() * piece.bytes);
-  for (int peer = 0; peer < ranks.size(); ++peer) {
-    if (peer == ranks.rank()) continue;
-    copy_bytes(outbox + peer * piece.bytes, job.input + peer * job.bytes + piece.offset,
-               piece.bytes);
-  }
-}
-
 void consume(const Job& job, const shm::Lockstep& ranks, size_t step) {
   const Span piece = job.piece(step);
   const std::byte* own = job.input + ranks.rank() * job.bytes + piece.offset;
@@ -26,7 +16,7 @@ void consume(const Job& job, const shm::Lockstep& ranks, size_t step) {
 
 Plan plan_reduce_scatter(size_t bytes, const shm::Lockstep& ranks) {
   const size_t stride = share_of(ranks);
-  return {stride, pieces_in(bytes, stride), stage, consume};
+  return {stride, pieces_in(bytes, stride), stage_blocks, consume};
 }
 
 }  // namespace stateless::collectives

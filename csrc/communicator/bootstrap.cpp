@@ -57,29 +57,30 @@ Reception::Reception(const UniqueId& id) : id_(id), listener_(os::listen_on(id.s
   }
 }
 
-bool Reception::serve(shm::Lockstep& ranks, os::Duration timeout) {
+bool Reception::wait(os::Duration timeout) const {
   std::vector<int> fds = {listener_.get()};
   for (const os::Descriptor& caller : callers_) fds.push_back(caller.get());
-  const bool undisturbed = os::wait_readable(fds, timeout);
+  return os::wait_readable(fds, timeout);
+}
 
+void Reception::serve(shm::Segment& segment) {
   for (auto caller = callers_.begin(); caller != callers_.end();) {
-    caller = answer(*caller, ranks) ? callers_.erase(caller) : caller + 1;
+    caller = answer(*caller, segment) ? callers_.erase(caller) : caller + 1;
   }
   while (os::Descriptor caller = os::accept_from(listener_)) {
-    if (os::peer_is_same_user(caller) && !answer(caller, ranks)) {
+    if (os::peer_is_same_user(caller) && !answer(caller, segment)) {
       callers_.push_back(std::move(caller));
     }
   }
-  if (admitted_ == ranks.size()) {
+  if (admitted_ == segment.size()) {
     full_marker_ = os::raise_marker(full_marker_name(id_));
     listener_ = {};
     callers_.clear();
   }
-  return undisturbed;
 }
 
 // False if the caller has not spoken yet.
-bool Reception::answer(const os::Descriptor& caller, shm::Lockstep& ranks) {
+bool Reception::answer(const os::Descriptor& caller, shm::Segment& segment) {
   Hello hello;
   const os::Received received = os::receive_message(caller, &hello, sizeof hello);
   if (received != os::Received::kMessage) return received == os::Received::kClosed;
@@ -89,10 +90,10 @@ bool Reception::answer(const os::Descriptor& caller, shm::Lockstep& ranks) {
   shm::Ticket ticket{};
   if (!equal_in_constant_time(hello.secret, id_.secret)) {
     refusal = "the unique id differs from rank 0's";  // a stranger must not break the communicator
-  } else if (refusal = objection_to(hello, ranks.segment()); !refusal.empty()) {
-    ranks.report({Cause::kRefused, {}, refusal});
+  } else if (refusal = objection_to(hello, segment); !refusal.empty()) {
+    segment.report({Cause::kRefused, {}, refusal});
   } else {
-    ticket = ranks.segment().admit(hello.rank);
+    ticket = segment.admit(hello.rank);
     reply.key = ticket.key;
     ++admitted_;
   }
@@ -102,13 +103,17 @@ bool Reception::answer(const os::Descriptor& caller, shm::Lockstep& ranks) {
   return true;
 }
 
-std::optional<shm::Ticket> Applicant::apply(os::TimeSlice& slice) {
-  while (!socket_ && !connect()) {
-    if (slice.over() || !os::wait_readable({}, std::min(retry_after_, slice.left()))) return {};
+std::optional<shm::Ticket> Applicant::apply() {
+  if (!socket_ && os::Clock::now() >= next_try_ && !connect()) {
+    next_try_ = os::Clock::now() + retry_after_;
     retry_after_ = std::min(retry_after_ * 2, kLongestRetry);
   }
-  os::wait_readable({socket_.get()}, slice.left());
-  return collect();
+  return socket_ ? collect() : std::nullopt;
+}
+
+bool Applicant::wait(os::Duration timeout) const {
+  if (socket_) return os::wait_readable({socket_.get()}, timeout);
+  return os::wait_readable({}, std::min(timeout, next_try_ - os::Clock::now()));
 }
 
 bool Applicant::connect() {

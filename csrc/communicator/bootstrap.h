@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "communicator/unique_id.h"
-#include "shm/lockstep.h"
+#include "shm/segment.h"
 
 namespace stateless {
 
@@ -17,14 +17,15 @@ class Reception {
   // Throws a Fault if the id is already in use.
   explicit Reception(const UniqueId& id);
 
-  // Answers the ranks that have called, after waiting up to `timeout` for one. A claim that does
-  // not fit breaks the communicator. False if a signal arrived.
-  bool serve(shm::Lockstep& ranks, os::Duration timeout);
+  // Answers the ranks that have called. A claim that does not fit breaks the communicator.
+  void serve(shm::Segment& segment);
+  // Sleeps until there may be more to serve. False if a signal arrived.
+  bool wait(os::Duration timeout) const;
   // Whether some rank has yet to get its ticket.
   bool open() const { return static_cast<bool>(listener_); }
 
  private:
-  bool answer(const os::Descriptor& caller, shm::Lockstep& ranks);
+  bool answer(const os::Descriptor& caller, shm::Segment& segment);
 
   const UniqueId id_;
   os::Descriptor listener_;
@@ -39,8 +40,10 @@ class Applicant {
  public:
   Applicant(const UniqueId& id, int rank, int size) : id_(id), rank_(rank), size_(size) {}
 
-  // Empty if the slice ends or a signal arrives first. Throws a Fault if there will be no ticket.
-  std::optional<shm::Ticket> apply(os::TimeSlice& slice);
+  // Empty if there is no answer yet. Throws a Fault if there will be no ticket.
+  std::optional<shm::Ticket> apply();
+  // Sleeps until it is worth applying again. False if a signal arrived.
+  bool wait(os::Duration timeout) const;
 
  private:
   bool connect();
@@ -51,6 +54,7 @@ class Applicant {
   const int rank_;
   const int size_;
   os::Descriptor socket_;
+  os::Time next_try_;
   os::Duration retry_after_ = std::chrono::microseconds(100);
 };
 

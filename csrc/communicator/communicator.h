@@ -1,11 +1,11 @@
-// One rank's handle: its life from init to failure, and the one piece of work it may have pending.
+// One rank's handle: its life from init to failure, and the work that it has pending.
 #pragma once
 
+#include <memory>
 #include <optional>
-#include <string_view>
 #include <vector>
 
-#include "collectives/collective.h"
+#include "communicator/agenda.h"
 #include "communicator/bootstrap.h"
 
 namespace stateless {
@@ -16,54 +16,80 @@ enum class State { kIdle, kPending, kBroken };
 // whatever goes wrong after that breaks the communicator for good.
 class Communicator {
  public:
-  // Init is left pending.
-  Communicator(const UniqueId& id, int rank, int size, bool blocking);
+  // Both leave init pending.
+  explicit Communicator(const Seat& seat);
+  explicit Communicator(std::shared_ptr<Split> split) : split_(std::move(split)) {}
   Communicator(const Communicator&) = delete;
   Communicator& operator=(const Communicator&) = delete;
 
-  int rank() const { return rank_; }
-  int size() const { return size_; }
+  // Both are 0 in a split's child until the parent's ranks have all called.
+  int rank() const { return seat_.rank; }
+  int size() const { return seat_.size; }
   bool inherited() const { return origin_.inherited(); }
+  bool initialized() const { return initialized_; }
   State state() const { return state_; }
   // Why the state is kBroken.
   const Fault& fault() const { return fault_; }
   // The ranks that the pending work waits for.
   std::vector<int> awaited_ranks() const;
 
-  void label_next_call(std::string_view label);
-  // Leaves the call pending.
-  void start(Call call, const void* input, void* output);
-  // Works on what is pending for about `limit`, or to the end if the communicator is blocking.
-  void advance(os::Duration limit);
+  // Throws if work is pending, or after finalize().
+  void require_ready() const;
+  // These queue a call on an idle communicator. A split's result is for making the child.
+  void enqueue(Request&& request);
+  std::shared_ptr<Split> enqueue_split(int color, int key);
+  // False if the queued calls lack one half of a transfer from this rank to itself.
+  bool can_launch() const { return !agenda_ || agenda_->balanced(); }
+  // Leaves the queued calls pending.
+  void launch();
+  // Forgets calls that were not launched. An init among them fails.
+  void discard();
 
   // Refuses further calls.
   void finalize() { finalized_ = true; }
+  // Fails the children that wait for this communicator to split. Only its end may follow.
+  void abandon_splits();
   // Fails the peers' pending and later calls. Only destruction may follow.
   void abort();
 
+  // The rest is for progress.h, and only while the state is kPending.
+
+  // Does a bounded amount of work without waiting, and says whether there was any.
+  bool step();
+  // The slower checks, for work that is taking long. Returns when to call again.
+  os::Time inspect(os::Time now);
+  bool should_spin(os::Duration waited) const;
+  bool should_yield(os::Duration waited) const { return waited < yield_until_; }
+  // Whether init still depends on its sockets. If so sleep with await_sockets(), which returns
+  // false if a signal arrives, and otherwise on the segment's bell.
+  bool bootstrapping() const { return !segment_ || (reception_ && reception_->open()); }
+  bool await_sockets(os::Duration timeout) const;
+  const shm::Segment& segment() const { return *segment_; }
+
  private:
-  void check(const Call& call, const void* input, const void* output) const;
+  template <class Body>
+  void or_break(Body body);
+  void check(const Request& request) const;
+  bool step_bootstrap();
   void attach(shm::Ticket ticket);
-  bool advance_init(os::TimeSlice& slice);
+  void finish_init();
   void break_with(const Fault& fault);
 
   const os::Origin origin_;
-  const UniqueId id_;
-  const int rank_;
-  const int size_;
-  const bool blocking_;
-
+  Seat seat_{};
   State state_ = State::kPending;
   bool initialized_ = false;
   bool finalized_ = false;
-  bool has_label_ = false;
-  Label label_{};
-  Fault fault_;
+  // Both count from the start of a wait.
+  os::Duration spin_until_{};
+  os::Duration yield_until_{};
 
+  std::shared_ptr<Split> split_;  // until init ends, in a split's child
   std::optional<Reception> reception_;
   std::optional<Applicant> applicant_;
-  std::optional<shm::Lockstep> ranks_;
-  std::optional<collectives::Runner> runner_;
+  std::shared_ptr<shm::Segment> segment_;
+  std::optional<Agenda> agenda_;
+  Fault fault_;
 };
 
 }  // namespace stateless

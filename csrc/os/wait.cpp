@@ -17,11 +17,43 @@ timespec to_timespec(Duration duration) {
   return {ns / 1'000'000'000, ns % 1'000'000'000};
 }
 
+// futex_waitv came with Linux 5.16, so older headers lack these.
+constexpr long kFutexWaitv = 449;
+constexpr size_t kMostWaiters = 128;
+constexpr uint32_t kWordOf32Bits = 2;
+struct Waiter {
+  uint64_t expected;
+  uint64_t address;
+  uint32_t flags;
+  uint32_t reserved;
+};
+
+constexpr Duration kPollInterval = std::chrono::microseconds(200);
+
+timespec deadline_after(Duration timeout) {
+  return to_timespec((Clock::now() + timeout).time_since_epoch());
+}
+
 }  // namespace
 
-bool futex_wait(const std::atomic<uint32_t>& word, uint32_t expected, Duration timeout) {
-  const timespec limit = to_timespec(timeout);
-  return ::syscall(SYS_futex, &word, FUTEX_WAIT, expected, &limit) == 0 || errno != EINTR;
+bool futex_wait(const std::vector<Bell>& bells, Duration timeout) {
+  if (bells.size() > 1 && bells.size() <= kMostWaiters) {
+    std::vector<Waiter> waiters;
+    for (const Bell& bell : bells) {
+      waiters.push_back({bell.seen, reinterpret_cast<uintptr_t>(bell.word), kWordOf32Bits, 0});
+    }
+    const timespec end = deadline_after(timeout);
+    const long woken =
+        ::syscall(kFutexWaitv, waiters.data(), waiters.size(), 0, &end, CLOCK_MONOTONIC);
+    if (woken >= 0 || errno == EAGAIN || errno == ETIMEDOUT) return true;
+    if (errno == EINTR) return false;
+  }
+  // Where the kernel cannot watch several words, the caller has to look at the others often.
+  const timespec end =
+      deadline_after(bells.size() > 1 ? std::min(timeout, kPollInterval) : timeout);
+  const auto& [word, seen, mask] = bells.front();
+  return ::syscall(SYS_futex, word, FUTEX_WAIT_BITSET, seen, &end, nullptr, mask) == 0 ||
+         errno != EINTR;
 }
 
 bool wait_readable(const std::vector<int>& fds, Duration timeout) {
@@ -31,8 +63,8 @@ bool wait_readable(const std::vector<int>& fds, Duration timeout) {
   return ::ppoll(polled.data(), polled.size(), &limit, nullptr) >= 0 || errno != EINTR;
 }
 
-void futex_wake_all(const std::atomic<uint32_t>& word) noexcept {
-  ::syscall(SYS_futex, &word, FUTEX_WAKE, INT_MAX);
+void futex_wake(const std::atomic<uint32_t>& word, uint32_t mask) noexcept {
+  ::syscall(SYS_futex, &word, FUTEX_WAKE_BITSET, INT_MAX, nullptr, nullptr, mask);
 }
 
 }  // namespace stateless::os

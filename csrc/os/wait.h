@@ -37,10 +37,17 @@ inline void cpu_relax() {
 #endif
 }
 
-// These two return false if a signal handler ran.
-bool futex_wait(const std::atomic<uint32_t>& word, uint32_t expected, Duration timeout);
+// A futex as a sleeper last saw it. `mask` selects the wake-ups that are meant for this sleeper.
+struct Bell {
+  const std::atomic<uint32_t>* word;
+  uint32_t seen;
+  uint32_t mask;
+};
+
+// These two may return early for no reason. They return false if a signal handler ran.
+bool futex_wait(const std::vector<Bell>& bells, Duration timeout);
 bool wait_readable(const std::vector<int>& fds, Duration timeout);
 
-void futex_wake_all(const std::atomic<uint32_t>& word) noexcept;
+void futex_wake(const std::atomic<uint32_t>& word, uint32_t mask = ~0u) noexcept;
 
 }  // namespace stateless::os

@@ -1,12 +1,23 @@
 #include "shm/call.h"
 
 namespace stateless {
+namespace {
 
-const char* name_of(Operation operation) {
-  constexpr const char* kNames[] = {"init", "all_reduce", "broadcast", "all_gather",
-                                    "reduce_scatter"};
-  return kNames[static_cast<int>(operation)];
-}
+struct Form {
+  const char* name;
+  bool has_op;
+  const char* rank_field;  // what Call::root stands for, if anything
+};
+
+constexpr Form kForms[] = {
+    {"init", false, nullptr},       {"all_reduce", true, nullptr},     {"broadcast", false, "root"},
+    {"all_gather", false, nullptr}, {"reduce_scatter", true, nullptr}, {"reduce", true, "root"},
+    {"all_to_all", false, nullptr}, {"gather", false, "root"},         {"scatter", false, "root"},
+    {"compare", false, nullptr},    {"split", false, nullptr},         {"send", false, "peer"},
+    {"recv", false, "peer"}};
+static_assert(std::size(kForms) == static_cast<size_t>(Operation::kRecv) + 1);
+
+}  // namespace
 
 const char* name_of(Dtype dtype) {
   constexpr const char* kNames[kDtypeCount] = {
@@ -15,18 +26,21 @@ const char* name_of(Dtype dtype) {
   return kNames[static_cast<int>(dtype)];
 }
 
-std::string describe(const Call& call, const Label& label) {
+std::string describe(const Call& call, const char* text) {
   constexpr const char* kOps[kReduceOpCount] = {"sum", "prod", "max", "min", "avg"};
-  std::string text = name_of(call.operation);
-  text += "(count=" + std::to_string(call.count) + ", dtype=";
+  if (call.operation == Operation::kCompare) return text;
+  const Form& form = kForms[static_cast<int>(call.operation)];
+  std::string shown = form.name;
+  if (call.operation == Operation::kSplit) return shown + "()";
+  shown += "(count=" + std::to_string(call.count) + ", dtype=";
   // The count is in elements of the type that is moved, so that type is shown too.
-  if (call.labelled) text += std::string(label.data()) + " as ";
-  text += name_of(call.dtype);
-  if (call.operation == Operation::kAllReduce || call.operation == Operation::kReduceScatter) {
-    text += std::string(", op=") + kOps[static_cast<int>(call.op)];
+  if (call.has_text) shown += std::string(text) + " as ";
+  shown += name_of(call.dtype);
+  if (form.has_op) shown += std::string(", op=") + kOps[static_cast<int>(call.op)];
+  if (form.rank_field) {
+    shown += std::string(", ") + form.rank_field + "=" + std::to_string(call.root);
   }
-  if (call.operation == Operation::kBroadcast) text += ", root=" + std::to_string(call.root);
-  return text + ")";
+  return shown + ")";
 }
 
 }  // namespace stateless

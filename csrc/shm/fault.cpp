@@ -18,4 +18,12 @@ Fault Fault::peers_lost(const std::vector<int>& ranks) {
           text + " exited, died or destroyed the communicator while still needed"};
 }
 
+Fault Fault::mismatch(int rank, const std::string& call, int other_rank,
+                      const std::string& other_call) {
+  return {Cause::kMismatch,
+          {rank, other_rank},
+          "rank " + std::to_string(rank) + " called " + call + " but rank " +
+              std::to_string(other_rank) + " called " + other_call};
+}
+
 }  // namespace stateless

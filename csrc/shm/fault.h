@@ -25,10 +25,12 @@ struct Fault {
   Fault(Cause cause, const std::vector<int>& ranks, const std::string& text);
 
   static Fault peers_lost(const std::vector<int>& ranks);
+  static Fault mismatch(int rank, const std::string& call, int other_rank,
+                        const std::string& other_call);
 
   Cause cause = Cause::kSystem;
   std::bitset<kMaxRanks> ranks;
-  char text[376] = {};
+  char text[568] = {};  // room for two descriptions
 };
 
 }  // namespace stateless

@@ -16,18 +16,16 @@
 #include <optional>
 #include <vector>
 
-#include "os/wait.h"
 #include "shm/segment.h"
 
 namespace stateless::shm {
 
 class Lockstep {
  public:
-  Lockstep(Ticket ticket, int rank, int size);
+  explicit Lockstep(Segment& segment) : segment_(segment) {}
 
   int rank() const { return segment_.rank(); }
   int size() const { return segment_.size(); }
-  Segment& segment() { return segment_; }
 
   // The most that a rank can post in a step.
   size_t capacity() const { return segment_.buffer_bytes(); }
@@ -37,20 +35,18 @@ class Lockstep {
   const std::byte* inbox(int peer, size_t bytes) const { return box(peer, step_, bytes); }
 
   // Begins the next step.
-  void post(const Call& call, const Label& label);
-  // True once every rank has posted the same call; false if the slice ends or a signal arrives
-  // first. Throws the communicator's Fault if this step can never complete.
-  bool wait(os::TimeSlice& slice);
-  // The ranks that have not posted the current step.
+  void post(const Call& call, const std::string& text);
+  // Whether every rank has posted the same call. Throws the communicator's Fault if this step can
+  // never complete.
+  bool ready();
+  // The slower checks, for a step that is taking long. What they find is reported.
+  void inspect();
+  // Reports a mismatch in this step or the next, if one can be seen.
+  void report_mismatch();
+
+  // The ranks that have not posted the current step, and after ready() said no, the first of them.
   std::vector<int> missing_ranks() const;
-
-  // Decides how long to spin and yield. Call it once all ranks have passed the first step.
-  void adapt_to_cpus();
-
-  // Breaks the communicator for every rank, unless it is already broken.
-  void report(const Fault& fault);
-  // The same, blaming a mismatch or a lost peer if there is one, and otherwise this rank.
-  void abort();
+  int first_missing() const { return posted_; }
 
  private:
   std::byte* box(int owner, uint64_t step, size_t bytes) const {
@@ -62,25 +58,13 @@ class Lockstep {
   }
 
   bool all_posted();
-  uint64_t first_failed_step() const;
   std::optional<Fault> find_mismatch(uint64_t step) const;
-  bool probe_is_due(os::Time now);
-  bool idle(os::TimeSlice& slice);
-  bool sleep(os::Duration timeout);
 
-  Segment segment_;
-  // Both count from the start of a wait.
-  os::Duration spin_until_{};
-  os::Duration yield_until_{};
-  uint32_t probes_seen_ = 0;
-  int cpu_ = -1;
-
+  Segment& segment_;
   uint64_t step_ = 0;
   Call call_;
   int posted_ = 0;      // ranks below this one are known to have posted the step
   bool agreed_ = true;  // and they all made our call
-  os::Time waiting_since_;
-  os::Time next_probe_;
 };
 
 }  // namespace stateless::shm
