@@ -2,7 +2,7 @@ add_library(stateless_test_support STATIC harness.cpp ranks.cpp reference.cpp)
 target_compile_options(stateless_test_support PUBLIC -O1 -ffp-contract=off)
 target_link_libraries(stateless_test_support PUBLIC stateless_host Threads::Threads)
 
-foreach(area api collectives failures init kernels processes)
+foreach(area api collectives failures groups init kernels processes reductions split transfers)
   add_executable(${area}_test ${area}_test.cpp)
   target_link_libraries(${area}_test PRIVATE stateless_test_support)
   add_test(NAME ${area} COMMAND ${area}_test)

@@ -11,7 +11,7 @@ using namespace test;
 
 TEST(version_and_error_strings_need_no_communicator) {
   int version = 0;
-  CHECK(ncclGetVersion(&version) == ncclSuccess && version >= 22400);
+  CHECK(ncclGetVersion(&version) == ncclSuccess && version == 22907);
   for (int code = -1; code < 12; ++code) CHECK(*ncclGetErrorString(ncclResult_t(code)));
   CHECK(ncclCommDestroy(nullptr) == ncclSuccess && ncclCommAbort(nullptr) == ncclSuccess);
 }
@@ -50,6 +50,28 @@ TEST(a_refused_call_leaves_the_communicator_usable) {
   CHECK(refused(values, 1, ncclInt32, 0));
 }
 
+TEST(registering_and_suspending_check_their_arguments) {
+  const World world(2);
+  void *buffer, *handle;
+  ncclWindow_t window;
+  CHECK(ncclMemAlloc(&buffer, 100) == ncclSuccess && uintptr_t(buffer) % 4096 == 0);
+  CHECK(ncclCommRegister(world[0], buffer, 100, &handle) == ncclSuccess && handle);
+  CHECK(ncclCommWindowRegister(world[0], buffer, 100, &window, 1) == ncclSuccess && window);
+  CHECK(ncclCommDeregister(world[1], handle) == ncclInvalidArgument);
+  CHECK(ncclCommDeregister(world[0], window) == ncclInvalidArgument);
+  CHECK(ncclCommDeregister(world[0], handle) == ncclSuccess);
+  CHECK(ncclCommDeregister(world[0], handle) == ncclInvalidArgument);
+  CHECK(ncclCommWindowDeregister(world[0], window) == ncclSuccess);
+  CHECK(ncclCommWindowDeregister(world[0], nullptr) == ncclSuccess);
+  CHECK(ncclCommRegister(world[0], nullptr, 100, &handle) == ncclInvalidArgument);
+  CHECK(ncclCommWindowRegister(world[0], buffer, 100, &window, 256) == ncclInvalidArgument);
+  CHECK(ncclCommSuspend(world[0], 1) == ncclSuccess && ncclCommResume(world[0]) == ncclSuccess);
+  CHECK(ncclCommSuspend(world[0], 2) == ncclInvalidArgument);
+  CHECK(ncclCommResume(nullptr) == ncclInvalidArgument);
+  CHECK(ncclMemFree(buffer) == ncclSuccess && ncclMemFree(nullptr) == ncclSuccess);
+  CHECK(ncclMemAlloc(nullptr, 1) == ncclInvalidArgument);
+}
+
 // Both of the next two compare with the 45 ms that an undisturbed poll sleeps. They take the best
 // of several tries, as a busy machine can delay any one of them.
 
@@ -73,16 +95,37 @@ TEST(a_signal_ends_a_poll_early) {
 }
 
 TEST(a_peers_arrival_wakes_a_sleeper) {
-  const World world(2);
-  double best = 1;
-  for (int attempt = 0; attempt < 100 && best > 0.03; ++attempt) {
-    const Stopwatch watch;
-    in_threads(2, [&](int rank) {
-      int value = 0;
-      std::this_thread::sleep_for(std::chrono::milliseconds(10 * rank));
-      CHECK(finish(world[rank], begin_sum(world[rank], value)) == ncclSuccess);
-    });
-    best = std::min(best, watch.seconds());
+  const World world(2), other(2);
+  const std::function<ncclResult_t(int, std::vector<int>&)> calls[] = {
+      [&](int rank, auto& data) { return begin_sum(world[rank], data[0]); },
+      [&](int rank, auto& data) {
+        return rank ? begin_send(world[1], data, 0) : begin_recv(world[0], data, 1);
+      },
+      [&](int rank, auto& data) {
+        return rank ? begin_recv(world[1], data, 0) : begin_send(world[0], data, 1);
+      },
+      // Rank 0 sleeps on two communicators, and is needed first on the second.
+      [&](int rank, auto& data) {
+        if (rank == 0) {
+          return in_group([&] {
+            begin_send(world[0], data, 1);
+            begin_send(other[0], data, 1);
+          });
+        }
+        CHECK(finish(other[1], begin_recv(other[1], data, 0)) == ncclSuccess);
+        return begin_recv(world[1], data, 0);
+      }};
+  for (const auto& call : calls) {
+    double best = 1;
+    for (int attempt = 0; attempt < 100 && best > 0.03; ++attempt) {
+      std::vector<std::vector<int>> data(2, std::vector<int>(140'000));
+      const Stopwatch watch;
+      in_threads(2, [&](int rank) {
+        std::this_thread::sleep_for(std::chrono::milliseconds(10 * rank));
+        CHECK(finish(world[rank], call(rank, data[rank])) == ncclSuccess);
+      });
+      best = std::min(best, watch.seconds());
+    }
+    CHECK(best <= 0.03);
   }
-  CHECK(best <= 0.03);
 }

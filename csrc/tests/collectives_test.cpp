@@ -123,6 +123,39 @@ TEST(sixty_four_ranks_work) {
   check(world, 64, kAllReduce, 140'000, ncclInt64);
 }
 
+TEST(all_to_all_gather_and_scatter_put_each_block_in_its_place) {
+  for (const int size : {1, 2, 5}) {
+    const World world(size);
+    for (const size_t count : {0, 1, 50, 100'001}) {
+      const int root = count % size;
+      std::vector<std::vector<int>> inputs;
+      for (int rank = 0; rank < size; ++rank) inputs.push_back(pattern(size * count, rank));
+      const auto holds = [&](const int* data, int owner, int index) {
+        return std::equal(data, data + count, inputs[owner].data() + index * count);
+      };
+      in_threads(size, [&](int rank) {
+        ncclComm_t comm = world[rank];
+        const int* in = inputs[rank].data();
+        std::vector<int> space(size * count);
+        int* out = space.data();
+        CHECK(finish(comm, ncclAlltoAll(in, out, count, ncclInt32, comm, nullptr)) == 0);
+        for (int peer = 0; peer < size; ++peer) CHECK(holds(out + peer * count, peer, rank));
+
+        CHECK(finish(comm, ncclGather(in, rank == root ? out : nullptr, count, ncclInt32, root,
+                                      comm, nullptr)) == 0);
+        for (int peer = 0; rank == root && peer < size; ++peer) {
+          CHECK(holds(out + peer * count, peer, 0));
+        }
+        CHECK(finish(comm, ncclScatter(rank == root ? in : nullptr, out, count, ncclInt32, root,
+                                       comm, nullptr)) == 0);
+        CHECK(holds(out, root, rank));
+        CHECK(finish(comm, ncclBcast(out, count, ncclInt32, root, comm, nullptr)) == 0);
+        CHECK(holds(out, root, root));
+      });
+    }
+  }
+}
+
 TEST(back_to_back_calls_on_overlapping_communicators_keep_their_own_data) {
   const World four(4), three(3);
   in_threads(4, [&](int rank) {

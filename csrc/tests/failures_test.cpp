@@ -83,6 +83,25 @@ TEST(a_label_is_compared_for_one_call) {
   });
 }
 
+TEST(a_description_is_compared_to_its_last_byte_and_shown_verbatim) {
+  const auto compare = [](std::string text) -> Start {
+    return [=](ncclComm_t comm, const char*, char*) {
+      return statelessCommCompare(comm, text.c_str());
+    };
+  };
+  CHECK(check_mismatch(compare("gather(sizes=[1, 2])"), all_reduce(4, ncclInt8)) ==
+        "rank 0 called gather(sizes=[1, 2]) but "
+        "rank 1 called all_reduce(count=4, dtype=int8, op=sum)");
+  const std::string stem(254, 'x');
+  CHECK(check_mismatch(compare(stem + "a"), compare(stem + "b")) ==
+        "rank 0 called " + stem + "a but rank 1 called " + stem + "b");
+
+  const World world(2);
+  CHECK(statelessCommCompare(world[0], (stem + "ab").c_str()) == ncclInvalidArgument);
+  CHECK(statelessCommCompare(world[0], "") == ncclInProgress);
+  CHECK(statelessCommCompare(world[1], "") == ncclSuccess && poll(world[0]) == ncclSuccess);
+}
+
 TEST(a_wait_names_the_ranks_that_have_not_entered) {
   const World world(4);
   int values[] = {1, 2, 3, 4};

@@ -95,6 +95,69 @@ TEST(a_peer_that_exits_after_a_call_fails_only_the_next) {
   check_lost(comm, begin_sum(comm, value), 0);
 }
 
+TEST(a_send_that_returned_completes_after_the_sender_is_killed) {
+  const ncclUniqueId id = new_id();
+  const Pipe go;
+  const std::vector<int> sent = pattern(50'000, 1);
+  Child sender([&] {
+    ncclComm_t comm = join(id, 0, 2);
+    go.receive();
+    CHECK(finish(comm, begin_send(comm, sent, 1)) == ncclSuccess);
+    raise(SIGKILL);
+  });
+  ncclComm_t comm = join(id, 1, 2);
+  std::vector<int> data(sent.size());
+  CHECK(begin_recv(comm, data, 0) == ncclInProgress);
+  go.send();
+  CHECK(!sender.succeeds() && finish(comm) == ncclSuccess && data == sent);
+  check_lost(comm, begin_recv(comm, data, 0), 0);
+}
+
+TEST(a_transfer_blames_only_the_killed_peer_that_it_needs) {
+  for (const bool sends : {false, true}) {
+    const ncclUniqueId id = new_id();
+    const Pipe entered;
+    std::vector<int> small(1), large(1 << 20);
+    Child bystander([&] {
+      join(id, 2, 3);
+      raise(SIGKILL);
+    });
+    Child victim([&] {
+      ncclComm_t comm = join(id, 1, 3);
+      usleep(200'000);  // long enough for rank 0 to notice the other death
+      CHECK(finish(comm, begin_send(comm, small, 0)) == ncclSuccess);
+      sends ? begin_recv(comm, large, 0) : begin_send(comm, large, 0);
+      entered.send();
+      pause();
+    });
+    ncclComm_t comm = join(id, 0, 3);
+    CHECK(finish(comm, begin_recv(comm, small, 1)) == ncclSuccess);
+    entered.receive();
+    CHECK((sends ? begin_send(comm, large, 1) : begin_recv(comm, large, 1)) == ncclInProgress);
+    victim.kill();
+    check_lost(comm, ncclInProgress, 1);
+  }
+}
+
+TEST(a_rank_killed_halfway_through_a_split_is_lost_to_its_siblings) {
+  for (const int key : {-1, 1}) {
+    const ncclUniqueId id = new_id();
+    const Pipe entered;
+    ncclComm_t child;
+    Child victim([&] {
+      CHECK(ncclCommSplit(join(id, 1, 2), 0, key, &child, nullptr) == ncclInProgress);
+      entered.send();
+      pause();
+    });
+    ncclComm_t parent = join(id, 0, 2);
+    entered.receive();
+    CHECK(ncclCommSplit(parent, 0, 0, &child, nullptr) == ncclInProgress);
+    victim.kill();
+    check_lost(child, ncclInProgress, key < 0 ? 0 : 1);
+    ncclCommAbort(parent);
+  }
+}
+
 TEST(a_frozen_peer_is_late_and_not_lost_and_costs_no_cpu) {
   const ncclUniqueId id = new_id();
   int value = 1;

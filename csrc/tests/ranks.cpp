@@ -58,6 +58,26 @@ ncclResult_t begin_sum(ncclComm_t comm, int& value) {
   return ncclAllReduce(&value, &value, 1, ncclInt32, ncclSum, comm, nullptr);
 }
 
+ncclResult_t begin_send(ncclComm_t comm, const std::vector<int>& data, int peer) {
+  return ncclSend(data.data(), data.size(), ncclInt32, peer, comm, nullptr);
+}
+
+ncclResult_t begin_recv(ncclComm_t comm, std::vector<int>& data, int peer) {
+  return ncclRecv(data.data(), data.size(), ncclInt32, peer, comm, nullptr);
+}
+
+std::vector<int> pattern(size_t count, int seed) {
+  std::vector<int> data(count);
+  for (size_t i = 0; i < count; ++i) data[i] = static_cast<int>(i * 2654435761u + seed + 1);
+  return data;
+}
+
+ncclResult_t in_group(const std::function<void()>& queue) {
+  CHECK(ncclGroupStart() == ncclSuccess);
+  queue();
+  return ncclGroupEnd();
+}
+
 Diagnosis diagnose(ncclComm_t comm) {
   int size, kind, count;
   CHECK(ncclCommCount(comm, &size) == ncclSuccess);

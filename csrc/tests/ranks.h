@@ -26,6 +26,15 @@ void in_threads(int size, const std::function<void(int)>& body);
 // Begins a sum of one int32, in place.
 ncclResult_t begin_sum(ncclComm_t comm, int& value);
 
+// These begin a transfer of int32s.
+ncclResult_t begin_send(ncclComm_t comm, const std::vector<int>& data, int peer);
+ncclResult_t begin_recv(ncclComm_t comm, std::vector<int>& data, int peer);
+// Data that differs with the seed and from place to place.
+std::vector<int> pattern(size_t count, int seed);
+
+// Runs `queue` between ncclGroupStart and ncclGroupEnd, and returns the latter's result.
+ncclResult_t in_group(const std::function<void()>& queue);
+
 struct Diagnosis {
   int kind;
   std::vector<int> ranks;
