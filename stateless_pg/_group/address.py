@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ipaddress
 import operator
 import socket
 import threading
@@ -30,6 +31,10 @@ class Endpoint(NamedTuple):
     @property
     def is_wildcard(self) -> bool:
         return self.ip in _LOOPBACK_OF_WILDCARD
+
+    @property
+    def is_loopback(self) -> bool:
+        return ipaddress.ip_address(self.ip).is_loopback
 
     def with_port(self, port: int) -> Endpoint:
         return Endpoint(self.family, (self.ip, port, *self.sockaddr[2:]))

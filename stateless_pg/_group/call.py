@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from stateless_pg._group.cause import Failure, describe_exception
-from stateless_pg._group.member import Member
+import threading
+
+from stateless_pg._group.cause import Cause, Failure, describe_exception
+from stateless_pg._group.member import EXITING, Member
 
 
 class Call:
@@ -18,10 +20,16 @@ class Call:
 
     def __enter__(self) -> None:
         if self.member and (cause := self.member.lifeline.cause):
-            raise cause.error(self.name, self.label)
+            raise self._error(cause)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if isinstance(error, Failure):
-            raise error.cause.error(self.name, self.label) from error.__cause__
+            raise self._error(error.cause) from error.__cause__
         if error and self.member and not isinstance(error, Exception):
             self.member.abort(describe_exception(error))
+
+    def _error(self, cause: Cause) -> BaseException:
+        # An exit ends daemon threads in silence. Any other exception would print a traceback.
+        if cause is EXITING and threading.current_thread().daemon:
+            return SystemExit()
+        return cause.error(self.name, self.label)

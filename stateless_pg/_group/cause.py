@@ -54,7 +54,9 @@ class Failure(Exception):
         self.cause = cause
 
 
-def aborted(rank: int, reason: str) -> Cause:
+def aborted(rank: int | None, reason: str) -> Cause:
+    if rank is None:
+        return Cause("aborted", f"a member that had no rank yet gave up: {reason}", (), reason)
     return Cause("aborted", f"rank {rank} aborted the group: {reason}", (rank,), reason)
 
 

@@ -106,8 +106,7 @@ def _attempt(
                 raise Failure(failure.cause._replace(ranks=hosts)) from None
             raise
         except BaseException as error:
-            if rank is not None:
-                lifeline.send(["fail", aborted(rank, describe_exception(error)).to_wire()])
+            lifeline.send(["fail", aborted(rank, describe_exception(error)).to_wire()])
             raise
         on_failure.pop_all()
     lifeline.hosts = terms["hosts"]

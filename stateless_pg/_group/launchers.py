@@ -34,6 +34,11 @@ def read_launch(environment: Mapping[str, str]) -> Launch:
         # An allocation's shell or batch script: srun did not start it, so it has no peers.
         env.pop("SLURM_PROCID", None)
         env.pop("SLURM_NTASKS", None)
+    # Job scripts often export WORLD_SIZE, and leave the rank to the launcher.
+    if "RANK" not in env and any(
+        rank in env and env.get(size) == env.get("WORLD_SIZE") for rank, size in _RANK_AND_SIZE
+    ):
+        env.pop("WORLD_SIZE", None)
     pair = next((pair for pair in _RANK_AND_SIZE if env.keys() & pair), None)
     if pair is None:
         if given := sorted(env.keys() & {"MASTER_ADDR", "MASTER_PORT", "DIST_INIT_METHOD"}):

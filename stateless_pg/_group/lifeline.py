@@ -132,6 +132,7 @@ class Lifeline:
 
     def close(self, cause: Cause, how: str, patience: float = 0.0) -> None:
         """Leave. With `patience`, wait that long for the server to have taken note."""
+        self.cause = cause  # first, as our leaving makes errors that other threads may see
         self.send(["bye", clip(how)])
         if patience:
             self.wait(lambda: self.lost, monotonic() + patience)
@@ -158,12 +159,16 @@ class Lifeline:
                 self._followers -= 1
 
     def _flush(self) -> None:
+        # Taken out first: a Ctrl-C that lands just after the send must not leave it to go twice.
+        data, self._unsent = self._unsent, bytearray()
         try:
-            del self._unsent[: self._socket.send(self._unsent, socket.MSG_NOSIGNAL)]
+            sent = self._socket.send(data, socket.MSG_NOSIGNAL)
         except BlockingIOError:
-            pass
+            sent = 0
         except OSError:
-            self._unsent.clear()
+            return
+        if sent < len(data):
+            self._unsent[:0] = data[sent:]
 
     def _read(self, seconds: float) -> None:
         # The preamble alone waits for the hello: nothing is sent to a program that is not ours.

@@ -18,6 +18,7 @@ from stateless_pg._group.sockets import Check
 from stateless_pg._group.store_client import Buffer
 
 CLOSED = Cause("closed", "the group was closed in this process; make a new one")
+EXITING = Cause("closed", "this process is exiting, and has closed its groups")
 FORKED = Cause("closed", "this process is a fork of the one that made it; make a new one here")
 
 
@@ -113,15 +114,17 @@ class Member:
         if not self.lifeline.cause:
             self.lifeline.fail(aborted(self.rank, reason), patience=0)
 
-    def close(self, block: bool = True, how: str = "closed the group") -> None:
+    def close(
+        self, block: bool = True, how: str = "closed the group", cause: Cause = CLOSED
+    ) -> None:
         if not self._closing.acquire(False):
             return
         try:
             for dependent in list(self.dependents):
-                dependent.close(CLOSED, block)
+                dependent.close(cause, block)
         finally:
             hosting = block and self.rank in self.lifeline.hosts
-            self.lifeline.close(CLOSED, how, patience=GRACE if hosting else 0)
+            self.lifeline.close(cause, how, patience=GRACE if hosting else 0)
             self.mailbox.close()
             process.forget(self)
         for server in servers_at(self.endpoint) if hosting else ():
@@ -129,7 +132,7 @@ class Member:
 
     def close_at_exit(self) -> None:
         reason = abort_reason(sys.exc_info()[1] or getattr(sys, "last_value", None))
-        self.close(how=f"exited with {reason}" if reason else "exited")
+        self.close(how=f"exited with {reason}" if reason else "exited", cause=EXITING)
 
     def disown(self) -> None:
         self.lifeline.cause = self.lifeline.lost = FORKED

@@ -58,7 +58,7 @@ class StatelessProcessGroup:
         self._take_place(entry, address, secret, deadline.seconds, allow_pickle)
         self._store: Store | None = store
         # Nobody may come back to the store for another group until rank 0 has cleared the address.
-        self._meet("joining", deadline)
+        self._meet_or_close("joining", deadline, self)
 
     @classmethod
     def create(
@@ -198,12 +198,14 @@ class StatelessProcessGroup:
     @property
     def store(self) -> Store:
         """A torch `Store` that the members share, for keys of the caller's own."""
+        member, line = self._member, self._member.lifeline
+        with Call("store", member.label):
+            if line.cause and line.cause.kind == "closed":
+                member.check()
+            # torch's client would retry a dead server until its timeout, printing as it goes.
+            if self._store is None and line.poll() and line.lost:
+                member.check()
         if self._store is None:
-            member = self._member
-            with Call("store", member.label):
-                # torch's client would retry a dead server until its timeout, printing as it goes.
-                if member.lifeline.lost or (member.lifeline.poll() and member.lifeline.lost):
-                    member.check()
             where = member.mailbox.endpoint
             prefix = f"{member.id}/user"
             self._store = open_client(where.numeric_host(), where.port, prefix, self._timeout)
@@ -286,7 +288,7 @@ class StatelessProcessGroup:
             except Failure as failure:
                 raise Failure(self._member.lifeline.fail(failure.cause, patience=0)) from None
         # Otherwise a rank could return, and end the server, before another colour had formed.
-        self._meet("split (forming)", deadline)
+        self._meet_or_close("split (forming)", deadline, part)
         return part
 
     def shrink(self: _G, *, timeout: Timeout | None = None) -> _G:
@@ -343,6 +345,17 @@ class StatelessProcessGroup:
     def _meet(self, call: str, deadline: Deadline) -> None:
         with self._call(call):
             self._member.collective(call, deadline, {})
+
+    def _meet_or_close(
+        self, call: str, deadline: Deadline, new: StatelessProcessGroup | None
+    ) -> None:
+        """The caller never gets `new` if this fails, though the traceback would keep it open."""
+        try:
+            self._meet(call, deadline)
+        except BaseException:
+            if new is not None:
+                new.close()
+            raise
 
     def _all_gather(self, call: str, obj: Any, deadline: Deadline) -> list[Any]:
         with self._call(call):

@@ -17,6 +17,8 @@ from stateless_pg._group.store import Store, open_client, tcp_host_of
 from stateless_pg._group.wire import Message
 
 ADDRESS_KEY = "stateless_pg/address"
+#: Published in place of a host, it says to go wherever the reader reaches the store.
+_BESIDE_THE_STORE = "0.0.0.0"
 
 
 def by_address(
@@ -47,9 +49,14 @@ def as_host(running: server.Server, request: Message, deadline: Deadline) -> Ent
 
     try:
         entry = joining.enter(locate, running.token, deadline, 0, hosts=(0,))
-    except BaseException:
+    except BaseException as error:
         running.release()
         running.settle()
+        # Many systems resolve their own name to a loopback address.
+        local = running.endpoint.is_loopback
+        if local and isinstance(error, Failure) and error.cause.kind == "timeout":
+            advice = f"; if some are on other hosts, pass bind_host, as {running.endpoint} is local"
+            raise Failure(error.cause._replace(text=error.cause.text + advice)) from None
         raise
     running.release()
     return entry
@@ -67,12 +74,12 @@ def through_store(
     """Rank 0 starts a server and publishes its address in the caller's store."""
     if rank == 0:
         with _as_rendezvous_failure():
-            host = bind_host or _own_host(store, deadline)
+            host = bind_host or _own_endpoint(store, deadline).numeric_host()
         running = server.start(host, 0, store_port, token, deadline, embedded=True)
-        shown = socket.gethostname() if running.endpoint.is_wildcard else host
-        address, name = format_address(shown, running.endpoint.port), secrets.token_hex(4)
         try:
             with _as_rendezvous_failure():
+                shown = _wildcard_as(store, deadline) if running.endpoint.is_wildcard else host
+                address, name = format_address(shown, running.endpoint.port), secrets.token_hex(4)
                 store.set(ADDRESS_KEY, f"{name} {address}")
         except BaseException:
             running.release()
@@ -83,6 +90,7 @@ def through_store(
             # Emptied rather than deleted: a reader then never finds it gone, and waits in `get`.
             with contextlib.suppress(RuntimeError):
                 store.set(ADDRESS_KEY, "")
+                store.check([ADDRESS_KEY])  # `set` is one-way, and a round trip shows it has landed
     found = ""
 
     def locate() -> tuple[Sequence[Endpoint], Message]:
@@ -92,6 +100,8 @@ def through_store(
             if published:
                 name, _, found = published.decode().partition(" ")
                 host, port = parse_address(found)
+                if host == _BESIDE_THE_STORE and (where := tcp_host_of(store)):
+                    host, found = where[0], format_address(where[0], port)
         if not published:
             raise OSError("rank 0 has not published an address in the store")
         return resolve(host, port, deadline), ["join", name, world_size, rank]
@@ -109,7 +119,13 @@ def from_parent(parent: Member, request: Message, deadline: Deadline) -> Entry:
     if parent.lifeline.lost:  # in a forked child, before any lock is taken
         raise Failure(parent.lifeline.lost)
     hosts = parent.lifeline.hosts
-    return joining.enter(locate, parent.token, deadline, parent.rank, hosts, patient=False)
+    try:
+        return joining.enter(locate, parent.token, deadline, parent.rank, hosts, patient=False)
+    except Failure:
+        cause = parent.lifeline.cause
+        if cause and cause.kind == "closed":  # by another thread
+            raise Failure(cause) from None
+        raise
 
 
 def agent_store(host: str, port: int, prefix: str, seconds: float) -> Store:
@@ -121,16 +137,24 @@ def on_socket(given: socket.socket, store_port: int, token: bytes | None) -> ser
     return server.Server(sockets.adopt_listener(given), store_port, token, embedded=True)
 
 
-def _own_host(store: Store, deadline: Deadline) -> str:
+def _own_endpoint(store: Store, deadline: Deadline) -> Endpoint:
     """This host's address on the way to the store's, which is where its peers can reach it."""
     host, port = tcp_host_of(store) or (socket.gethostname(), 9)
     endpoints = resolve(host, port, deadline)
     endpoint = next((each for each in endpoints if each.family == socket.AF_INET), endpoints[0])
     if endpoint.is_wildcard:
-        return endpoint.ip
+        return endpoint
     with socket.socket(endpoint.family, socket.SOCK_DGRAM) as probe:
         probe.connect(endpoint.sockaddr)  # only consults the routing table; nothing is sent
-        return Endpoint(endpoint.family, probe.getsockname()).numeric_host()
+        return Endpoint(endpoint.family, probe.getsockname())
+
+
+def _wildcard_as(store: Store, deadline: Deadline) -> str:
+    """The host to publish for a server on every interface. Names often resolve only at home."""
+    if tcp_host_of(store) is None:
+        return socket.gethostname()
+    own = _own_endpoint(store, deadline)
+    return _BESIDE_THE_STORE if own.is_wildcard or own.is_loopback else own.numeric_host()
 
 
 @contextlib.contextmanager

@@ -78,6 +78,11 @@ class Server:
                 return
             self._thread.join(0.001)
 
+    def await_delivery(self, deadline: Deadline) -> None:
+        """If only undelivered data keeps it up, give it its time to finish and free the store."""
+        if not self._listening:
+            self._thread.join(min(self._linger, deadline.remaining()))
+
     def runs_for(self, seconds: float) -> bool:
         self._thread.join(seconds)
         return self._thread.is_alive()
@@ -168,6 +173,8 @@ def start(
     for server in _running():
         if server.endpoint in endpoints or server.store.endpoint.port == store_port:
             server.settle()  # it may be on its way out, since dropping a group does not wait
+        if server.store.endpoint.port == store_port:
+            server.await_delivery(deadline)
     with process.fork_lock:  # also makes two threads that start on one port find each other
         for server in _running():
             alike = server.token == token and store_port in (0, server.store.endpoint.port)

@@ -72,6 +72,16 @@ class Socket(socket.socket):
         self.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, probe)
         self.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(seconds * 330))
 
+    def probe_when_idle(self) -> None:
+        """Notice a vanished host in two minutes, but wait for ever on one that only stops reading.
+
+        Connections inherit this from their listener.
+        """
+        self.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        self.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
+        self.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10)
+        self.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 6)
+
     def ready(self, event: int, seconds: float) -> bool:
         poller = select.poll()
         try:

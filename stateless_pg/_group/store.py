@@ -25,6 +25,7 @@ class StoreHost:
     """A TCPStore server on a socket that we bound. Left to itself, it binds every interface."""
 
     def __init__(self, listener: Socket) -> None:
+        listener.probe_when_idle()  # or torch keeps a vanished member's connection for ever
         self._listener = listener
         self.endpoint = listener.local
         self._store: TCPStore | None = None

@@ -26,7 +26,10 @@ class Switchboard:
     def __init__(self, listener: Socket, store: StoreHost, token: bytes | None, bell: int) -> None:
         """`bell` is a descriptor that ends `turn` when it becomes readable."""
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        self.coordinator = Coordinator(limit if limit > 0 else sys.maxsize)
+        limit = limit if limit > 0 else sys.maxsize
+        self.coordinator = Coordinator(limit)
+        # Strangers must not be able to take the descriptors that members need.
+        self._most_handshakes = min(MAX_HANDSHAKES, limit // 4)
         #: Set when a peer has come or gone, or may have. The owner clears it.
         self.changed = True
         self._listener = listener
@@ -87,7 +90,7 @@ class Switchboard:
             self._poller.unregister(self._listener)
             self._accept_again_at = monotonic() + _RETRY_ACCEPT_SECONDS
             return
-        if len(self._handshakes) >= MAX_HANDSHAKES:
+        if len(self._handshakes) >= self._most_handshakes:
             self._drop(next(iter(self._handshakes)), "made way for a newer connection")
         self._connections[connection.socket.fileno()] = connection
         self._handshakes[connection] = monotonic() + HANDSHAKE_SECONDS

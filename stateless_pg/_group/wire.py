@@ -1,4 +1,4 @@
-"""The lifeline's framing and limits. docs/architecture.md lists its messages."""
+"""The lifeline's framing and limits. docs/protocol.md lists its messages."""
 
 from __future__ import annotations
 

@@ -7,9 +7,12 @@ from __future__ import annotations
 
 import argparse
 import logging
+import resource
 import signal
 
 from stateless_pg import RendezvousServer
+
+_log = logging.getLogger("stateless_pg")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,14 +23,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("stateless_pg").setLevel(logging.INFO)
+    _log.setLevel(logging.INFO)
+    # Each member takes two descriptors, and the usual soft limit is only 1,024.
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     received: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, _: received.append(number))
     with RendezvousServer(options.host, options.port, store_port=options.store_port) as server:
+        running = server._server
+        _log.info("the store is at %s", running.store.endpoint)
+        if not running.token and not running.endpoint.is_loopback:
+            _log.warning("anyone who reaches this server can use it; set STATELESS_PG_TOKEN")
         print(f"listening on {server.address}", flush=True)
         while not received:
-            if not server._server.runs_for(0.1):
+            if not running.runs_for(0.1):
                 return 1  # it has logged why
-        logging.getLogger("stateless_pg").info("stopping on %s", signal.Signals(received[0]).name)
+        _log.info("stopping on %s", signal.Signals(received[0]).name)
     return 0

@@ -66,6 +66,7 @@ class Coordinator:
             group.leave(rank, how)
             if group.ended:
                 del self._groups[group.id]
+            self._recall(group, rank, how)
             self._review_children(group)
         elif peer in self._joiners:
             self._withdraw(peer, how, None)
@@ -165,8 +166,18 @@ class Coordinator:
         del forming.since[peer]
         self._review(forming, cause and (given or cause))
 
+    def _recall(self, parent: Group, rank: int, how: str) -> None:
+        """A rank that has left a group is no longer waiting to form another from it."""
+        for forming in self._children(parent):
+            if peer := forming.seats.get(rank):
+                self.out.refuse(peer, JOIN_REQUEST, parent.loss([rank]))
+                self._withdraw(peer, how, None)
+
+    def _children(self, parent: Group) -> list[Forming]:
+        return [each for each in self._forming.values() if each.parent is parent]
+
     def _review_children(self, parent: Group) -> None:
-        for forming in [each for each in self._forming.values() if each.parent is parent]:
+        for forming in self._children(parent):
             self._review(forming, None)
 
     def _review(self, forming: Forming, cause: Cause | None) -> None:

@@ -14,6 +14,7 @@ class Forming:
     """Joiners that wait for each other. Its methods return the cause that fails them, if any."""
 
     parent: Group | None = None
+    call = "join"
 
     def __init__(self, key: Hashable, name: str) -> None:
         self.key = key
@@ -79,7 +80,7 @@ class Forming:
                     "host": peer.host,
                     "pid": peer.pid,
                     "left": None,
-                    "waiting": [{"call": "join", "seconds": now - since}],
+                    "waiting": [{"call": self.call, "seconds": now - since}],
                 }
                 for peer, since in self.since.items()
             ],
@@ -122,6 +123,7 @@ class Subgroup(Forming):
     """Its seats, and so the ranks in its errors, are the parent's."""
 
     parent: Group
+    call = "subgroup"
 
     def __init__(self, key: Hashable, parent: Group, ranks: list[int]) -> None:
         listed = ",".join(map(str, ranks[:8])) + (",..." if len(ranks) > 8 else "")
@@ -153,6 +155,7 @@ class Shrink(Forming):
     """Forms of those who asked, once all that are connected have, or at the first deadline."""
 
     parent: Group
+    call = "shrink"
 
     def __init__(self, key: Hashable, parent: Group) -> None:
         super().__init__(key, _derived_name(parent, "'"))

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from stateless_pg._group.cause import Cause, name_ranks, printable, timed_out
+from stateless_pg._group.cause import Cause, clip, name_ranks, printable, timed_out
 from stateless_pg._group.coordinator.parties import Effects, Peer
 from stateless_pg._group.wire import Message, ProtocolError
 
@@ -121,7 +121,7 @@ class Group:
         """Break the group. The first cause stands, so that every member raises the same one."""
         if self.cause:
             return
-        _log.warning("group %r broke: %s", self.name, printable(cause.text))
+        _log.warning("group %r broke: %s", self.name, printable(clip(cause.text)))
         self.cause = cause
         if self._gathering:
             self._out.spent_keys += self._gathering.keys
@@ -158,11 +158,12 @@ class Group:
             for r, p in enumerate(self.peers)
         ]
         for rank, wait in waits:
-            members[rank]["waiting"].append({"call": wait.call, "seconds": now - wait.since})
+            waiting = {"call": clip(wait.call), "seconds": now - wait.since}
+            members[rank]["waiting"].append(waiting)
         return {
             "name": self.name,
             "state": "broken" if self.cause else "live",
-            "cause": self.cause and self.cause.text,
+            "cause": self.cause and clip(self.cause.text),
             "world_size": len(self.peers),
             "members": members,
             "missing": sorted(missing),

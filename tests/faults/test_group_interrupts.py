@@ -1,0 +1,166 @@
+"""Ctrl-C ends every kind of wait within 0.2 s, and the peers are told."""
+
+import math
+import signal
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from torch.distributed import HashStore
+
+from stateless_pg import AbortedError, RendezvousServer, StatelessProcessGroup
+from stateless_pg._group.sockets import Socket
+from tests.group.helpers import (
+    WAITS,
+    await_call,
+    await_sleep,
+    await_waiters,
+    create,
+    expect,
+    freeze,
+    idle,
+    join,
+)
+from tests.support import HOST, await_parent, caught, results, tell
+
+
+def interrupt(child):
+    sent = child.signal(signal.SIGINT)
+    outcome = child.hear()
+    expect(outcome, KeyboardInterrupt)
+    assert outcome.ended - sent < 0.2
+    return sent
+
+
+@pytest.mark.parametrize("call", WAITS)
+@pytest.mark.parametrize("waiter", [0, 2], ids=["host", "member"])
+def test_ctrl_c_ends_a_call_and_tells_the_peers(crowd, port, capfd, call, waiter):
+    def job(rank):
+        group = create(port, rank, 3)
+        if rank == waiter:
+            tell(caught(WAITS[call], group, timeout=math.inf))
+            return await_parent()
+        tell()
+        return caught(group.recv_obj, waiter)
+
+    others = crowd.ranks(job, 3)
+    interrupted = others.pop(waiter)
+    [other.hear() for other in others]
+    await_waiters(port, 3)
+    sent = interrupt(interrupted)
+    for outcome in results(others):
+        expect(outcome, AbortedError, [waiter], "KeyboardInterrupt")
+        assert outcome.ended - sent < 1
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("waiter", [0, 1], ids=["host", "member"])
+def test_ctrl_c_while_the_group_forms_tells_the_other_joiners(crowd, port, waiter):
+    ranks = crowd.ranks(lambda rank: caught(create, port, rank, 3), 2)
+    await_waiters(port, 2)
+    interrupt(ranks[waiter])
+    expect(ranks[1 - waiter].result(), AbortedError, [waiter], "KeyboardInterrupt")
+
+
+def test_ctrl_c_in_a_joiner_that_has_no_rank_yet_tells_the_others(crowd):
+    with RendezvousServer() as server:
+        first, second = crowd.ranks(lambda _: caught(join, server.address, None, 3), 2)
+        await_waiters(server.address, 2)
+        interrupt(first)
+        expect(second.result(), AbortedError, [], "KeyboardInterrupt")
+
+
+def test_ctrl_c_in_shrink_leaves_that_rank_out(crowd, port):
+    def job(rank):
+        group = create(port, rank, 2)
+        if rank:
+            tell(caught(group.shrink))
+            return await_parent()
+        await_parent()
+        return group.shrink(timeout=0.2).parent_ranks
+
+    host, member = crowd.ranks(job, 2)
+    await_call(port, "shrink")
+    interrupt(member)
+    host.resume()
+    assert host.result() == [0]
+
+
+@pytest.mark.parametrize("wait", ["no server", "silent server", "silent resolver", "no address"])
+def test_ctrl_c_ends_the_search_for_a_server(crowd, port, wait):
+    def silent_resolver(host, port, *, flags, **_):
+        if flags & socket.AI_NUMERICHOST:
+            raise socket.gaierror
+        threading.Event().wait()
+
+    def job():
+        tell()
+        if wait == "no address":
+            return caught(StatelessProcessGroup, 1, 2, HashStore())
+        if wait == "silent resolver":
+            socket.getaddrinfo = silent_resolver
+        with socket.create_server((HOST, port if wait == "silent server" else 0)):
+            return caught(create, port, 1, 2)
+
+    child = crowd.start(job)
+    child.hear()
+    await_sleep(child)
+    interrupt(child)
+
+
+@pytest.mark.parametrize("size", [0, 10, 32 << 20], ids=["lifeline", "store reply", "store write"])
+def test_ctrl_c_ends_a_wait_on_a_frozen_host(crowd, port, size):
+    def job(rank):
+        group, data = create(port, rank, 2), bytes(size)
+        idle(group)
+        tell()
+        return caught(group.all_gather_obj, data) if size else caught(group.barrier)
+
+    host, member = crowd.ranks(job, 2)
+    host.hear(), member.hear()
+    freeze(host)
+    member.resume()
+    member.hear()
+    await_sleep(member)
+    interrupt(member)
+
+
+@pytest.mark.parametrize("source", [0, 1], ids=["behind its turn", "behind its read"])
+def test_ctrl_c_ends_a_wait_behind_another_thread(crowd, port, source):
+    def job(rank):
+        group = create(port, rank, 2)
+        if rank == 0:
+            return idle(group)
+        with ThreadPoolExecutor(1) as pool:
+            first = pool.submit(caught, group.recv_obj, 0)
+            await_parent()
+            tell()
+            tell(caught(group.recv_obj, source))
+            return first.result()
+
+    _, member = crowd.ranks(job, 2)
+    await_call(port, "recv_obj(src=0)")
+    member.resume()
+    member.hear()
+    await_sleep(member)
+    interrupt(member)
+    expect(member.result(), AbortedError, [1])
+
+
+def test_ctrl_c_just_as_a_request_is_sent_does_not_send_it_twice(crowd, port):
+    def interrupted_send(self, *arguments):
+        del Socket.send
+        self.send(*arguments)
+        raise KeyboardInterrupt
+
+    def job(rank):
+        group = create(port, rank, 2)
+        if rank == 0:
+            return caught(group.recv_obj, 1)
+        Socket.send = interrupted_send
+        return caught(group.barrier)
+
+    told, interrupted = results(crowd.ranks(job, 2))
+    expect(interrupted, KeyboardInterrupt)
+    expect(told, AbortedError, [1], "KeyboardInterrupt")

@@ -1,0 +1,39 @@
+"""Our client speaks the installed torch's store protocol."""
+
+import re
+from pathlib import Path
+
+import torch
+
+from stateless_pg import RendezvousServer
+from stateless_pg._group import store_client
+from tests.group.helpers import store_of
+
+
+def test_request_numbers_are_those_in_torchs_header():
+    folder = Path(torch.__file__).parent / "include/torch/csrc/distributed/c10d"
+    header = (folder / "TCPStoreBackend.hpp").read_text()
+    body = re.search(r"enum class QueryType : uint8_t \{(.*?)\}", header, re.DOTALL)[1]
+    assert "=" not in body, "the names are no longer numbered by their order"
+    names = re.findall(r"\w+", re.sub(r"//.*", "", body))
+    for name in ("VALIDATE", "GET", "APPEND", "PING"):
+        assert getattr(store_client, name) == names.index(name)
+    magic = re.search(r"validationMagicNumber = (\w+);", header)[1]
+    assert int(magic, 16) == store_client.VALIDATION_MAGIC
+
+
+def test_it_and_torchs_client_read_each_others_values():
+    def check():
+        pass
+
+    with RendezvousServer() as server:
+        theirs = store_of(server)
+        ours = store_client.StoreClient(server._server.store.endpoint, check)
+        ours.append("ours", [b"a", bytes(100_000), b"z"], check)
+        ours.flush(check)
+        assert theirs.get("ours") == b"a" + bytes(100_000) + b"z"
+        theirs.set("theirs", b"xy" * 100_000)
+        assert theirs.check(["theirs"])
+        assert ours.get("theirs", 200_000, check) == b"xy" * 100_000
+        assert ours.get("absent", 10, check) == b""
+        ours.close()
