@@ -20,6 +20,7 @@ from stateless_pg._comm.backends.nccl import NcclBackend
 from stateless_pg._comm.cuda import Stream
 from stateless_pg._comm.dispatch import Dispatcher
 from stateless_pg._comm.elements import Op
+from stateless_pg._comm.express import Express
 from stateless_pg._comm.link import Link, exchange_in
 from stateless_pg._comm.planner import Planner
 from stateless_pg._comm.startup import Device, LibraryPath, Setup
@@ -115,6 +116,10 @@ class PyNcclCommunicator:
         self._library = library
         self._plan = Planner(self.rank, self.world_size, setup.device, backend.natives)
         self._calls = Dispatcher(backend, backend.gpu if isinstance(backend, NcclBackend) else None)
+        self._express = None
+        needs_plans = backend.name == "nccl" and (setup.check or self.world_size == 1)
+        if isinstance(backend, NativeBackend) and not needs_plans:
+            self._express = Express(backend, self._calls, setup.device)
         self._windows: dict[int, tuple[int | None, Tensor]] = {}
         self._owns_group = False
         weakref.finalize(self, backend.close, DESTROYED, False).atexit = False
@@ -147,7 +152,7 @@ class PyNcclCommunicator:
 
     @property
     def comm(self) -> int | None:
-        """The address of the `ncclComm_t`, while there is one. It is non-blocking."""
+        """The address of the `ncclComm_t`, while there is one. Calls on it may return 7."""
         return self._backend.handle.pointer if isinstance(self._backend, NativeBackend) else None
 
     def all_reduce(
@@ -167,14 +172,18 @@ class PyNcclCommunicator:
             if tensor is not None:
                 raise TypeError("give tensor or in_tensor, not both")
             tensor = in_tensor
-        if not isinstance(out_tensor, Tensor | None) and isinstance(out_tensor, str | ReduceOp):
+        if out_tensor is not None and not isinstance(out_tensor, Tensor):
+            if not isinstance(out_tensor, str | ReduceOp):
+                raise TypeError(f"out_tensor must be a torch.Tensor or an op, not {out_tensor!r}")
             if isinstance(op, torch.Stream) or op is None:
                 stream = cast(Stream, op) or stream
             elif op is not _SUM:
                 raise TypeError("all_reduce was given two ops")
             op, out_tensor = out_tensor, None
-        self._calls.submit("all_reduce", stream, self._plan.all_reduce, tensor, out_tensor, op)
-        return cast(Tensor, tensor if out_tensor is None else out_tensor)
+        express = stream is None and self._express
+        if not (express and express.all_reduce(tensor, out_tensor, op)):
+            self._calls.submit("all_reduce", stream, self._plan.all_reduce, tensor, out_tensor, op)
+        return tensor if out_tensor is None else out_tensor  # type: ignore[return-value]
 
     def outplace_all_reduce(
         self,
@@ -191,13 +200,19 @@ class PyNcclCommunicator:
 
     def broadcast(self, tensor: Tensor, src: int, stream: Stream | None = None) -> None:
         """Overwrite `tensor` with `src`'s."""
-        self._calls.submit("broadcast", stream, self._plan.broadcast, tensor, src)
+        express = stream is None and self._express
+        if not (express and express.broadcast(tensor, src)):
+            self._calls.submit("broadcast", stream, self._plan.broadcast, tensor, src)
 
     def all_gather(
         self, output_tensor: Tensor, input_tensor: Tensor, stream: Stream | None = None
     ) -> None:
         """Fill the output with every rank's input, in rank order."""
-        self._calls.submit("all_gather", stream, self._plan.all_gather, output_tensor, input_tensor)
+        express = stream is None and self._express
+        if not (express and express.all_gather(output_tensor, input_tensor)):
+            self._calls.submit(
+                "all_gather", stream, self._plan.all_gather, output_tensor, input_tensor
+            )
 
     def all_gatherv(
         self,
@@ -219,7 +234,9 @@ class PyNcclCommunicator:
     ) -> None:
         """Reduce the inputs, and give each rank its equal share of the result."""
         given = output_tensor, input_tensor, op
-        self._calls.submit("reduce_scatter", stream, self._plan.reduce_scatter, *given)
+        express = stream is None and self._express
+        if not (express and express.reduce_scatter(*given)):
+            self._calls.submit("reduce_scatter", stream, self._plan.reduce_scatter, *given)
 
     def reduce_scatterv(
         self,
@@ -277,11 +294,15 @@ class PyNcclCommunicator:
 
     def send(self, tensor: Tensor, dst: int, stream: Stream | None = None) -> None:
         """Send to `dst`'s next `recv`, which it may wait for. Group calls that cross."""
-        self._calls.submit("send", stream, self._plan.send, tensor, dst)
+        express = stream is None and self._express
+        if not (express and express.send_or_recv("send", tensor, dst)):
+            self._calls.submit("send", stream, self._plan.send, tensor, dst)
 
     def recv(self, tensor: Tensor, src: int, stream: Stream | None = None) -> None:
         """Overwrite `tensor` with `src`'s next `send`."""
-        self._calls.submit("recv", stream, self._plan.recv, tensor, src)
+        express = stream is None and self._express
+        if not (express and express.send_or_recv("recv", tensor, src)):
+            self._calls.submit("recv", stream, self._plan.recv, tensor, src)
 
     def group_start(self) -> None:
         """Hold this thread's calls on this communicator until `group_end`. Groups nest."""

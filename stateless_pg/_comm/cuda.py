@@ -67,7 +67,7 @@ class Gpu:
         ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
 
     def is_current(self) -> bool:
-        return torch.cuda.current_device() == self.index
+        return torch._C._cuda_getDevice() == self.index
 
     def guard(self) -> AbstractContextManager[object]:
         return torch.cuda.device(self.index)
@@ -80,7 +80,16 @@ class Gpu:
         return self._streams[handle]
 
     def is_capturing(self) -> bool:
-        return torch.cuda.is_current_stream_capturing()
+        return torch._C._cuda_isCurrentStreamCapturing()
+
+    def can_map(self, tensor: Tensor) -> bool:
+        """Whether its memory is of the kind that other GPUs can map, from CUDA's VMM calls."""
+        driver, handle = ctypes.CDLL("libcuda.so.1"), ctypes.c_ulonglong()
+        address = ctypes.c_void_p(tensor.data_ptr())
+        if driver.cuMemRetainAllocationHandle(ctypes.byref(handle), address):
+            return False
+        driver.cuMemRelease(handle)
+        return True
 
     def new_event(self) -> Event:
         return torch.cuda.Event()

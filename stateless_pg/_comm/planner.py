@@ -225,6 +225,8 @@ class Planner:
             self._multiply_complex(plan, name, source, output)
             return
         element = elements.for_reducing(source.dtype, op, self._natives)
+        if self._size == 1:  # a copy; NCCL's own shortcut for one rank lacks some types
+            name, element = "broadcast", self._moving(source)
         plain = plan.source(source, element.carrier)
         target = None if output is None else plan.target(output, element.carrier)
         count = plain.numel() // (self._size if name == "reduce_scatter" else 1)

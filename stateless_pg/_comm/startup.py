@@ -107,7 +107,7 @@ def start_alone(setup: Setup, link: Link, unique_id: abi.UniqueId) -> tuple[Back
     library, card = _prepare(setup)
     if library is None or card["problem"]:
         raise refusal("nccl", card["problem"], [link.rank])
-    backend = _new_backend(_BACKENDS[setup.device.type][0], setup, link, library, 0)
+    backend = _new_backend(_BACKENDS[setup.device.type][0], setup, link, library, None)
     if not card["fp8"]:
         backend.natives = elements.WITHOUT_FP8
     with _closing_on_failure(backend):
@@ -134,10 +134,11 @@ def _prepare(setup: Setup) -> tuple[NCCLLibrary | None, agreement.Card]:
 
 
 def _new_backend(
-    name: str, setup: Setup, link: Link, library: NCCLLibrary, channel: int
+    name: str, setup: Setup, link: Link, library: NCCLLibrary, channel: int | None
 ) -> ShmBackend | NcclBackend:
     if name == "nccl":
-        return NcclBackend(link, setup.seconds, library, cuda.Gpu(setup.device.index), channel)
+        gpu, all_ours = cuda.Gpu(setup.device.index), channel is not None
+        return NcclBackend(link, setup.seconds, library, gpu, channel or 0, blocking=all_ours)
     if name == "gloo":
         raise refusal("nccl", "CPU tensors need all ranks on one host", [])
     return ShmBackend(link, setup.seconds, library)

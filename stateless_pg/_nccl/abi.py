@@ -107,6 +107,7 @@ SIGNATURES = {
     "ncclGetLastError": Signature((_Comm,), c_char_p),
     "ncclGetUniqueId": Signature((POINTER(UniqueId),)),
     "ncclCommInitRankConfig": Signature((POINTER(_Comm), c_int, UniqueId, _Rank, POINTER(Config))),
+    "ncclCommSplit": Signature((_Comm, c_int, c_int, POINTER(_Comm), POINTER(Config))),
     "ncclCommGetAsyncError": Signature((_Comm, POINTER(c_int))),
     "ncclCommFinalize": Signature((_Comm,)),
     "ncclCommDestroy": Signature((_Comm,)),
@@ -124,6 +125,7 @@ SIGNATURES = {
         (_Comm, _Buffer, c_size_t, POINTER(_Window), c_int), since="2.27"
     ),
     "ncclCommWindowDeregister": Signature((_Comm, _Window), since="2.27"),
+    "ncclCommRevoke": Signature((_Comm, c_int), since="2.28"),
     "ncclCommSuspend": Signature((_Comm, c_int), since="2.29.7"),
     "ncclCommResume": Signature((_Comm,), since="2.29.7"),
 }

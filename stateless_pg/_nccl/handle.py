@@ -13,10 +13,13 @@ class Handle:
         self.library = library
         #: None before `init` and after `destroy` or `abort`.
         self.pointer: int | None = None
+        self.revoked = False
         self._world_size = world_size
         # NCCL may write these from its own thread, after the call has returned.
         self._cell = ctypes.c_void_p()
+        self._child = ctypes.c_void_p()
         self._config = abi.Config.new(blocking=False)
+        self._child_config = abi.Config.new(blocking=True)
         self._state = ctypes.c_int()
         self._get_state = library._bind("ncclCommGetAsyncError")
 
@@ -27,6 +30,16 @@ class Handle:
             return int(init(self._cell, self._world_size, unique_id, rank, self._config))
         finally:
             self.pointer = self._cell.value
+
+    def split_blocking(self, rank: int) -> int:
+        """Start a blocking communicator of the same ranks. Aborting this one stops that too."""
+        split = self.library._bind("ncclCommSplit")
+        return int(split(self.pointer, 0, rank, self._child, self._child_config))
+
+    def become_child(self) -> None:
+        """Once the split is done. An abort, unlike a destroy, waits for no peer."""
+        self.release(clean=False)
+        self.pointer = self._child.value
 
     def state(self) -> int:
         """The result of the last call so far. On the host library, asking carries the work on."""
@@ -44,6 +57,11 @@ class Handle:
 
     def finalize(self) -> int:
         return int(self.library._bind("ncclCommFinalize")(self.pointer))
+
+    def revoke(self) -> None:
+        """End the calls that other threads are in, if this NCCL can do so without freeing."""
+        if self.library._has("ncclCommRevoke"):
+            self.revoked = not self.library._bind("ncclCommRevoke")(self.pointer, 0)
 
     def release(self, clean: bool) -> None:
         pointer, self.pointer = self.pointer, None

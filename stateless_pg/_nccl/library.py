@@ -65,8 +65,11 @@ class NCCLLibrary:
         function.argtypes, function.restype = signature.arguments, signature.result
         return self._functions.setdefault(name, function)
 
+    def _has(self, name: str) -> bool:
+        return hasattr(self._dll, name)
+
     def _is_host_library(self) -> bool:
-        return hasattr(self._dll, "statelessCommDiagnose")
+        return self._has("statelessCommDiagnose")
 
     def _last_error(self, comm: int | None) -> str:
         return _text(self._bind("ncclGetLastError")(comm))

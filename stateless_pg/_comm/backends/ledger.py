@@ -6,11 +6,10 @@ still needs that rank, so a normal exit fails only the calls that the leaver nev
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Set
 
 from stateless_pg._comm.backends.base import PATIENCE
 from stateless_pg._comm.link import Link
-from stateless_pg._comm.plan import Step
 from stateless_pg._group.cause import Cause, timed_out
 
 #: Among the peers of some work: it is a collective, and needs them all.
@@ -28,18 +27,13 @@ class Ledger:
         self._received = [0] * link.world_size
         self._line.retired[channel] = {}
 
-    def count(self, steps: Sequence[Step]) -> set[int]:
-        """Note the steps, and return the peers that they need."""
-        peers = set()
-        for step in steps:
-            if step.name == "send":
-                self._sent[step.peer] += 1
-            elif step.name == "recv":
-                self._received[step.peer] += 1
-            else:
-                self.collectives += 1
-            peers.add(step.peer if step.name in ("send", "recv") else EVERYONE)
-        return peers
+    def count(self, step: str, peer: int) -> int:
+        """Note a step, and return the peer that it needs."""
+        if step in ("send", "recv"):
+            (self._sent if step == "send" else self._received)[peer] += 1
+            return peer
+        self.collectives += 1
+        return EVERYONE
 
     def publish(self) -> None:
         if self._published != self.collectives:
@@ -52,7 +46,7 @@ class Ledger:
     def forget(self) -> None:
         self._line.retired.pop(self._channel, None)
 
-    def trouble(self, peers: Iterable[int]) -> Cause | None:
+    def trouble(self, peers: Set[int]) -> Cause | None:
         """Why the calls counted so far cannot all finish, given pending work that needs `peers`."""
         line = self._line
         retired = line.retired.get(self._channel)
@@ -71,13 +65,12 @@ class Ledger:
             ):
                 text = f"rank {rank} destroyed its communicator without making this call"
                 return line.left.get(rank) or Cause("lost", text, (rank,))
-        needed = set(peers)
         for rank, cause in line.left.items():
-            if rank not in retired and (EVERYONE in needed or rank in needed):
+            if rank not in retired and (EVERYONE in peers or rank in peers):
                 return cause
         return None
 
-    def overdue(self, call: str, seconds: float, peers: set[int], collectives: int) -> Cause:
+    def overdue(self, call: str, seconds: float, peers: Set[int], collectives: int) -> Cause:
         """For a collective the coordinator names the missing, from the published counts."""
         if EVERYONE in peers:
             self.publish()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Callable, Sequence
 
 from stateless_pg._comm.backends.base import Backend
@@ -14,13 +15,30 @@ from stateless_pg._nccl.handle import Handle
 from stateless_pg._nccl.library import NCCLLibrary
 
 IN_PROGRESS = Result.InProgress.value
+_FUNCTIONS = {
+    "all_reduce": "ncclAllReduce",
+    "reduce": "ncclReduce",
+    "reduce_scatter": "ncclReduceScatter",
+    "broadcast": "ncclBroadcast",
+    "all_gather": "ncclAllGather",
+    "send": "ncclSend",
+    "recv": "ncclRecv",
+}
+
+#: A function's arguments, up to the communicator.
+Arguments = tuple[int, ...]
 
 
 class NativeBackend(Backend):
     def __init__(self, link: Link, seconds: float, library: NCCLLibrary) -> None:
         self.handle = Handle(library, link.world_size)
         self.bind = library._bind
+        self.functions = {call: library._bind(name) for call, name in _FUNCTIONS.items()}
         super().__init__(link, seconds)
+
+    @abc.abstractmethod
+    def direct(self, call: str, arguments: Arguments) -> None:
+        """`execute` for one step whose arguments have been worked out."""
 
     def launch(self, steps: Sequence[Step], stream: int | None) -> int:
         if len(steps) == 1:
@@ -35,26 +53,7 @@ class NativeBackend(Backend):
         return int(ended if result in (0, IN_PROGRESS) else result)
 
     def issue(self, step: Step, stream: int | None) -> int:
-        name, source, target, count, (_, datatype, scale, op, _), peer = step
-        sent = None if source is None else source.data_ptr()
-        received = None if target is None else target.data_ptr()
-        count *= scale
-        comm, bind = self.handle.pointer, self.bind
-        if name == "all_reduce":
-            result = bind("ncclAllReduce")(sent, received, count, datatype, op, comm, stream)
-        elif name == "broadcast":
-            result = bind("ncclBroadcast")(sent, received, count, datatype, peer, comm, stream)
-        elif name == "all_gather":
-            result = bind("ncclAllGather")(sent, received, count, datatype, comm, stream)
-        elif name == "reduce_scatter":
-            result = bind("ncclReduceScatter")(sent, received, count, datatype, op, comm, stream)
-        elif name == "reduce":
-            result = bind("ncclReduce")(sent, received, count, datatype, op, peer, comm, stream)
-        elif name == "send":
-            result = bind("ncclSend")(sent, count, datatype, peer, comm, stream)
-        else:
-            result = bind("ncclRecv")(received, count, datatype, peer, comm, stream)
-        return int(result)
+        return int(self.functions[step.name](*_arguments(step), self.handle.pointer, stream))
 
     def settle(
         self,
@@ -81,3 +80,12 @@ class NativeBackend(Backend):
     def explain(self, call: str, result: int) -> Cause:
         text = f"{call} failed in the library on rank {self.link.rank}: "
         return Cause("nccl", text + self.handle.explain(result), (self.link.rank,))
+
+
+def _arguments(step: Step) -> Arguments:
+    name, source, target, numel, (_, datatype, scale, op, _), peer = step
+    buffers = [0 if tensor is None else tensor.data_ptr() for tensor in (source, target)]
+    if name in ("send", "recv"):
+        return buffers[name == "recv"], numel * scale, datatype, peer
+    rest = {"all_gather": (), "broadcast": (peer,), "reduce": (op, peer)}.get(name, (op,))
+    return *buffers, numel * scale, datatype, *rest

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Set
 from dataclasses import dataclass
 from time import monotonic
 
@@ -29,23 +30,24 @@ class Pending:
         self._sealed: list[Batch] = []
         self._spare: list[Event] = []
 
-    def add(self, stream: Stream, call: str, peers: set[int], collectives: int) -> None:
+    def add(self, stream: Stream, call: str, peers: Set[int], collectives: int) -> None:
+        # Out of sight while it is recorded, which can block and so must not hold the lock.
         handle = stream.cuda_stream
-        with self._lock:
-            batch = self._open.get(handle)
-            if batch is None:
+        batch = self._open.pop(handle, None)
+        if batch is None:
+            with self._lock:
                 event = self._spare.pop() if self._spare else self._gpu.new_event()
-                batch = Batch(event, handle, call, set(), 0, monotonic())
-                self._open[handle] = batch
-            batch.peers |= peers
-            batch.collectives = collectives
-            batch.event.record(stream)
+            batch = Batch(event, handle, call, set(), 0, monotonic())
+        batch.peers |= peers
+        batch.collectives = collectives
+        batch.event.record(stream)
+        self._open[handle] = batch
 
     def unfinished(self) -> list[Batch]:
         """Oldest first. A batch's clock starts when the one before it on its stream ends."""
         with self._lock:
-            batches, self._open = [*self._sealed, *self._open.values()], {}
-            self._sealed = []
+            taken = [self._open.pop(handle, None) for handle in list(self._open)]
+            batches, self._sealed = [*self._sealed, *filter(None, taken)], []
             stuck: set[int] = set()
             moved: set[int] = set()
             for batch in batches:

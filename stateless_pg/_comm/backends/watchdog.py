@@ -1,0 +1,187 @@
+"""The thread that starts a CUDA communicator, watches its work, and ends it.
+
+NCCL keeps state in the thread that starts a communicator, and may block the one that ends it. So
+callers do neither: they wait for this thread, under a deadline.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from stateless_pg._comm.backends.base import PATIENCE
+from stateless_pg._comm.backends.ledger import EVERYONE
+from stateless_pg._comm.backends.native import IN_PROGRESS
+from stateless_pg._comm.backends.pending import Batch
+from stateless_pg._group.cause import Cause, Failure, describe_exception
+from stateless_pg._group.deadline import SLICE, Deadline
+from stateless_pg._nccl.abi import UniqueId
+
+if TYPE_CHECKING:
+    from stateless_pg._comm.backends.nccl import NcclBackend
+
+#: `destroy` lets enqueued work run this long, or the timeout if that is less, and then aborts it.
+DRAIN_SECONDS = 10.0
+#: How long anyone waits for NCCL to free a communicator. It may go on in the background.
+RELEASE_SECONDS = 3.0
+#: Work that has finished on the rank that then broke the group is about to finish here.
+LAST_CHANCE_SECONDS = 0.2
+
+_SPIN_SECONDS = 0.002
+_NAP_SECONDS = 0.0005
+
+
+def pause(began: float) -> None:
+    """Between two polls of something that usually takes microseconds."""
+    if monotonic() - began < _SPIN_SECONDS:
+        os.sched_yield()
+    else:
+        time.sleep(_NAP_SECONDS)
+
+
+class Watchdog:
+    def __init__(self, backend: NcclBackend) -> None:
+        self.connected = threading.Event()
+        self.ending = threading.Event()
+        self._backend = backend
+        self._thread: threading.Thread | None = None
+        self._seen: object = None
+        self._seen_since = 0.0
+
+    def start(self, unique_id: UniqueId) -> None:
+        self._thread = threading.Thread(
+            target=self._live, args=(unique_id,), name="stateless-pg-watchdog", daemon=True
+        )
+        self._thread.start()
+
+    def stop(self, block: bool) -> bool:
+        """Returns whether nothing more is to be waited for."""
+        self.ending.set()
+        if self._thread and block:
+            draining = 0 if self._backend.failure else min(self._backend.seconds, DRAIN_SECONDS)
+            self._thread.join(draining + RELEASE_SECONDS)
+        return block or not self._thread
+
+    def see_through(self, result: int, give_up: Callable[[], bool] | None = None) -> int:
+        """Poll a call that is in progress, from a thread of ours."""
+        while result == IN_PROGRESS and not (give_up or self.ending.is_set)():
+            time.sleep(_NAP_SECONDS)
+            result = self._backend.handle.state()
+        return result
+
+    def _live(self, unique_id: UniqueId) -> None:
+        backend = self._backend
+        try:
+            backend.gpu.adopt_thread()
+            self._connect(unique_id)
+            while not self.ending.wait(SLICE):
+                self._inspect()
+            if not backend.failure:
+                self._drain()
+        except Exception as error:
+            text = f"CUDA failed on rank {backend.link.rank}: {describe_exception(error)}"
+            cause = error.cause if isinstance(error, Failure) else Cause("nccl", text)
+            if cause.kind != "closed":
+                cause = backend.line.fail(cause, PATIENCE)
+            backend.failure = backend.failure or cause
+        finally:
+            self._end()
+
+    def _connect(self, unique_id: UniqueId) -> None:
+        """Only a non-blocking init can be aborted, but that mode starts a thread for every call.
+
+        So a non-blocking communicator forms first, and a blocking copy is split off it for use.
+        """
+        backend, handle = self._backend, self._backend.handle
+        self._require("ncclCommInitRankConfig", handle.init(unique_id, backend.link.rank))
+        if backend.blocking:
+            self._require("ncclCommSplit", handle.split_blocking(backend.link.rank) or IN_PROGRESS)
+            handle.become_child()
+        self.connected.set()
+
+    def _require(self, name: str, result: int) -> None:
+        backend = self._backend
+        if result := self.see_through(result):
+            raise Failure(backend.failure or backend.closed or backend.explain(name, result))
+
+    def _inspect(self) -> list[Batch]:
+        """Raise if the work in hand cannot finish, or return what has not finished yet."""
+        backend, ledger = self._backend, self._backend.ledger
+        backend.line.poll()
+        ledger.publish()
+        if cause := self._trouble():
+            time.sleep(LAST_CHANCE_SECONDS if backend.pending.unfinished() else 0)
+            if self._trouble():
+                raise Failure(cause)
+        batches = backend.pending.unfinished()
+        # Without the lock, a caller is inside NCCL and sees its errors for itself.
+        if (batches or backend.captured) and backend.lock.acquire(False):
+            try:
+                result = 0 if backend.proxy else backend.handle.state()
+            finally:
+                backend.lock.release()
+            if result not in (0, IN_PROGRESS):
+                raise Failure(backend.explain("enqueued work", result))
+        now, seconds, current = monotonic(), backend.seconds, backend.current
+        for batch in batches:
+            if now - batch.since >= seconds:
+                raise Failure(ledger.overdue(batch.call, seconds, batch.peers, batch.collectives))
+        if current is not self._seen:
+            self._seen, self._seen_since = current, now
+        elif current and now - self._seen_since >= seconds:
+            raise Failure(ledger.overdue(current[0], seconds, current[1], ledger.collectives))
+        return batches
+
+    def _trouble(self) -> Cause | None:
+        backend, current = self._backend, self._backend.current
+        peers = {peer for batch in backend.pending.unfinished() for peer in batch.peers}
+        peers.update(current[1] if current else (), [EVERYONE] * backend.captured)
+        cause = backend.ledger.trouble(peers)
+        if cause is None or cause.kind == "closed":
+            return None
+        # With nothing to cut short, a lost server fails the next call, but not `synchronize`.
+        return None if not peers and cause is backend.line.cause and cause.kind == "lost" else cause
+
+    def _drain(self) -> None:
+        backend = self._backend
+        deadline = Deadline(min(backend.seconds, DRAIN_SECONDS))
+        while batches := self._inspect():
+            if deadline.passed():
+                first = batches[0]
+                call = f"destroy(), waiting for {first.call}"
+                raise Failure(
+                    backend.ledger.overdue(call, deadline.seconds, first.peers, first.collectives)
+                )
+            time.sleep(_NAP_SECONDS)
+
+    def _end(self) -> None:
+        backend, handle = self._backend, self._backend.handle
+        if backend.checks:
+            backend.checks.close(backend.failure)
+        clean = not backend.failure
+        if not self._vacated(2 * SLICE):
+            # A thread is blocked inside NCCL. Revoking frees the thread but not yet the memory that
+            # it uses. Before NCCL 2.28 there is only the abort below, which does both at once.
+            clean = False
+            if backend.blocking and self.connected.is_set():
+                handle.revoke()
+            self._vacated(PATIENCE if handle.revoked or not backend.blocking else 0)
+        if clean:
+            clean = not self.see_through(handle.finalize(), Deadline(RELEASE_SECONDS / 2).passed)
+        handle.release(clean)
+        backend.forget()
+
+    def _vacated(self, seconds: float) -> bool:
+        """Wait for all threads to leave NCCL. `failure` or `closed` keeps others out."""
+        backend, deadline = self._backend, Deadline(seconds)
+        if not deadline.acquire(backend.lock):
+            return False
+        proxy = backend.proxy
+        backend.lock.release()
+        if proxy and proxy.is_alive():
+            proxy.join(deadline.remaining())
+        return not (proxy and proxy.is_alive())
