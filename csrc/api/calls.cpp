@@ -12,8 +12,12 @@ ncclResult_t submit(ncclComm_t comm, Request&& request) {
   if (comm->state() == State::kBroken) return fail_with_fault(comm);
   if (comm->group) require_no_other_group(comm);
   if (!grouping()) {
-    comm->enqueue(std::move(request));
-    return launch_alone(comm);
+    if (is_transfer(request.call.operation)) {
+      comm->enqueue(std::move(request));
+      return launch_alone(comm);
+    }
+    comm->launch_collective(request);
+    return comm->state() == State::kIdle ? ncclSuccess : advance(comm, kCallSlice);
   }
   comm->require_ready();
   join_group(comm, comm->blocking);

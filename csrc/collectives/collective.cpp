@@ -48,6 +48,12 @@ bool worth_streaming(Operation operation, size_t bytes, int size, bool in_place)
   return bytes * (from_each ? size : 1) >= kernels::kStreamingBytes;
 }
 
+// A few elements go faster one by one than padded out to a vector.
+kernels::Kernel kernel_for(const Call& call, kernels::Level level) {
+  const bool few = call.count < 4 && !is_narrow_float(call.dtype);
+  return (few ? kernels::scalar_kernel : level.find)(call.dtype, call.op);
+}
+
 }  // namespace
 
 Runner::Runner(shm::Lockstep& ranks, kernels::Level level)
@@ -59,13 +65,13 @@ void Runner::start(const Request& request) {
   const bool root_only =
       call.operation == Operation::kReduce || call.operation == Operation::kGather;
   if (request.factor) multiplier_.prepare(*request.factor, call.dtype, level_);
-  request_ = &request;
+  if (call.has_text) text_ = request.text;
   plan_ = plan_for(call, bytes, ranks_);
   job_ = {request.input,
           request.output,
           bytes,
           call.root,
-          level_.find(call.dtype, call.op),
+          kernel_for(call, level_),
           sources_.data(),
           plan_.stride,
           request.factor ? &multiplier_ : nullptr,
@@ -73,7 +79,8 @@ void Runner::start(const Request& request) {
           worth_streaming(call.operation, bytes, ranks_.size(), request.input == request.output)};
   step_ = 0;
   plan_.stage(job_, ranks_, step_);
-  ranks_.post(call, request.text);
+  call_ = call;
+  ranks_.post(call, text_);
 }
 
 bool Runner::step() {
@@ -81,7 +88,7 @@ bool Runner::step() {
   plan_.consume(job_, ranks_, step_);
   if (++step_ < plan_.steps) {
     plan_.stage(job_, ranks_, step_);
-    ranks_.post(request_->call, request_->text);
+    ranks_.post(call_, text_);
   }
   return true;
 }

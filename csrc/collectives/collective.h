@@ -60,7 +60,7 @@ class Runner {
  public:
   Runner(shm::Lockstep& ranks, kernels::Level level);
 
-  // Posts the first step. The request must stay in place until the call is complete.
+  // Posts the first step.
   void start(const Request& request);
   // Finishes the current step and posts the next, if all ranks are there. Throws the communicator's
   // Fault.
@@ -72,7 +72,8 @@ class Runner {
   const kernels::Level level_;
   std::vector<const std::byte*> sources_;
   Multiplier multiplier_;
-  const Request* request_ = nullptr;
+  Call call_;
+  std::string text_;
   Job job_{};
   Plan plan_{};
   size_t step_ = 0;

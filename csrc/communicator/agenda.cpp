@@ -46,14 +46,14 @@ void Agenda::launch() {
 bool Agenda::step() {
   bool worked = runner_.running() && step_collectives();
   if (exchange_.running()) worked |= exchange_.step();
-  if (runner_.running() || exchange_.running()) return worked;
-  clear();
+  if (running()) return worked;
+  if (!empty()) clear();
   return true;
 }
 
 bool Agenda::step_collectives() {
   if (!runner_.step()) return false;
-  if (runner_.running()) return true;
+  if (runner_.running() || collectives_.empty()) return true;
   if (collectives_[current_].call.operation == Operation::kSplit) {
     splits_.front()->gathered();
     splits_.erase(splits_.begin());

@@ -18,6 +18,7 @@ class Agenda {
   void add(Request&& request);
   void add(std::shared_ptr<Split> split);
   bool empty() const { return collectives_.empty() && transfers_.empty(); }
+  bool running() const { return runner_.running() || exchange_.running(); }
   // Whether this rank sends to itself as often as it receives from itself.
   bool balanced() const { return own_sends_ == 0; }
   // Forgets the calls. If they were launched, the agenda cannot be used again.
@@ -28,6 +29,9 @@ class Agenda {
   // the last is done. step() does a bounded amount of work, and says whether there was any.
   void launch();
   bool step();
+
+  // Like add() and launch() on an empty agenda, but quicker.
+  void launch_collective(const Request& request) { runner_.start(request); }
 
   // The slower checks, for calls that are taking long. What they find is reported.
   void inspect();

@@ -99,6 +99,15 @@ void Communicator::launch() {
   or_break([&] { agenda_->launch(); });
 }
 
+void Communicator::launch_collective(const Request& request) {
+  require_ready();
+  check(request);
+  state_ = State::kPending;
+  or_break([&] { agenda_->launch_collective(request); });
+  // The last rank to arrive is done at once, and the others are waiting for its next call.
+  if (state_ == State::kPending) step();
+}
+
 void Communicator::discard() {
   const Fault reason(Cause::kRefused, {},
                      "the call that was to make this communicator was dropped");
@@ -115,7 +124,7 @@ bool Communicator::step() {
     if (!initialized_) worked = step_bootstrap();
     if (!agenda_ || !agenda_->step()) return;
     worked = true;
-    if (!agenda_->empty()) return;
+    if (agenda_->running()) return;
     if (!initialized_) finish_init();
     state_ = State::kIdle;
   });
@@ -169,8 +178,7 @@ bool Communicator::step_bootstrap() {
 void Communicator::attach(shm::Ticket ticket) {
   segment_ = std::make_shared<shm::Segment>(std::move(ticket), rank(), size());
   agenda_.emplace(*segment_, kernels::choose_level(std::getenv("STATELESS_PG_SIMD")));
-  agenda_->add(Request{});
-  agenda_->launch();
+  agenda_->launch_collective(Request{});
 }
 
 void Communicator::finish_init() {

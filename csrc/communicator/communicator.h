@@ -42,6 +42,8 @@ class Communicator {
   bool can_launch() const { return !agenda_ || agenda_->balanced(); }
   // Leaves the queued calls pending.
   void launch();
+  // Like enqueue() and launch() with nothing else queued, but quicker.
+  void launch_collective(const Request& request);
   // Forgets calls that were not launched. An init among them fails.
   void discard();
 

@@ -5,7 +5,7 @@
 // library template: the linker could pick a shared copy that holds instructions the CPU lacks.
 //
 // A format turns kBytes of memory into kParts values of type Value, and back. Which lane holds
-// which element is the format's own business. Every NaN is stored as the same quiet NaN, since
+// which element is the format's own business. Every NaN is made the same quiet NaN first, since
 // the payload that survives an addition depends on the CPU and on the compiler's operand order.
 #pragma once
 
@@ -60,9 +60,20 @@ inline Vector<T> splat(T value) {
   return Vector<T>{} + value;
 }
 
-template <class T>
-inline Vector<T> with_standard_nan(Vector<T> values) {
-  return values != values ? splat(static_cast<T>(__builtin_nan(""))) : values;
+template <class T, int kCount>
+[[gnu::always_inline]] inline void standardize_nans(Vector<T>* values) {
+#if STATELESS_VECTOR_BYTES == 32
+  // Without mask registers, looking for a NaN costs much less than replacing one.
+  if constexpr (std::is_same_v<T, float> && kCount == 4) {
+    const __m256 found = _mm256_or_ps(_mm256_cmp_ps(values[0], values[1], _CMP_UNORD_Q),
+                                      _mm256_cmp_ps(values[2], values[3], _CMP_UNORD_Q));
+    if (__builtin_expect(_mm256_movemask_ps(found) == 0, true)) return;
+  }
+#endif
+#pragma GCC unroll 4
+  for (int i = 0; i < kCount; ++i) {
+    values[i] = values[i] != values[i] ? splat(static_cast<T>(__builtin_nan(""))) : values[i];
+  }
 }
 
 // A type that the CPU computes in.
@@ -74,13 +85,7 @@ struct Native {
   static constexpr size_t kBytes = sizeof(Value);
 
   static void load(const std::byte* from, Value* parts) { parts[0] = read<Value>(from); }
-  static void store(std::byte* to, const Value* parts) {
-    if constexpr (std::is_floating_point_v<T>) {
-      write(to, with_standard_nan<T>(parts[0]));
-    } else {
-      write(to, parts[0]);
-    }
-  }
+  static void store(std::byte* to, const Value* parts) { write(to, parts[0]); }
 };
 
 struct Widened {
@@ -105,9 +110,14 @@ struct Bfloat16 : Widened {
     parts[1] = bits_as<Floats>(pairs & 0xffff0000u);
   }
   static void store(std::byte* to, const Floats* parts) {
-    const auto even = bits_as<Words>(with_standard_nan<float>(parts[0]));
-    const auto odd = bits_as<Words>(with_standard_nan<float>(parts[1]));
-    write<Words>(to, round_off<16>(even) | round_off<16>(odd) << 16);
+    write<Words>(to, rounded(parts[0]) >> 16 | (rounded(parts[1]) & 0xffff0000u));
+  }
+
+ private:
+  // Carries into the high half if that should round up.
+  static Words rounded(Floats value) {
+    const auto bits = bits_as<Words>(value);
+    return bits + 0x7fffu + (bits >> 16 & 1u);
   }
 };
 
@@ -178,9 +188,7 @@ struct Float16 : Widened {
   static constexpr size_t kBytes = sizeof(Floats) / 2;
 
   static void load(const std::byte* from, Floats* parts) { parts[0] = widen(from); }
-  static void store(std::byte* to, const Floats* parts) {
-    narrow(to, with_standard_nan<float>(parts[0]));
-  }
+  static void store(std::byte* to, const Floats* parts) { narrow(to, parts[0]); }
 
  private:
 #if STATELESS_VECTOR_BYTES == 64

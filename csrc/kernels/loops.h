@@ -54,6 +54,8 @@ template <class Format, ReduceOp kOp, int kGroups, bool kPartial = false>
     for (int v = 0; v < kValues; ++v) totals[v] = combine<kOp>(totals[v], next[v]);
   }
 
+  using Element = typename Format::Element;
+  if constexpr (std::is_floating_point_v<Element>) standardize_nans<Element, kValues>(totals);
   std::byte* to = kPartial ? padded : out + offset;
 #pragma GCC unroll 4
   for (int g = 0; g < kGroups; ++g) {
@@ -71,13 +73,21 @@ void reduce_all(std::byte* out, const std::byte* const* sources, int count, size
   if constexpr (kOp == ReduceOp::kAvg) scale /= static_cast<Element>(count);
 
   size_t done = 0;
+  if (count == 2) {
+    // A local copy stays in registers; a store to `out` might have changed the caller's array.
+    const std::byte* const pair[] = {sources[0], sources[1]};
+    for (; bytes - done >= kGroups * kUnit; done += kGroups * kUnit) {
+      reduce_block<Format, kOp, kGroups>(out, pair, 2, done, scale);
+    }
+  }
   for (; bytes - done >= kGroups * kUnit; done += kGroups * kUnit) {
     reduce_block<Format, kOp, kGroups>(out, sources, count, done, scale);
   }
-  for (; done < bytes; done += kUnit) {
-    const size_t valid = bytes - done < kUnit ? bytes - done : kUnit;
-    reduce_block<Format, kOp, 1, true>(out, sources, count, done, scale, valid);
+  for (; bytes - done >= kUnit; done += kUnit) {
+    reduce_block<Format, kOp, 1>(out, sources, count, done, scale);
   }
+  if (done < bytes)
+    reduce_block<Format, kOp, 1, true>(out, sources, count, done, scale, bytes - done);
 }
 
 // A wrapping sum, then division toward zero.
