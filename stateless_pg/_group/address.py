@@ -103,7 +103,7 @@ def format_address(host: str, port: int) -> str:
 
 
 def resolve(host: str, port: int, deadline: Deadline) -> list[Endpoint]:
-    """Look `host` up, or raise OSError. A silent name server holds up only a spare thread."""
+    """Look `host` up, or raise ConnectionError. A silent resolver holds up only a spare thread."""
     try:
         return _look_up(host, port, socket.AI_NUMERICHOST)
     except socket.gaierror:
@@ -114,13 +114,13 @@ def resolve(host: str, port: int, deadline: Deadline) -> list[Endpoint]:
         try:
             answer.set_result(_look_up(host, port, 0))
         except OSError as error:
-            answer.set_exception(OSError(f"the name {host!r} does not resolve ({error})"))
+            answer.set_exception(ConnectionError(f"the name {host!r} does not resolve ({error})"))
 
     thread = threading.Thread(target=ask, name="stateless-pg-resolve", daemon=True)
     thread.start()
     while not wait([answer], SLICE).done:
         if deadline.passed():
-            raise TimeoutError(f"the name server gave no answer for {host!r}")
+            raise ConnectionError(f"the name server gave no answer for {host!r}")
     thread.join()
     return answer.result()
 

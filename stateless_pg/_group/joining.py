@@ -21,10 +21,11 @@ from stateless_pg._group.lifeline import Lifeline
 from stateless_pg._group.store_client import StoreClient
 from stateless_pg._group.wire import Message
 
-#: Where to look now, and what to ask there. OSError means "not yet"; a Failure is final.
+#: Where to look now, and what to ask there. ConnectionError means "not yet"; a Failure is final.
 Locate = Callable[[], tuple[Sequence[Endpoint], Message]]
 
-_SECONDS_PER_ADDRESS = 2.0
+#: One attempt to connect. The kernel's own lasts minutes, in which nothing else would be noticed.
+_CONNECT_SECONDS = 2.0
 _GAVE_UP = Cause("closed", "the attempt to join was given up")
 
 
@@ -55,6 +56,8 @@ def enter(
             endpoints, request = locate()
             return _attempt(endpoints, request, token, deadline, rank, hosts)
         except OSError as trouble:
+            if not sockets.is_network_trouble(trouble):
+                raise
             if not patient and isinstance(trouble, ConnectionRefusedError):
                 text = "the server has closed, which ends every group on it"
                 raise Failure(Cause("lost", text, hosts)) from None
@@ -68,7 +71,9 @@ def enter(
 def ask_status(endpoints: Sequence[Endpoint], token: bytes | None, deadline: Deadline) -> list[Any]:
     with contextlib.ExitStack() as cleanup:
         try:
-            lifeline, _, _ = _greet(endpoints, token, deadline, cleanup)
+            share = (deadline.seconds + GRACE) / len(endpoints)
+            connected, _ = _connect(endpoints, deadline, share)
+            lifeline, _ = _greet(connected, token, deadline, cleanup)
         except OSError as trouble:
             raise Failure(Cause("rendezvous", _explain(trouble))) from None
         lifeline.send(["status"])
@@ -91,7 +96,8 @@ def _attempt(
     hosts: Sequence[int],
 ) -> Entry:
     with contextlib.ExitStack() as on_failure:
-        lifeline, endpoint, store_port = _greet(endpoints, token, deadline, on_failure)
+        connected, endpoint = _connect(endpoints, deadline, _CONNECT_SECONDS)
+        lifeline, store_port = _greet(connected, token, deadline, on_failure)
         # Before joining: once the group has formed, its host is free to exit.
         store_endpoint = endpoint.with_port(store_port)
         client = _open_store(store_endpoint, lifeline, deadline)
@@ -116,15 +122,14 @@ def _attempt(
 
 
 def _greet(
-    endpoints: Sequence[Endpoint],
+    connected: sockets.Socket,
     token: bytes | None,
     deadline: Deadline,
     cleanup: contextlib.ExitStack,
-) -> tuple[Lifeline, Endpoint, int]:
-    keepalive = seconds_from_env("STATELESS_PG_KEEPALIVE", 30.0, least=5)
-    connected, endpoint = _connect(endpoints, deadline)
+) -> tuple[Lifeline, int]:
     lifeline = Lifeline(connected)
     cleanup.callback(lifeline.close, _GAVE_UP, "gave up")
+    keepalive = seconds_from_env("STATELESS_PG_KEEPALIVE", 30.0, least=5)
     connected.keep_alive(keepalive)
     nonce = auth.new_nonce()
     match _next_mail(lifeline, deadline):
@@ -139,22 +144,26 @@ def _greet(
         case ["welcome", bytes(proof), int(store_port)] if hmac.compare_digest(
             proof, auth.proof(token, "server", challenge, nonce)
         ):
-            return lifeline, endpoint, store_port
+            return lifeline, store_port
     raise _refused("the server could not prove that it has the token")
 
 
-def _connect(endpoints: Sequence[Endpoint], deadline: Deadline) -> tuple[sockets.Socket, Endpoint]:
+def _connect(
+    endpoints: Sequence[Endpoint], deadline: Deadline, seconds_each: float
+) -> tuple[sockets.Socket, Endpoint]:
     troubles = []
     for endpoint in map(Endpoint.reachable, endpoints):
-        turn = Deadline(_SECONDS_PER_ADDRESS if len(endpoints) > 1 else deadline.seconds + GRACE)
+        turn = Deadline(seconds_each)
 
         def check(turn: Deadline = turn, endpoint: Endpoint = endpoint) -> None:
             if turn.passed() or deadline.passed(GRACE):
-                raise TimeoutError(f"{endpoint} does not answer; check the address and firewalls")
+                raise ConnectionError(f"{endpoint} does not answer; check the address and firewall")
 
         try:
             return sockets.connect(endpoint, check), endpoint
         except OSError as trouble:
+            if not sockets.is_network_trouble(trouble):
+                raise
             troubles.append(trouble)
     raise troubles[0]
 
@@ -167,7 +176,7 @@ def _next_mail(lifeline: Lifeline, deadline: Deadline) -> Message:
         raise _refused(f"what listens on the port cannot be joined: {lifeline.protocol_error}")
     if lifeline.lost:
         raise ConnectionResetError("something accepts connections on the port, but closes them")
-    raise TimeoutError(
+    raise ConnectionError(
         "something accepts connections on the port, but stays silent; "
         "it is some other program, or the server's process is frozen"
     )
@@ -176,18 +185,20 @@ def _next_mail(lifeline: Lifeline, deadline: Deadline) -> Message:
 def _open_store(endpoint: Endpoint, lifeline: Lifeline, deadline: Deadline) -> StoreClient:
     def check() -> None:
         if lifeline.poll() or deadline.passed(GRACE):
-            raise TimeoutError("no answer")
+            raise ConnectionError("no answer")
 
     try:
         return StoreClient(endpoint, check)
     except OSError as trouble:
+        if not sockets.is_network_trouble(trouble):
+            raise
         text = (
             f"the coordinator answers, but its store at {endpoint} does not ({trouble}); "
             "behind a firewall or a port mapping, pin store_port and open that port too"
         )
         # A server that is closing, and so may be replaced, drops the lifeline first.
         if deadline.passed() or lifeline.await_cause(GRACE):
-            raise OSError(text) from None
+            raise ConnectionError(text) from None
         raise _refused(text) from None
 
 

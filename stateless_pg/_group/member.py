@@ -14,7 +14,7 @@ from stateless_pg._group.deadline import GRACE, Deadline
 from stateless_pg._group.joining import Entry
 from stateless_pg._group.mailbox import Mailbox
 from stateless_pg._group.server import servers_at
-from stateless_pg._group.sockets import Check
+from stateless_pg._group.sockets import Check, is_network_trouble
 from stateless_pg._group.store_client import Buffer
 
 CLOSED = Cause("closed", "the group was closed in this process; make a new one")
@@ -187,8 +187,8 @@ class Member:
         return check
 
     def _store_failure(self, error: OSError) -> BaseException:
-        if error.errno is None and not isinstance(error, ConnectionError):
-            return error  # not from a socket: a signal handler raised it
+        if not is_network_trouble(error):
+            return error
         cause = self.lifeline.await_cause(GRACE)
         text = f"rank {self.rank} lost its connection to the store: {error}"
         return Failure(cause or self.lifeline.fail(Cause("lost", text, self.lifeline.hosts), 0))

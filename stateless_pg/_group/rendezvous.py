@@ -31,7 +31,7 @@ def by_address(
         # Looked up on every attempt: a restarted host may come back at another address.
         try:
             known[:] = resolve(host, port, deadline)
-        except OSError:
+        except ConnectionError:
             if not known:
                 raise
         return known, request
@@ -103,7 +103,7 @@ def through_store(
                 if host == _BESIDE_THE_STORE and (where := tcp_host_of(store)):
                     host, found = where[0], format_address(where[0], port)
         if not published:
-            raise OSError("rank 0 has not published an address in the store")
+            raise ConnectionError("rank 0 has not published an address in the store")
         return resolve(host, port, deadline), ["join", name, world_size, rank]
 
     return joining.enter(locate, token, deadline, rank, hosts=(0,)), found

@@ -168,7 +168,7 @@ def start(
     """A held server. An embedded one that this process still runs there is used again."""
     try:
         endpoints = resolve(host, port, deadline)
-    except OSError as error:
+    except ConnectionError as error:
         raise Failure(Cause("rendezvous", str(error))) from None
     for server in _running():
         if server.endpoint in endpoints or server.store.endpoint.port == store_port:

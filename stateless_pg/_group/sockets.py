@@ -123,6 +123,11 @@ class Socket(socket.socket):
         return data
 
 
+def is_network_trouble(error: OSError) -> bool:
+    """Ours have an errno or are a ConnectionError. A signal handler's TimeoutError is neither."""
+    return error.errno is not None or isinstance(error, ConnectionError)
+
+
 def connect(endpoint: Endpoint, check: Check) -> Socket:
     with contextlib.ExitStack() as on_failure:
         made = on_failure.enter_context(Socket.open(endpoint.family))

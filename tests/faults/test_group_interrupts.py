@@ -148,6 +148,24 @@ def test_ctrl_c_ends_a_wait_behind_another_thread(crowd, port, source):
     expect(member.result(), AbortedError, [1])
 
 
+@pytest.mark.parametrize("rank", [0, 1], ids=["for joiners", "for a silent server"])
+def test_a_timeout_error_from_a_signal_handler_is_not_taken_for_the_networks(crowd, port, rank):
+    def alarm(*_):
+        raise TimeoutError("the caller's own")
+
+    def job():
+        signal.signal(signal.SIGUSR1, alarm)
+        with socket.create_server((HOST, port if rank else 0)):
+            tell()
+            return caught(create, port, rank, 2, timeout=3)
+
+    child = crowd.start(job)
+    child.hear()
+    await_sleep(child) if rank else await_waiters(port, 1)
+    child.signal(signal.SIGUSR1)
+    expect(child.result(), TimeoutError, None, "the caller's own")
+
+
 def test_ctrl_c_just_as_a_request_is_sent_does_not_send_it_twice(crowd, port):
     def interrupted_send(self, *arguments):
         del Socket.send

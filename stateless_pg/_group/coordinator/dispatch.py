@@ -144,7 +144,9 @@ class Coordinator:
 
     def _enter(self, peer: Peer, fresh: _F, now: float) -> _F:
         """Join whatever is forming under `fresh`'s key, which may be `fresh` itself."""
-        if fresh.key not in self._forming and len(self._forming) + len(self._groups) >= MAX_GROUPS:
+        # A full server must not stop a group from recovering, so shrinking has room to spare.
+        most = MAX_GROUPS * (2 if isinstance(fresh, Shrink) else 1)
+        if fresh.key not in self._forming and len(self._forming) + len(self._groups) >= most:
             raise _Refusal(f"the server holds {MAX_GROUPS} groups, its limit; close unused ones")
         forming = self._forming.setdefault(fresh.key, fresh)
         forming.since[peer] = now

@@ -9,6 +9,7 @@ import logging
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from math import isfinite
 from typing import Any, NamedTuple
 
 from stateless_pg._group.cause import Cause, clip, name_ranks, printable, timed_out
@@ -91,7 +92,7 @@ class Group:
                 self._retire(rank, channel, calls, sent, received)
             case ["stalled", int(channel), int(number), str(call), float(seconds)]:
                 self._stalled(rank, channel, number, call, seconds)
-            case ["waiting", str(call), float(seconds), list(ranks)] if all(
+            case ["waiting", str(call), float(seconds), list(ranks)] if isfinite(seconds) and all(
                 map(self._is_rank, ranks)
             ):
                 self._tensor_waits[rank] = _TensorWait(call, now - seconds, ranks)

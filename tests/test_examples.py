@@ -1,0 +1,46 @@
+"""The examples run as a user would run them, and print the right results."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def output_of(name):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(
+        [sys.executable, EXAMPLES / name], start_new_session=True, **pipes
+    ) as run:
+        try:
+            out, err = run.communicate(timeout=100)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(run.pid, signal.SIGKILL)
+    assert (run.returncode, err) == (0, "")
+    return out.splitlines()
+
+
+def test_the_engine_layout_has_the_right_groups_and_computes_the_unsharded_result():
+    grid, weights = np.arange(8).reshape(2, 2, 2), np.arange(16.0).reshape(4, 4)
+    outputs = [(np.full(4, replica + 1) @ weights @ (weights + 1)).tolist() for replica in (0, 1)]
+    assert output_of("engine_layout.py") == [
+        f"rank {grid[d, p, t]}: tp {grid[d, p].tolist()}, pp {grid[d, :, t].tolist()}, "
+        f"dp {grid[:, p, t].tolist()}" + (f", outputs {outputs}" if p else "")
+        for d, p, t in np.ndindex(2, 2, 2)
+    ]
+
+
+def test_the_job_that_loses_rank_zero_carries_on():
+    assert output_of("lose_rank_zero.py") == [
+        "step 0: 4 ranks sum to 10",
+        "step 1: 4 ranks sum to 10",
+        "lost [0]; going on with [1, 2, 3]",
+        "step 2: 3 ranks sum to 9",
+        "step 3: 3 ranks sum to 9",
+    ]
