@@ -133,10 +133,15 @@ class Lifeline:
     def close(self, cause: Cause, how: str, patience: float = 0.0) -> None:
         """Leave. With `patience`, wait that long for the server to have taken note."""
         self.cause = cause  # first, as our leaving makes errors that other threads may see
-        self.send(["bye", clip(how)])
-        if patience:
-            self.wait(lambda: self.lost, monotonic() + patience)
-        self.cause = self.lost = cause
+        try:
+            self.send(["bye", clip(how)])
+            if patience:
+                self.wait(lambda: self.lost, monotonic() + patience)
+        finally:
+            self.cause = self.lost = cause
+            self._hang_up()
+
+    def _hang_up(self) -> None:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RD)  # wakes a thread that is reading
         # A signal handler may be closing it beneath its own thread's read, so do not insist.

@@ -124,9 +124,9 @@ class Member:
                 dependent.close(cause, block)
         finally:
             hosting = block and self.rank in self.lifeline.hosts
-            self.lifeline.close(cause, how, patience=GRACE if hosting else 0)
             self.mailbox.close()
             process.forget(self)
+            self.lifeline.close(cause, how, patience=GRACE if hosting else 0)
         for server in servers_at(self.endpoint) if hosting else ():
             server.settle()
 

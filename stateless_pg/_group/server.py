@@ -45,6 +45,8 @@ class Server:
             self._holds = 1
             self._listening = True
             self._stopping = False
+            # Not Thread.join: before Python 3.13, a Ctrl-C in it marks a live thread as ended.
+            self._finished = threading.Event()
             self._commands: deque[Callable[[], None]] = deque()
             self._thread = threading.Thread(
                 target=self._run, name="stateless-pg-server", daemon=True
@@ -73,37 +75,41 @@ class Server:
         deadline, seen = Deadline(_SETTLE_SECONDS), threading.Event()
         # Posted from a command, the second runs a turn later: after the decision to stop.
         self._post(lambda: self._post(seen.set))
-        while self._thread.is_alive() and not deadline.passed():
+        while self.runs_for(0.001) and not deadline.passed():
             if seen.is_set() and not self._stopping:
                 return
-            self._thread.join(0.001)
 
     def await_delivery(self, deadline: Deadline) -> None:
         """If only undelivered data keeps it up, give it its time to finish and free the store."""
         if not self._listening:
-            self._thread.join(min(self._linger, deadline.remaining()))
+            self.runs_for(min(self._linger, deadline.remaining()))
 
-    def runs_for(self, seconds: float) -> bool:
-        self._thread.join(seconds)
-        return self._thread.is_alive()
+    def runs_for(self, seconds: float | None) -> bool:
+        """Wait that long for it to end, and say whether it is still running."""
+        if not self._finished.wait(seconds):
+            return True
+        self._thread.join()
+        return False
 
     def stop(self) -> None:
         """End every group on it now."""
         self._stopping = True
         self._post(lambda: None)
         # Unbounded, but short: the interpreter aborts if it exits with this thread inside torch.
-        self._thread.join()
+        self.runs_for(None)
 
     def close_at_exit(self) -> None:
         self._post(self._drop_all_holds)
         try:
-            self._thread.join(self._linger)
+            self.runs_for(self._linger)
         finally:
             self.stop()
 
     def disown(self) -> None:
         self._listening = False
         self._lock = threading.Lock()
+        self._finished = threading.Event()
+        self._finished.set()
         self.store.disown()
         self._board.disown()
         self._bell.close()
@@ -139,11 +145,14 @@ class Server:
             self._stopping = True
             with self._lock:
                 self._listening = False
-            self._board.close()
-            self.store.close()
-            self._bell.close()
-            self._clapper.close()
-            process.forget(self)
+            try:
+                self._board.close()
+                self.store.close()
+                self._bell.close()
+                self._clapper.close()
+            finally:
+                process.forget(self)
+                self._finished.set()
 
     def _obey(self) -> None:
         with contextlib.suppress(BlockingIOError):

@@ -4,12 +4,14 @@ import math
 import signal
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from torch.distributed import HashStore
 
 from stateless_pg import AbortedError, RendezvousServer, StatelessProcessGroup
+from stateless_pg._group.server import servers_at
 from stateless_pg._group.sockets import Socket
 from tests.group.helpers import (
     WAITS,
@@ -20,9 +22,10 @@ from tests.group.helpers import (
     expect,
     freeze,
     idle,
+    is_listening,
     join,
 )
-from tests.support import HOST, await_parent, caught, results, tell
+from tests.support import DEADLINE, HOST, await_parent, caught, eventually, results, tell
 
 
 def interrupt(child):
@@ -164,6 +167,26 @@ def test_a_timeout_error_from_a_signal_handler_is_not_taken_for_the_networks(cro
     await_sleep(child) if rank else await_waiters(port, 1)
     child.signal(signal.SIGUSR1)
     expect(child.result(), TimeoutError, None, "the caller's own")
+
+
+def test_ctrl_c_while_waiting_for_the_server_does_not_make_an_exit_forget_it(crowd, port):
+    def host():
+        group = create(port, 0, 2)
+        group.send_obj("last words", 1)
+        tell()
+        tell(caught(servers_at(group._member.endpoint)[0].runs_for, DEADLINE))
+
+    def member():
+        group = create(port, 1, 2)
+        eventually(lambda: not is_listening(port))
+        time.sleep(0.2)  # in which a host that did not wait would be gone
+        return group.recv_obj(0)
+
+    first, second = crowd.start(host), crowd.start(member)
+    first.hear()
+    await_sleep(first)
+    interrupt(first)
+    assert second.result() == "last words"
 
 
 def test_ctrl_c_just_as_a_request_is_sent_does_not_send_it_twice(crowd, port):
