@@ -15,6 +15,7 @@ from torch.distributed import ReduceOp
 
 from stateless_pg._comm import startup, tensors
 from stateless_pg._comm.backends.base import DESTROYED, Backend
+from stateless_pg._comm.backends.gloo.backend import GlooBackend
 from stateless_pg._comm.backends.native import NativeBackend
 from stateless_pg._comm.backends.nccl import NcclBackend
 from stateless_pg._comm.cuda import Stream
@@ -24,7 +25,7 @@ from stateless_pg._comm.express import Express
 from stateless_pg._comm.link import Link, exchange_in
 from stateless_pg._comm.planner import Planner
 from stateless_pg._comm.startup import Device, LibraryPath, Setup
-from stateless_pg._comm.torch_group import TorchGroup, exchange_by, exchange_in_torch
+from stateless_pg._comm.torch_group import TorchGroup, exchange_by, exchange_in_torch, landmark_of
 from stateless_pg._group import arguments
 from stateless_pg._group.call import Call
 from stateless_pg._group.cause import abort_reason
@@ -64,9 +65,10 @@ class PyNcclCommunicator:
         ours = group if isinstance(group, StatelessProcessGroup) else None
         if isinstance(group, StatelessProcessGroup):
             link, exchange = Link.of_group(group), exchange_in(group)
+            landmark: str | None = group._member.endpoint.numeric_host()
         elif isinstance(group, TorchGroup):
             link = Link(group.rank(), group.size(), "a torch group")
-            exchange = exchange_in_torch(group)
+            exchange, landmark = exchange_in_torch(group), landmark_of(group)
         else:
             raise TypeError(f"group must be a StatelessProcessGroup or a torch one, not {group!r}")
         seconds = ours._timeout if ours else _DEFAULT_SECONDS
@@ -79,7 +81,7 @@ class PyNcclCommunicator:
             check = os.environ.get("STATELESS_PG_CHECK", "0") not in ("", "0")
         setup = Setup(parsed, library_path, seconds, backend, check)
         with Call("PyNcclCommunicator()", link.label, ours._member if ours else None):
-            self._begin(setup, group, *startup.start(setup, link, exchange, ours))
+            self._begin(setup, group, *startup.start(setup, link, exchange, ours, landmark))
 
     @classmethod
     def from_unique_id_bytes(
@@ -347,6 +349,8 @@ class PyNcclCommunicator:
             return child
         exchange, deadline = exchange_by(self._stack), Deadline(setup.seconds)
         ranks = arguments.same_color(exchange(arguments.choice(color, key), deadline), self.rank)
+        if isinstance(self._backend, GlooBackend):
+            return self._among(ranks, self._backend.dialer.ip) if ranks else None
         made = self._library.ncclGetUniqueId() if ranks[:1] == [self.rank] else None
         ids = exchange(made, deadline)
         if not ranks:
@@ -437,6 +441,22 @@ class PyNcclCommunicator:
             with self._call(call):
                 (self._backend.suspend if suspended else self._backend.resume)()
             self._calls.suspended = suspended
+
+    def _among(self: _C, ranks: list[int], landmark: str | None) -> _C:
+        """Gloo has no unique id, so the new communicator's ranks meet by messages on this one."""
+
+        def stack(own: Tensor, deadline: Deadline) -> Tensor:
+            rows = own.new_empty((len(ranks), *own.shape))
+            with self.grouped():
+                for row, peer in zip(rows, ranks, strict=True):
+                    self.send(own, peer)
+                    self.recv(row, peer)
+            return rows
+
+        link = Link(ranks.index(self.rank), len(ranks), "a part of a torch group")
+        with self._call("split"):
+            started = startup.start(self._setup, link, exchange_by(stack), None, landmark)
+        return object.__new__(type(self))._begin(self._setup, None, *started)
 
     def _stack(self, own: Tensor, deadline: Deadline) -> Tensor:
         rows = torch.empty((self.world_size, *own.shape), dtype=own.dtype, device=self.device)

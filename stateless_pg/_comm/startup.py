@@ -13,6 +13,7 @@ import torch
 from stateless_pg._comm import agreement, cuda, elements
 from stateless_pg._comm.backends.base import DESTROYED, Backend
 from stateless_pg._comm.backends.checks import Checks
+from stateless_pg._comm.backends.gloo.backend import GlooBackend
 from stateless_pg._comm.backends.nccl import NcclBackend
 from stateless_pg._comm.backends.shm import ShmBackend
 from stateless_pg._comm.link import Exchange, Link, refusal
@@ -80,16 +81,28 @@ class Setup:
 
 
 def start(
-    setup: Setup, link: Link, exchange: Exchange, group: StatelessProcessGroup | None
+    setup: Setup,
+    link: Link,
+    exchange: Exchange,
+    group: StatelessProcessGroup | None,
+    landmark: str | None,
 ) -> tuple[Backend, NCCLLibrary]:
-    """Up to the agreement, a failure is the same on every rank and leaves the group usable."""
+    """Up to the agreement, a failure is the same on every rank and leaves the group usable.
+
+    `landmark` is the host where the ranks met, if that is known.
+    """
     deadline = Deadline(setup.seconds)
     library, card = _prepare(setup)
     cards = exchange(card, deadline)
     name = agreement.agree(cards)
     assert library is not None  # or its absence would have been on the card
+    if name == "gloo":
+        gloo = GlooBackend(link, setup.seconds, library, cards[0]["channel"])
+        with _closing_on_failure(gloo):
+            gloo.connect(landmark, exchange, deadline)
+        return gloo, library
     with _breaking_on_failure(link):
-        made = library.ncclGetUniqueId() if link.rank == 0 and name != "gloo" else None
+        made = library.ncclGetUniqueId() if link.rank == 0 else None
         unique_id = exchange(made, deadline)[0]
     backend = _new_backend(name, setup, link, library, cards[0]["channel"])
     if not all(card["fp8"] for card in cards):
@@ -139,8 +152,6 @@ def _new_backend(
     if name == "nccl":
         gpu, all_ours = cuda.Gpu(setup.device.index), channel is not None
         return NcclBackend(link, setup.seconds, library, gpu, channel or 0, blocking=all_ours)
-    if name == "gloo":
-        raise refusal("nccl", "CPU tensors need all ranks on one host", [])
     return ShmBackend(link, setup.seconds, library)
 
 

@@ -14,10 +14,18 @@ from torch.distributed import ProcessGroup
 from stateless_pg._comm.link import Exchange, refusal
 from stateless_pg._group import codec
 from stateless_pg._group.deadline import Deadline
+from stateless_pg._group.store import tcp_host_of
 
 TorchGroup = ProcessGroup | Backend
 
 _NAP_SECONDS = 0.001
+
+
+def landmark_of(group: TorchGroup) -> str | None:
+    """The host of the group's store, where it has a TCP one."""
+    store = group.get_group_store() if hasattr(group, "get_group_store") else None
+    address = None if store is None else tcp_host_of(store)
+    return address[0] if address else None
 
 
 def exchange_by(all_gather: Callable[[Tensor, Deadline], Tensor]) -> Exchange:

@@ -7,7 +7,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf support")
 
 
 @pytest.mark.ranks(1, 2, 3, 5)
-@pytest.mark.parametrize("backend", ["shm"])
+@pytest.mark.parametrize("backend", ["shm", "gloo"])
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
 def test_on_the_cpu(group, backend, check):
     with PyNcclCommunicator(group, "cpu", backend=backend) as comm:

@@ -1,0 +1,47 @@
+"""Which of its addresses a rank gives Gloo to listen on."""
+
+from __future__ import annotations
+
+import ipaddress
+import socket
+
+from stateless_pg._comm import agreement
+from stateless_pg._comm.link import Exchange
+from stateless_pg._group.address import resolve
+from stateless_pg._group.deadline import Deadline
+
+_LOOPBACK = "127.0.0.1"
+_ANY_PORT = 9
+
+
+def choose(landmark: str | None, exchange: Exchange, deadline: Deadline) -> str:
+    """The address by which this rank reaches `landmark`, the host where the ranks met.
+
+    Without a landmark it is the address of this host's name, or loopback if all ranks are here.
+    """
+    own = _toward(landmark or socket.gethostname(), deadline)
+    place = agreement.surroundings()["memory"]
+    everyone = exchange([own, place], deadline)
+    if landmark is None and all(where == place for _, where in everyone):
+        return _LOOPBACK
+    if not _is_loopback(own):
+        return own
+    # This rank is on the landmark's own host, where loopback would shut the others out.
+    outside = sorted((where == place, ip) for ip, where in everyone if not _is_loopback(ip))
+    return _toward(outside[0][1], deadline) if outside else str(everyone[0][0])
+
+
+def _toward(host: str, deadline: Deadline) -> str:
+    """Connecting a datagram socket only consults the routing table: nothing is sent."""
+    try:
+        endpoint = resolve(host, _ANY_PORT, deadline)[0].reachable()
+        with socket.socket(endpoint.family, socket.SOCK_DGRAM) as probe:
+            probe.connect(endpoint.sockaddr)
+            ip = socket.getnameinfo(probe.getsockname(), socket.NI_NUMERICHOST)[0]
+    except OSError:
+        return _LOOPBACK
+    return ip.removeprefix("::ffff:") if "." in ip else ip
+
+
+def _is_loopback(ip: str) -> bool:
+    return ipaddress.ip_address(ip).is_loopback

@@ -1,0 +1,121 @@
+"""An ordered stream of messages to and from each peer, on Gloo's send and recv.
+
+Three habits of Gloo shape it:
+
+- When a connection closes, Gloo wakes the waits for messages that have not started, but not for one
+  that is half way. So a long message is followed by an empty one, which is what is waited for, and
+  sends are never waited for: they are kept until the peer has said that it has them.
+- Closing resets the connection, which drops what the kernel has yet to send. So no rank leaves a
+  step until its peers have said that they have everything.
+- A wait that times out closes every connection, and nothing else does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+
+#: A rank, and the bytes to send to it or to fill from it.
+Transfer = tuple[int, Tensor]
+
+#: Up to this size, a message fits in one packet with Gloo's preamble, and so arrives whole.
+WHOLE_BYTES = 1024
+
+_UNUSED_TAG = 0
+_NOTHING = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+
+class Disconnected(Exception):
+    def __init__(self, peer: int, detail: str) -> None:
+        super().__init__(detail)
+        self.peer = peer
+
+
+class Channel:
+    """One thread's. Everything of Gloo's is held here, so that `clear` is enough to free it."""
+
+    def __init__(self, gloo: Any, tags: tuple[int, int], timeout: timedelta) -> None:
+        #: The peer that is being waited for.
+        self.awaited: int | None = None
+        #: Set once nothing that a peer does can undo the step.
+        self.parting = False
+        self._gloo = gloo
+        self._out, self._in = tags
+        self._timeout = timeout
+        self._receiving: list[tuple[int, Any, bool]] = []
+        self._sending: list[Any] = []
+        self._farewells: list[Any] = []
+
+    def post(self, sends: Iterable[Transfer], receives: Iterable[Transfer]) -> None:
+        peer = -1
+        try:
+            for peer, room in receives:
+                for part in _with_trailer(room):
+                    work = self._gloo.recv([part], peer, self._in)
+                    self._receiving.append((peer, work, len(part) <= WHOLE_BYTES))
+            for peer, data in sends:
+                for part in _with_trailer(data):
+                    self._sending.append(self._gloo.send([part], peer, self._out))
+        except RuntimeError as error:
+            raise Disconnected(peer, str(error)) from None
+
+    def take(self) -> None:
+        """Wait for the oldest receive."""
+        del self._receiving[: self._await_oldest()]
+
+    def swap(self, sends: Iterable[Transfer], receives: Iterable[Transfer]) -> None:
+        """Returns once `receives` are filled. The memory of `sends` is in use until `part`."""
+        self.post(sends, receives)
+        while self._receiving:
+            self.take()
+
+    def part(self, peers: Sequence[int], large: bool) -> None:
+        """End a step, by telling each peer that this rank has all its data, and hearing the same.
+
+        A peer that has heard may exit, and take its own last word with it, so a closed connection
+        is no failure in the last round. After a `large` step that would hide a peer's death in the
+        middle of the data, so a round that must succeed comes first.
+        """
+        signals = [(peer, _NOTHING) for peer in peers]
+        if large:
+            self.swap(signals, signals)
+        self.parting = True
+        delivered = len(self._sending)
+        for signal in signals:
+            with contextlib.suppress(Disconnected):
+                self.post([signal], [signal])
+        while self._receiving:
+            with contextlib.suppress(Disconnected):
+                self._await_oldest()
+            del self._receiving[0]
+        self._farewells, self._sending = self._sending[delivered:], []
+
+    def clear(self) -> None:
+        self._gloo = None
+        self._receiving, self._sending, self._farewells = [], [], []
+
+    def _await_oldest(self) -> int:
+        count = 1 if self._receiving[0][2] else 2
+        self.awaited = peer = self._receiving[0][0]
+        try:
+            self._receiving[count - 1][1].wait(self._timeout)
+        except RuntimeError as error:
+            raise Disconnected(peer, str(error)) from None
+        return count
+
+
+def sever(gloo: Any) -> None:
+    """Close every connection. Once this returns, Gloo touches no buffer and every wait ends."""
+    for peer in range(gloo.size()):
+        if peer != gloo.rank():
+            with contextlib.suppress(RuntimeError):  # a closed one refuses, so each is tried
+                gloo.recv([_NOTHING], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+
+
+def _with_trailer(data: Tensor) -> tuple[Tensor, ...]:
+    return (data,) if len(data) <= WHOLE_BYTES else (data, _NOTHING)
