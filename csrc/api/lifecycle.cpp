@@ -151,6 +151,7 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* newc
 }
 
 ncclResult_t ncclCommFinalize(ncclComm_t comm) {
+  if (comm == nullptr) return ncclSuccess;
   return with_comm(__func__, comm, [&] {
     comm->finalize();
     return grouping() ? ncclSuccess : advance(comm, kCallSlice);

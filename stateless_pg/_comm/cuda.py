@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -16,10 +16,32 @@ Stream = torch.cuda.Stream
 _CAPTURE_MODE_RELAXED = 2
 
 
-class Event(Protocol):
-    def query(self) -> bool: ...
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
 
-    def record(self, stream: Any) -> None: ...
+
+class Counter:
+    """A word of host memory that streams write, and that can be read without a call to CUDA."""
+
+    def __init__(self) -> None:
+        self._memory = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=True)
+        self._address = self._memory.data_ptr()
+        self._word = ctypes.c_uint32.from_address(self._address)
+        self._write = _driver()["cuStreamWriteValue32_v2"]
+        self._write.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint32, ctypes.c_uint
+
+    def write(self, stream: int, value: int) -> None:
+        """Takes effect once all that is on `stream` now has finished."""
+        if code := self._write(stream, self._address, value, 0):
+            raise RuntimeError(f"cuStreamWriteValue32 failed with CUDA error {code}")
+
+    def read(self) -> int:
+        return self._word.value
+
+    def leak(self) -> None:
+        """A write is still to come, so the memory must never be given to anyone else."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._memory))
 
 
 def visible_gpus() -> int:
@@ -40,7 +62,6 @@ class Gpu:
 
     def __init__(self, index: int) -> None:
         self.index = index
-        self._streams: dict[int, Stream] = {}
 
     def problem(self) -> str | None:
         """Why this process cannot use it, if it cannot."""
@@ -61,10 +82,10 @@ class Gpu:
         return torch.cuda.get_device_capability(self.index) >= (9, 0)
 
     def adopt_thread(self) -> None:
-        """Make it the device of a thread of ours, whose queries must not spoil a graph capture."""
+        """Make it the device of a thread of ours, whose calls must not spoil a graph capture."""
         torch.cuda.set_device(self.index)
         mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
-        ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+        _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
 
     def is_current(self) -> bool:
         return torch._C._cuda_getDevice() == self.index
@@ -73,26 +94,27 @@ class Gpu:
         return torch.cuda.device(self.index)
 
     def current_stream(self) -> Stream:
-        # Building a Stream costs microseconds, so they are kept by handle.
-        handle = torch._C._cuda_getCurrentRawStream(self.index)
-        if handle not in self._streams:
-            self._streams[handle] = torch.cuda.current_stream(self.index)
-        return self._streams[handle]
+        return torch.cuda.current_stream(self.index)
+
+    def current_stream_handle(self) -> int:
+        return torch._C._cuda_getCurrentRawStream(
+            self.index
+        )  # building a Stream takes microseconds
 
     def is_capturing(self) -> bool:
         return torch._C._cuda_isCurrentStreamCapturing()
 
     def can_map(self, tensor: Tensor) -> bool:
         """Whether its memory is of the kind that other GPUs can map, from CUDA's VMM calls."""
-        driver, handle = ctypes.CDLL("libcuda.so.1"), ctypes.c_ulonglong()
+        driver, handle = _driver(), ctypes.c_ulonglong()
         address = ctypes.c_void_p(tensor.data_ptr())
         if driver.cuMemRetainAllocationHandle(ctypes.byref(handle), address):
             return False
         driver.cuMemRelease(handle)
         return True
 
-    def new_event(self) -> Event:
-        return torch.cuda.Event()
+    def new_counter(self) -> Counter:
+        return Counter()
 
     def check_stream(self, stream: object) -> Stream:
         if isinstance(stream, torch.Stream) and stream.device == torch.device("cuda", self.index):
@@ -106,7 +128,7 @@ class Gpu:
     def using(self, stream: Stream) -> AbstractContextManager[object]:
         return (
             contextlib.nullcontext()
-            if stream == self.current_stream()
+            if stream.cuda_stream == self.current_stream_handle()
             else torch.cuda.stream(stream)
         )
 

@@ -39,6 +39,8 @@ def _one_waits(rank, port, waiter, moment, timeout, then):
         comm._backend.handle.revoke = lambda: None
     if moment == "first call, unforeseen":
         comm._backend._tried.add(("all_reduce", tensor.numel().bit_length(), 0))
+    if moment == "full queue":
+        comm._backend.most_ahead = 1 << 30
     if rank != waiter:
         tell()
         await_parent()
@@ -46,8 +48,10 @@ def _one_waits(rank, port, waiter, moment, timeout, then):
 
     def reduce():
         tell()
-        for _ in range(20_000 if moment == "full queue" else 1):
+        for _ in range(20_000 if moment in ("far ahead", "full queue") else 1):
             comm.all_reduce(tensor)
+        for _ in range(20_000 if moment == "queue full of other work" else 0):
+            tensor.add_(1)
         comm.synchronize()
 
     outcome = caught(reduce)
@@ -66,10 +70,13 @@ def _start(crowd, port, waiter, moment, timeout=60, then="destroy"):
 
 
 # NCCL blocks the caller while it first connects, and when its queue of work is full.
-usual_moments = pytest.mark.parametrize("moment", ["first call", "later call"])
+usual_moments = pytest.mark.parametrize("moment", ["first call", "later call", "far ahead"])
 every_moment = pytest.mark.parametrize(
     "moment",
-    ["first call", "first call, old NCCL", "first call, unforeseen", "later call", "full queue"],
+    [
+        *("first call", "first call, old NCCL", "first call, unforeseen"),
+        *("later call", "far ahead", "full queue", "queue full of other work"),
+    ],
 )
 
 

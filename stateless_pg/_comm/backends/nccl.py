@@ -31,6 +31,9 @@ class NcclBackend(NativeBackend):
     """With `blocking`, every rank must be one of ours. See `Watchdog._connect`."""
 
     name = "nccl"
+    #: Past this many unfinished calls on a stream, the caller waits here, where Ctrl-C can reach
+    #: it, rather than inside CUDA once the launch queue is full.
+    most_ahead = 256
 
     def __init__(
         self,
@@ -50,7 +53,7 @@ class NcclBackend(NativeBackend):
         self.current: tuple[str, frozenset[int]] | None = None
         #: The thread that is making it in the caller's place, if any.
         self.proxy: threading.Thread | None = None
-        #: Whether a graph may replay its work, which no event of ours follows.
+        #: Whether a graph may replay its work, unseen by `pending`.
         self.captured = False
         self._tried: set[Hashable] = set()
         self._began = 0.0
@@ -98,13 +101,11 @@ class NcclBackend(NativeBackend):
             with self.gpu.guard():
                 if self.gpu.is_capturing():
                     raise ValueError("synchronize() cannot be called while a graph is captured")
-            try:
                 if self.captured:
-                    self.guard(self.pending.add, self.gpu.current_stream(), "a replay", _ALL, 0)
-                began = monotonic()
-                # The watchdog holds each batch to its deadline, and says so before it aborts.
-                while self.pending.unfinished() and not (self.failure or self.closed):
-                    pause(began)
+                    stream = self.gpu.current_stream_handle()
+                    self.guard(self.pending.add, stream, "a graph's replay", _ALL, 0)
+            try:
+                self._catch_up(self.pending.unfinished)
             except BaseException as error:
                 raise self.fail(error) from None
         super().synchronize()
@@ -178,16 +179,26 @@ class NcclBackend(NativeBackend):
             with gpu.guard():
                 self._enqueue(call, peers, novel, launch, *given)
             return
-        stream = gpu.current_stream()
+        stream = gpu.current_stream_handle()
         self.current = call, peers
         try:
-            self._make(call, peers, novel, launch, (*given, stream.cuda_stream))
+            self._make(call, peers, novel, launch, (*given, stream))
             if gpu.is_capturing():
                 self.captured = True
-            else:
-                self.pending.add(stream, call, peers, self.ledger.collectives)
+                return
+            backlog = self.pending.add(stream, call, peers, self.ledger.collectives)
         finally:
             self.current = None
+        if backlog > self.most_ahead:
+            self._catch_up(lambda: self.pending.backlog(stream) > self.most_ahead // 2)
+
+    def _catch_up(self, behind: Callable[[], object]) -> None:
+        """It needs no deadline: the watchdog holds each call to one, and fails it."""
+        began = monotonic()
+        while behind() and not (self.failure or self.closed):
+            pause(began)
+        if cause := self.failure or self.closed:
+            raise Failure(cause)
 
     def _control(self, name: str, *arguments: object) -> None:
         function = self.bind(name)  # if NCCL is too old, this fails alone and breaks nothing

@@ -1,62 +1,79 @@
-"""Work that has been enqueued on CUDA streams and is not yet known to have finished."""
+"""Calls that have been enqueued on CUDA streams and are not yet known to have finished.
+
+After each call, its stream writes the call's number to host memory. Events would not do: while a
+thread is blocked on a full launch queue, as happens behind a stuck collective, asking CUDA about
+one blocks too, and the watchdog would never get to abort.
+"""
 
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Set
-from dataclasses import dataclass
 from time import monotonic
+from typing import NamedTuple
 
-from stateless_pg._comm.cuda import Event, Gpu, Stream
+from stateless_pg._comm.cuda import Counter, Gpu
+
+_MASK = 0xFFFFFFFF
 
 
-@dataclass
-class Batch:
-    """The calls on one stream between two looks. One event, recorded anew, follows them all."""
+class Unfinished(NamedTuple):
+    """The oldest such call on a stream."""
 
-    event: Event
-    stream: int
     call: str
-    peers: set[int]
+    peers: Set[int]
     collectives: int
+    #: When it was first seen to be the oldest. Time spent behind earlier calls is not its own.
     since: float
 
 
+class _Lane:
+    def __init__(self, counter: Counter) -> None:
+        self.counter = counter
+        self.calls: deque[tuple[str, Set[int], int]] = deque()
+        self.enqueued = 0
+        self.finished = 0
+        self.since: float | None = None
+
+
 class Pending:
+    """One thread at a time adds. Any may ask."""
+
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self._lock = threading.Lock()
-        self._open: dict[int, Batch] = {}
-        self._sealed: list[Batch] = []
-        self._spare: list[Event] = []
+        self._lanes: dict[int, _Lane] = {}
+        self._asking = threading.Lock()
 
-    def add(self, stream: Stream, call: str, peers: Set[int], collectives: int) -> None:
-        # Out of sight while it is recorded, which can block and so must not hold the lock.
-        handle = stream.cuda_stream
-        batch = self._open.pop(handle, None)
-        if batch is None:
-            with self._lock:
-                event = self._spare.pop() if self._spare else self._gpu.new_event()
-            batch = Batch(event, handle, call, set(), 0, monotonic())
-        batch.peers |= peers
-        batch.collectives = collectives
-        batch.event.record(stream)
-        self._open[handle] = batch
+    def add(self, stream: int, call: str, peers: Set[int], collectives: int) -> int:
+        """Returns how many calls on the stream were unfinished at the last look, this included."""
+        lane = self._lanes.get(stream)
+        if lane is None:
+            lane = self._lanes[stream] = _Lane(self._gpu.new_counter())
+        lane.calls.append((call, peers, collectives))
+        lane.enqueued += 1
+        lane.counter.write(stream, lane.enqueued & _MASK)
+        return len(lane.calls)
 
-    def unfinished(self) -> list[Batch]:
-        """Oldest first. A batch's clock starts when the one before it on its stream ends."""
-        with self._lock:
-            taken = [self._open.pop(handle, None) for handle in list(self._open)]
-            batches, self._sealed = [*self._sealed, *filter(None, taken)], []
-            stuck: set[int] = set()
-            moved: set[int] = set()
-            for batch in batches:
-                if batch.stream not in stuck and batch.event.query():
-                    self._spare.append(batch.event)
-                    moved.add(batch.stream)
-                    continue
-                stuck.add(batch.stream)
-                if batch.stream in moved:
-                    batch.since = monotonic()
-                self._sealed.append(batch)
-            return list(self._sealed)
+    def backlog(self, stream: int) -> int:
+        self.unfinished()
+        return len(self._lanes[stream].calls)
+
+    def unfinished(self) -> list[Unfinished]:
+        oldest = []
+        with self._asking:
+            for lane in list(self._lanes.values()):
+                for _ in range((lane.counter.read() - lane.finished) & _MASK):
+                    lane.calls.popleft()
+                    lane.finished += 1
+                    lane.since = None
+                if lane.calls:
+                    lane.since = lane.since or monotonic()
+                    oldest.append(Unfinished(*lane.calls[0], lane.since))
+        return oldest
+
+    def close(self) -> None:
+        self.unfinished()
+        for lane in list(self._lanes.values()):
+            if lane.calls:
+                lane.counter.leak()

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from stateless_pg._comm.backends.base import PATIENCE
 from stateless_pg._comm.backends.ledger import EVERYONE
 from stateless_pg._comm.backends.native import IN_PROGRESS
-from stateless_pg._comm.backends.pending import Batch
+from stateless_pg._comm.backends.pending import Unfinished
 from stateless_pg._group.cause import Cause, Failure, describe_exception
 from stateless_pg._group.deadline import SLICE, Deadline
 from stateless_pg._nccl.abi import UniqueId
@@ -108,7 +108,7 @@ class Watchdog:
         if result := self.see_through(result):
             raise Failure(backend.failure or backend.closed or backend.explain(name, result))
 
-    def _inspect(self) -> list[Batch]:
+    def _inspect(self) -> list[Unfinished]:
         """Raise if the work in hand cannot finish, or return what has not finished yet."""
         backend, ledger = self._backend, self._backend.ledger
         backend.line.poll()
@@ -117,9 +117,9 @@ class Watchdog:
             time.sleep(LAST_CHANCE_SECONDS if backend.pending.unfinished() else 0)
             if self._trouble():
                 raise Failure(cause)
-        batches = backend.pending.unfinished()
+        oldest = backend.pending.unfinished()
         # Without the lock, a caller is inside NCCL and sees its errors for itself.
-        if (batches or backend.captured) and backend.lock.acquire(False):
+        if (oldest or backend.captured) and backend.lock.acquire(False):
             try:
                 result = 0 if backend.proxy else backend.handle.state()
             finally:
@@ -127,18 +127,18 @@ class Watchdog:
             if result not in (0, IN_PROGRESS):
                 raise Failure(backend.explain("enqueued work", result))
         now, seconds, current = monotonic(), backend.seconds, backend.current
-        for batch in batches:
-            if now - batch.since >= seconds:
-                raise Failure(ledger.overdue(batch.call, seconds, batch.peers, batch.collectives))
+        for work in oldest:
+            if now - work.since >= seconds:
+                raise Failure(ledger.overdue(work.call, seconds, work.peers, work.collectives))
         if current is not self._seen:
             self._seen, self._seen_since = current, now
         elif current and now - self._seen_since >= seconds:
             raise Failure(ledger.overdue(current[0], seconds, current[1], ledger.collectives))
-        return batches
+        return oldest
 
     def _trouble(self) -> Cause | None:
         backend, current = self._backend, self._backend.current
-        peers = {peer for batch in backend.pending.unfinished() for peer in batch.peers}
+        peers = {peer for work in backend.pending.unfinished() for peer in work.peers}
         peers.update(current[1] if current else (), [EVERYONE] * backend.captured)
         cause = backend.ledger.trouble(peers)
         if cause is None or cause.kind == "closed":
@@ -149,9 +149,9 @@ class Watchdog:
     def _drain(self) -> None:
         backend = self._backend
         deadline = Deadline(min(backend.seconds, DRAIN_SECONDS))
-        while batches := self._inspect():
+        while oldest := self._inspect():
             if deadline.passed():
-                first = batches[0]
+                first = oldest[0]
                 call = f"destroy(), waiting for {first.call}"
                 raise Failure(
                     backend.ledger.overdue(call, deadline.seconds, first.peers, first.collectives)
@@ -173,6 +173,7 @@ class Watchdog:
         if clean:
             clean = not self.see_through(handle.finalize(), Deadline(RELEASE_SECONDS / 2).passed)
         handle.release(clean)
+        backend.pending.close()
         backend.forget()
 
     def _vacated(self, seconds: float) -> bool:
