@@ -41,19 +41,22 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     given: dict[str, Any] = {k: v for k, v in pyfuncitem.funcargs.items() if k in wanted}
     size = given.pop("group")
     try:
-        skips = run_ranks(_run_test, size, pyfuncitem.obj, given, **marker.kwargs)
+        run_ranks(_run_test, size, pyfuncitem.obj, given, **marker.kwargs)
     except RankError as error:
+        if isinstance(error.__cause__, _Skipped):
+            pytest.skip(str(error.__cause__))
         raise pytest.fail.Exception(str(error), pytrace=False) from None
-    if reasons := [reason for reason in skips if reason is not None]:
-        pytest.skip(reasons[0])
     return True
+
+
+class _Skipped(Exception):
+    """pytest's own does not pickle."""
 
 
 def _run_test(
     group: StatelessProcessGroup, test: Callable[..., object], given: dict[str, Any]
-) -> str | None:
+) -> None:
     try:
         test(group=group, **given)
     except pytest.skip.Exception as skip:
-        return str(skip)
-    return None
+        raise _Skipped(str(skip)) from None
