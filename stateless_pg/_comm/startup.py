@@ -96,18 +96,16 @@ def start(
     cards = exchange(card, deadline)
     name = agreement.agree(cards)
     assert library is not None  # or its absence would have been on the card
-    if name == "gloo":
-        gloo = GlooBackend(link, setup.seconds, library, cards[0]["channel"])
-        with _closing_on_failure(gloo):
-            gloo.connect(landmark, exchange, deadline)
-        return gloo, library
     with _breaking_on_failure(link):
-        made = library.ncclGetUniqueId() if link.rank == 0 else None
+        made = library.ncclGetUniqueId() if link.rank == 0 and name != "gloo" else None
         unique_id = exchange(made, deadline)[0]
     backend = _new_backend(name, setup, link, library, cards[0]["channel"])
     if not all(card["fp8"] for card in cards):
         backend.natives = elements.WITHOUT_FP8
     with _closing_on_failure(backend):
+        if isinstance(backend, GlooBackend):
+            backend.connect(landmark, exchange, deadline)
+            return backend, library
         backend.connect(unique_id, deadline)
         if group and setup.check and isinstance(backend, NcclBackend):
             backend.checks = Checks(group, deadline)
@@ -121,6 +119,7 @@ def start_alone(setup: Setup, link: Link, unique_id: abi.UniqueId) -> tuple[Back
     if library is None or card["problem"]:
         raise refusal("nccl", card["problem"], [link.rank])
     backend = _new_backend(_BACKENDS[setup.device.type][0], setup, link, library, None)
+    assert not isinstance(backend, GlooBackend)
     if not card["fp8"]:
         backend.natives = elements.WITHOUT_FP8
     with _closing_on_failure(backend):
@@ -148,10 +147,12 @@ def _prepare(setup: Setup) -> tuple[NCCLLibrary | None, agreement.Card]:
 
 def _new_backend(
     name: str, setup: Setup, link: Link, library: NCCLLibrary, channel: int | None
-) -> ShmBackend | NcclBackend:
+) -> ShmBackend | NcclBackend | GlooBackend:
     if name == "nccl":
         gpu, all_ours = cuda.Gpu(setup.device.index), channel is not None
         return NcclBackend(link, setup.seconds, library, gpu, channel or 0, blocking=all_ours)
+    if name == "gloo":
+        return GlooBackend(link, setup.seconds, library, channel or 0)
     return ShmBackend(link, setup.seconds, library)
 
 

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
-import queue
+import threading
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -43,7 +42,7 @@ class GlooBackend(Backend):
         self._gloo: Any = None
         self._lanes: dict[_Key, Lane] = {}
         self._active: dict[_Key, Lane] = {}
-        self._news: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._news = threading.Event()
         super().__init__(link, seconds)
 
     def connect(self, landmark: str | None, exchange: Exchange, deadline: Deadline) -> None:
@@ -110,10 +109,9 @@ class GlooBackend(Backend):
 
     def _finished(self) -> bool:
         lanes = self._active.values()
-        with contextlib.suppress(queue.Empty):
-            self._news.get(not all(lane.idle for lane in lanes), SLICE)
-            while True:
-                self._news.get_nowait()
+        self._news.clear()
+        if not all(lane.idle for lane in lanes):
+            self._news.wait(SLICE)
         # A lane sets its failure before it goes idle, so they are read the other way round.
         idle = [lane for lane in lanes if lane.idle]
         for lane in idle:

@@ -33,7 +33,7 @@ class Lane:
         algorithms: Algorithms,
         rank: int,
         peers: Sequence[int],
-        news: queue.SimpleQueue[None],
+        news: threading.Event,
     ) -> None:
         self.channel = channel
         #: The steps that are not done yet. Holding them keeps their memory alive.
@@ -80,7 +80,7 @@ class Lane:
                 text = f"Gloo failed on rank {self._rank}: {describe_exception(error)}"
                 self.failure = self.failure or Cause("nccl", text, (self._rank,))
             self.idle = True
-            self._news.put(None)
+            self._news.set()
 
     def _carry_out(self, step: Step) -> bool:
         """No data moves until the calls are known to agree: Gloo aborts on an oversized message."""
