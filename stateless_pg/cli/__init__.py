@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from stateless_pg import StatelessError
-from stateless_pg.cli import _bench, _demo, _serve, _status
+from stateless_pg.cli import _bench, _demo, _doctor, _serve, _status
 from stateless_pg.testing import RankError
 
 __all__ = ["main"]
@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--version", action="version", version=importlib.metadata.version("stateless-pg")
     )
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for module in (_demo, _bench, _serve, _status):
+    for module in (_demo, _bench, _serve, _status, _doctor):
         name, summary = module.__name__.rpartition("._")[2], (module.__doc__ or "").splitlines()[0]
         command = commands.add_parser(name, help=summary, description=module.__doc__)
         module.add_arguments(command)

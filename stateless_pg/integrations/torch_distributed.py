@@ -1,0 +1,172 @@
+"""Real torch process groups that know nothing of torch's default group."""
+
+from __future__ import annotations
+
+import secrets
+import socket
+import weakref
+from typing import Any
+
+import torch
+from torch._C import _distributed_c10d as c10d
+from torch.distributed import ProcessGroup
+
+from stateless_pg._comm import cuda
+from stateless_pg._comm.backends.gloo.dialer import Dialer, for_torch
+from stateless_pg._comm.link import Exchange, Link, refusal
+from stateless_pg._group.call import Call
+from stateless_pg._group.cause import Cause, Failure, name_ranks
+from stateless_pg._group.deadline import Deadline, Timeout, to_seconds
+from stateless_pg._group.process_group import StatelessProcessGroup
+from stateless_pg._group.store import Store
+
+__all__ = [
+    "stateless_destroy_torch_distributed_process_group",
+    "stateless_init_torch_distributed_process_group",
+    "to_process_group",
+]
+
+_CALL = "to_process_group"
+_TORCH_DEFAULT_SECONDS = {"gloo": 1800.0, "nccl": 600.0}
+_GLOO_THREADS = 2
+
+
+class _Origin:
+    """What a torch group was made from. Its store lives only as long as that group does."""
+
+    def __init__(self, group: StatelessProcessGroup, store: Store, name: str | None) -> None:
+        self.group = group
+        self.store = store
+        self.name = name
+        self.owned = False
+
+
+# A ProcessGroup takes no attributes, so what it must keep alive is kept beside it.
+_origins: weakref.WeakKeyDictionary[ProcessGroup, _Origin] = weakref.WeakKeyDictionary()
+
+
+def stateless_init_torch_distributed_process_group(
+    host: str,
+    port: int | str,
+    rank: int,
+    world_size: int,
+    backend: str,
+    group_name: str | None = None,
+    return_store: bool = False,
+    listen_socket: socket.socket | None = None,
+    timeout: Timeout | None = None,
+) -> ProcessGroup | tuple[ProcessGroup, Store]:
+    """`StatelessProcessGroup.create` and then `to_process_group`.
+
+    `timeout` bounds the meeting and torch's collectives. It is torch's own by default: 30 minutes
+    for Gloo and 10 for NCCL. With `return_store`, the result is the group and its store.
+    """
+    backend = _check(backend, group_name)
+    deadline = Deadline(_TORCH_DEFAULT_SECONDS[backend] if timeout is None else to_seconds(timeout))
+    group = StatelessProcessGroup.create(
+        host, port, rank, world_size, listen_socket=listen_socket, timeout=deadline.seconds
+    )
+    try:
+        made = _make(group, backend, group_name, deadline)
+    except BaseException:
+        group.close()
+        raise
+    _origins[made].owned = True
+    return (made, _origins[made].store) if return_store else made
+
+
+def to_process_group(
+    g: StatelessProcessGroup,
+    backend: str,
+    *,
+    group_name: str | None = None,
+    timeout: Timeout | None = None,
+) -> ProcessGroup:
+    """A new torch group, "gloo" or "nccl", of `g`'s ranks. All of them call it.
+
+    `timeout`, by default `g`'s, bounds this call and torch's collectives. A `group_name` is
+    registered with torch, whose functional collectives look groups up by name.
+    """
+    if not isinstance(g, StatelessProcessGroup):
+        raise TypeError(f"g must be a StatelessProcessGroup, not {g!r}")
+    return _make(g, _check(backend, group_name), group_name, g._deadline(timeout))
+
+
+def stateless_destroy_torch_distributed_process_group(pg: ProcessGroup) -> None:
+    """Shut down a group that this module made. Calling it again does nothing."""
+    if not isinstance(pg, ProcessGroup):
+        raise TypeError(f"pg must be a torch ProcessGroup, not {pg!r}")
+    if (origin := _origins.pop(pg, None)) is None:
+        return
+    try:
+        pg.shutdown()
+    finally:
+        if origin.name is not None:
+            c10d._unregister_process_group(origin.name)  # type: ignore[arg-type]
+        if origin.owned:
+            origin.group.close()
+
+
+def _check(backend: object, name: object) -> str:
+    if not isinstance(backend, str) or not isinstance(name, str | None):
+        raise TypeError(f"backend and group_name must be strings, not {backend!r} and {name!r}")
+    if backend.lower() not in _TORCH_DEFAULT_SECONDS:
+        raise ValueError(f"backend must be 'gloo' or 'nccl', not {backend!r}")
+    return backend.lower()
+
+
+def _make(
+    group: StatelessProcessGroup, backend: str, name: str | None, deadline: Deadline
+) -> ProcessGroup:
+    def exchange(obj: Any, deadline: Deadline) -> list[Any]:
+        return group._gather_everywhere(f"{_CALL}({backend})", obj, deadline)
+
+    link = Link.of_group(group)
+    with Call(_CALL, link.label, group._member):
+        prefix = _agree(backend, exchange, deadline)
+        store = c10d.PrefixStore(f"torch/{prefix}", group.store)
+        made = ProcessGroup(store, group.rank, group.world_size)
+        if backend == "gloo":
+            kind, devices = ProcessGroup.BackendType.GLOO, ["cpu", "cuda"]
+            engine = _gloo(link, group._member.endpoint.numeric_host(), exchange, deadline)
+        else:
+            kind, devices = ProcessGroup.BackendType.NCCL, ["cuda"]
+            engine = _nccl(link, store, deadline.seconds)
+            exchange(None, deadline)  # the server's host may not leave before all have the store
+    made._set_default_backend(kind)
+    for device in devices:
+        made._register_backend(torch.device(device), kind, engine)
+    made._set_group_name(name or prefix)  # type: ignore[arg-type]
+    if name is not None:
+        c10d._register_process_group(name, made)  # type: ignore[arg-type]
+    _origins[made] = _Origin(group, store, name)
+    return made
+
+
+def _agree(backend: str, exchange: Exchange, deadline: Deadline) -> str:
+    """Returns a prefix for keys that no earlier torch group has used."""
+    able = backend == "gloo" or (hasattr(c10d, "ProcessGroupNCCL") and cuda.visible_gpus() > 0)
+    cards = exchange([secrets.token_hex(8), able], deadline)
+    if unable := [rank for rank, (_, able) in enumerate(cards) if not able]:
+        text = f"on {name_ranks(unable)}, torch has no NCCL or sees no GPU; use backend 'gloo'"
+        raise refusal("nccl", text, unable)
+    return str(cards[0][0])
+
+
+def _gloo(link: Link, landmark: str, exchange: Exchange, deadline: Deadline) -> c10d.Backend:
+    def departure() -> Cause | None:
+        return link.line.cause or next(iter(link.line.left.values()), None)
+
+    link.line.send(["watch"])
+    dialer = Dialer(link, deadline.seconds, _GLOO_THREADS)
+    try:
+        return dialer.dial(landmark, exchange, deadline, departure)
+    except Failure as failure:
+        raise Failure(link.line.fail(failure.cause, 0)) from None
+
+
+def _nccl(link: Link, store: Store, seconds: float) -> c10d.Backend:
+    """torch starts NCCL at the first collective, on the device of that call's tensor."""
+    options = c10d.ProcessGroupNCCL.Options()
+    options._timeout = for_torch(seconds)
+    return c10d.ProcessGroupNCCL(store, link.rank, link.world_size, options)
