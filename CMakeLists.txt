@@ -72,6 +72,16 @@ target_link_options(stateless_host PRIVATE LINKER:-Bsymbolic LINKER:--version-sc
 set_target_properties(stateless_host PROPERTIES LINK_DEPENDS ${exports})
 install(TARGETS stateless_host LIBRARY DESTINATION stateless_pg/_nccl)
 
+# Without Python's headers the package still works, through ctypes alone.
+find_package(Python 3.10 COMPONENTS Interpreter Development.Module)
+if(Python_Development.Module_FOUND AND NOT Python_SOABI MATCHES "[0-9]t-")
+  add_library(_trampoline MODULE csrc/python/trampoline.cpp)
+  target_include_directories(_trampoline SYSTEM PRIVATE ${Python_INCLUDE_DIRS})
+  target_compile_definitions(_trampoline PRIVATE Py_LIMITED_API=0x030A0000 PY_SSIZE_T_CLEAN)
+  set_target_properties(_trampoline PROPERTIES PREFIX "" SUFFIX ".abi3.so")
+  install(TARGETS _trampoline LIBRARY DESTINATION stateless_pg/_comm)
+endif()
+
 if(STATELESS_PG_TESTS)
   enable_testing()
   add_subdirectory(csrc/tests)

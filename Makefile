@@ -1,10 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
+VLLM := 0.35.0
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
-CXX_FILES := $(shell find csrc -type f \( -name '*.cc' -o -name '*.cpp' -o -name '*.h' -o -name '*.hpp' -o -name '*.inc' \))
+CXX_FILES := $(shell find csrc -type f \( -name '*.cpp' -o -name '*.h' \))
 
-.PHONY: demo test test-python test-cxx lint format install clean
+.PHONY: demo test test-python test-cxx test-peers peers lint format install clean
 
 demo: install
 	$(BIN)/stateless-pg demo
@@ -15,9 +16,17 @@ test-python: install
 	$(BIN)/python -m pytest
 
 test-cxx: $(VENV)/.tools
-	$(BIN)/cmake -S . -B build/test -DSTATELESS_PG_TESTS=ON -DSTATELESS_PG_WERROR=ON
+	$(BIN)/cmake -S . -B build/test -DSTATELESS_PG_TESTS=ON -DSTATELESS_PG_WERROR=ON \
+		-DPython_EXECUTABLE=$(abspath $(BIN))/python
 	$(BIN)/cmake --build build/test --parallel $(shell nproc)
 	$(BIN)/ctest --test-dir build/test --output-on-failure
+
+test-peers: install peers
+	$(BIN)/python -m pytest tests/peers
+
+peers: $(VENV)/.tools
+	ls build/peers/vllm-$(VLLM)-*.whl >/dev/null 2>&1 \
+		|| $(BIN)/python -m pip download --quiet --no-deps --dest build/peers vllm==$(VLLM)
 
 lint: install
 	$(BIN)/ruff check .

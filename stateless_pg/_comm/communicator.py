@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from stateless_pg._comm import startup, tensors
+from stateless_pg._comm import express, startup, tensors
 from stateless_pg._comm.backends.base import DESTROYED, Backend
 from stateless_pg._comm.backends.gloo.backend import GlooBackend
 from stateless_pg._comm.backends.native import NativeBackend
@@ -21,7 +21,15 @@ from stateless_pg._comm.backends.nccl import NcclBackend
 from stateless_pg._comm.cuda import Stream
 from stateless_pg._comm.dispatch import Dispatcher
 from stateless_pg._comm.elements import Op
-from stateless_pg._comm.express import Express
+from stateless_pg._comm.express import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    BROADCAST,
+    RECV,
+    REDUCE,
+    REDUCE_SCATTER,
+    SEND,
+)
 from stateless_pg._comm.link import Link, exchange_in
 from stateless_pg._comm.planner import Planner
 from stateless_pg._comm.startup import Device, LibraryPath, Setup
@@ -118,10 +126,7 @@ class PyNcclCommunicator:
         self._library = library
         self._plan = Planner(self.rank, self.world_size, setup.device, backend.natives)
         self._calls = Dispatcher(backend, backend.gpu if isinstance(backend, NcclBackend) else None)
-        self._express = None
-        needs_plans = backend.name == "nccl" and (setup.check or self.world_size == 1)
-        if isinstance(backend, NativeBackend) and not needs_plans:
-            self._express = Express(backend, self._calls, setup.device)
+        self._express = express.route(backend, self._calls, setup.device)
         self._windows: dict[int, tuple[int | None, Tensor]] = {}
         self._owns_group = False
         weakref.finalize(self, backend.close, DESTROYED, False).atexit = False
@@ -182,10 +187,10 @@ class PyNcclCommunicator:
             elif op is not _SUM:
                 raise TypeError("all_reduce was given two ops")
             op, out_tensor = out_tensor, None
-        express = stream is None and self._express
-        if not (express and express.all_reduce(tensor, out_tensor, op)):
+        result = tensor if out_tensor is None else out_tensor
+        if stream is not None or not self._express(ALL_REDUCE, tensor, result, op, None):
             self._calls.submit("all_reduce", stream, self._plan.all_reduce, tensor, out_tensor, op)
-        return tensor if out_tensor is None else out_tensor  # type: ignore[return-value]
+        return result  # type: ignore[return-value]
 
     def outplace_all_reduce(
         self,
@@ -202,16 +207,16 @@ class PyNcclCommunicator:
 
     def broadcast(self, tensor: Tensor, src: int, stream: Stream | None = None) -> None:
         """Overwrite `tensor` with `src`'s."""
-        express = stream is None and self._express
-        if not (express and express.broadcast(tensor, src)):
+        if stream is not None or not self._express(BROADCAST, tensor, tensor, None, src):
             self._calls.submit("broadcast", stream, self._plan.broadcast, tensor, src)
 
     def all_gather(
         self, output_tensor: Tensor, input_tensor: Tensor, stream: Stream | None = None
     ) -> None:
         """Fill the output with every rank's input, in rank order."""
-        express = stream is None and self._express
-        if not (express and express.all_gather(output_tensor, input_tensor)):
+        if stream is not None or not self._express(
+            ALL_GATHER, input_tensor, output_tensor, None, None
+        ):
             self._calls.submit(
                 "all_gather", stream, self._plan.all_gather, output_tensor, input_tensor
             )
@@ -236,8 +241,9 @@ class PyNcclCommunicator:
     ) -> None:
         """Reduce the inputs, and give each rank its equal share of the result."""
         given = output_tensor, input_tensor, op
-        express = stream is None and self._express
-        if not (express and express.reduce_scatter(*given)):
+        if stream is not None or not self._express(
+            REDUCE_SCATTER, input_tensor, output_tensor, op, None
+        ):
             self._calls.submit("reduce_scatter", stream, self._plan.reduce_scatter, *given)
 
     def reduce_scatterv(
@@ -262,7 +268,8 @@ class PyNcclCommunicator:
     ) -> None:
         """Reduce the inputs into `root`'s output. The other ranks' output is ignored."""
         given = output_tensor, input_tensor, root, op
-        self._calls.submit("reduce", stream, self._plan.reduce, *given)
+        if stream is not None or not self._express(REDUCE, input_tensor, output_tensor, op, root):
+            self._calls.submit("reduce", stream, self._plan.reduce, *given)
 
     def all_to_all(
         self, output_tensor: Tensor, input_tensor: Tensor, stream: Stream | None = None
@@ -296,14 +303,12 @@ class PyNcclCommunicator:
 
     def send(self, tensor: Tensor, dst: int, stream: Stream | None = None) -> None:
         """Send to `dst`'s next `recv`, which it may wait for. Group calls that cross."""
-        express = stream is None and self._express
-        if not (express and express.send_or_recv("send", tensor, dst)):
+        if stream is not None or not self._express(SEND, tensor, tensor, None, dst):
             self._calls.submit("send", stream, self._plan.send, tensor, dst)
 
     def recv(self, tensor: Tensor, src: int, stream: Stream | None = None) -> None:
         """Overwrite `tensor` with `src`'s next `send`."""
-        express = stream is None and self._express
-        if not (express and express.send_or_recv("recv", tensor, src)):
+        if stream is not None or not self._express(RECV, tensor, tensor, None, src):
             self._calls.submit("recv", stream, self._plan.recv, tensor, src)
 
     def group_start(self) -> None:

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stateless_pg._comm.backends.base import Backend
-from stateless_pg._comm.backends.native import Arguments
 from stateless_pg._comm.cuda import Gpu, Stream
 from stateless_pg._comm.plan import Plan
+from stateless_pg._group.call import public_error
 from stateless_pg._group.cause import Failure, describe_exception
 
 
@@ -51,17 +51,6 @@ class Dispatcher:
                     self._gpu.keep_until_done(plan.tensors, chosen)
         except BaseException as error:
             raise self._public(call, error) from None
-
-    def direct(self, call: str, arguments: Arguments) -> bool:
-        """Make one call on a native backend now, unless a group or a suspension is in the way."""
-        if self.batches or self.suspended:
-            return False
-        backend: Any = self._backend
-        try:
-            backend.guard(backend.direct, call, arguments)
-        except Failure as failure:
-            raise failure.cause.error(call, backend.link.label) from None
-        return True
 
     def begin(self) -> None:
         if batch := self.batches.get(threading.get_ident()):
@@ -120,7 +109,7 @@ class Dispatcher:
 
     def _public(self, call: str, error: BaseException) -> BaseException:
         if isinstance(error, Failure):
-            return error.cause.error(call, self._backend.link.label)
+            return public_error(error.cause, call, self._backend.link.label)
         if not isinstance(error, Exception):  # Ctrl-C, while staging
             self._backend.abort(describe_exception(error))
         return error

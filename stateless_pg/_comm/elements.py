@@ -39,7 +39,6 @@ _OP_NAMES = {
     "min": RedOp.Min,
     "avg": RedOp.Avg,
 }
-OP_CODES = {name: op.value for name, op in _OP_NAMES.items()}
 _REAL_PART = {
     torch.complex32: torch.float16,
     torch.complex64: torch.float32,

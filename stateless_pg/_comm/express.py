@@ -1,103 +1,97 @@
 """The short way for the usual call: plain tensors of a type that NCCL has, outside any group.
 
-At small sizes, Python is most of a call's time. Each method here returns False, having done
-nothing, unless it can see that the planner would accept the call and make one step of it. So the
-planner alone refuses calls, and words the reasons.
+At small sizes, Python and ctypes are nine tenths of a call. So a small extension module,
+csrc/python, checks such tensors and calls the function pointers that ctypes found. It declines,
+having done nothing, whatever it cannot see to be one valid step. The planner then takes the call,
+so it alone refuses calls and words the reasons, and it serves for all where the module is missing.
 """
 
 from __future__ import annotations
 
-from typing import Any
+import ctypes
+import importlib
+import sys
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
 from torch.distributed import ReduceOp
 
-from stateless_pg._comm import elements
-from stateless_pg._comm.backends.native import NativeBackend
+from stateless_pg._comm.backends.base import Backend
+from stateless_pg._comm.backends.native import FUNCTIONS, NativeBackend
+from stateless_pg._comm.backends.nccl import NcclBackend
 from stateless_pg._comm.dispatch import Dispatcher
+from stateless_pg._group.call import public_error
+from stateless_pg._group.cause import Failure
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-# By identity, as hashing one of torch's ops costs more than the rest of a call.
-_OPS = {
-    id(op): elements.reduction(op).value
-    for op in (ReduceOp.SUM, ReduceOp.PRODUCT, ReduceOp.MAX, ReduceOp.MIN, ReduceOp.AVG)
-}
-#: An address below this may be an offset into a storage that has been freed.
-_SURELY_MEMORY = 1 << 40
+#: (kind, source, target, op, peer), with None for an op or peer that the kind does not take.
+#: Returns whether it made the call.
+Attempt = Callable[[int, object, object, object, object], bool]
+
+ALL_REDUCE, REDUCE, REDUCE_SCATTER, BROADCAST, ALL_GATHER, SEND, RECV = range(len(FUNCTIONS))
+
+_CALLS = tuple(FUNCTIONS)
+# Twice over in NCCL's order.
+_OPS = (
+    *(ReduceOp.SUM, ReduceOp.PRODUCT, ReduceOp.MAX, ReduceOp.MIN, ReduceOp.AVG),
+    *("sum", "prod", "max", "min", "avg"),
+)
+
+try:
+    trampoline: Any = importlib.import_module("stateless_pg._comm._trampoline")
+except ImportError:  # it is built only where Python's headers are installed
+    trampoline = None
 
 
-class Express:
-    def __init__(self, backend: NativeBackend, calls: Dispatcher, device: torch.device) -> None:
-        self._calls = calls
-        self._natives = backend.natives
-        self._rank = backend.link.rank
-        self._size = backend.link.world_size
-        self._gpu = device.index if device.type == "cuda" else None
+def decline(kind: int, source: object, target: object, op: object, peer: object) -> bool:
+    return False
 
-    def all_reduce(self, tensor: Any, output: Any, op: Any) -> bool:
-        source = target = self._address(tensor)
-        code = _OPS.get(id(op))
-        if code is None and type(op) is str:
-            code = elements.OP_CODES.get(op)
-        if not source or code is None:
-            return False
-        if output is not None:
-            target = self._beside(output, tensor, 1, 0)
-            if not target:
-                return False
-        datatype = self._natives[tensor.dtype]
-        return self._calls.direct("all_reduce", (source, target, tensor.numel(), datatype, code))
 
-    def broadcast(self, tensor: Any, src: Any) -> bool:
-        address = self._address(tensor)
-        if not address or type(src) is not int or not 0 <= src < self._size:
-            return False
-        datatype = self._natives[tensor.dtype]
-        return self._calls.direct("broadcast", (address, address, tensor.numel(), datatype, src))
+def route(backend: Backend, calls: Dispatcher, device: torch.device) -> Attempt:
+    if trampoline is None or not isinstance(backend, NativeBackend):
+        return decline
+    on_gpu = backend if isinstance(backend, NcclBackend) else None
+    if on_gpu and (on_gpu.checks or backend.link.world_size == 1):
+        return decline
 
-    def all_gather(self, output: Any, source: Any) -> bool:
-        part = self._address(source)
-        whole = part and self._beside(output, source, self._size, self._rank)
-        if not whole:
-            return False
-        datatype = self._natives[source.dtype]
-        return self._calls.direct("all_gather", (part, whole, source.numel(), datatype))
+    # The module holds the backend's lock around these three, as `Backend.guard` would.
+    def enqueue(made: Any, kind: int, count: int, peer: int, call: bytes) -> None:
+        assert on_gpu
+        on_gpu.enqueue_one(_CALLS[kind], count, peer, made.launch, call)
 
-    def reduce_scatter(self, output: Any, source: Any, op: Any) -> bool:
-        part = self._address(output)
-        whole = part and self._beside(source, output, self._size, self._rank)
-        code = elements.OP_CODES.get(op) if type(op) is str else _OPS.get(id(op))
-        if not whole or code is None:
-            return False
-        datatype = self._natives[output.dtype]
-        return self._calls.direct("reduce_scatter", (whole, part, output.numel(), datatype, code))
+    def finish(kind: int, result: int) -> None:
+        backend.settle(_CALLS[kind], result, backend.obstacle)
+        if backend.closed:
+            backend.release(clean=True)
 
-    def send_or_recv(self, call: str, tensor: Any, peer: Any) -> bool:
-        address = self._address(tensor)
-        if not address or type(peer) is not int or not 0 <= peer < self._size or peer == self._rank:
-            return False
-        datatype = self._natives[tensor.dtype]
-        return self._calls.direct(call, (address, tensor.numel(), datatype, peer))
+    def failed(kind: int, error: BaseException) -> NoReturn:
+        error = backend.fail(error)
+        if backend.closed:
+            backend.release(clean=True)
+        if isinstance(error, Failure):
+            error = public_error(error.cause, _CALLS[kind], backend.link.label)
+        raise error from None
 
-    def _address(self, tensor: Any) -> int:
-        """Where its elements lie in order, or 0."""
-        if type(tensor) not in _PLAIN_TYPES or tensor.dtype not in self._natives:
-            return 0
-        try:
-            gpu = self._gpu
-            here = tensor.is_cpu if gpu is None else tensor.is_cuda and tensor.get_device() == gpu
-            if not here or not tensor.is_contiguous() or tensor.is_neg() or tensor.is_nested:
-                return 0
-            address: int = tensor.data_ptr()
-            return address if address > _SURELY_MEMORY or tensor.untyped_storage().data_ptr() else 0
-        except RuntimeError:  # a layout that has no plain memory
-            return 0
-
-    def _beside(self, whole: Any, part: Tensor, shares: int, own: int) -> int:
-        """`whole`'s address, if it is `shares` times `part` and apart from it or in place."""
-        address, size = self._address(whole), part.nbytes
-        if not address or whole.dtype is not part.dtype or whole.nbytes != shares * size:
-            return 0
-        offset = part.data_ptr() - address
-        return 0 if offset != own * size and -size < offset < shares * size else address
+    blockers: list[tuple[object, str]] = [(backend, "closed"), (backend, "failure")]
+    blockers += [(calls, "batches"), (calls, "suspended")]
+    blockers += [] if on_gpu else [(backend.line, "cause")]
+    terms = SimpleNamespace(
+        tensor_type=torch.Tensor,
+        parameter_type=torch.nn.Parameter,
+        natives=dict(backend.natives),
+        gpu=device.index if device.type == "cuda" else -1,
+        ops=_OPS,
+        rank=backend.link.rank,
+        world_size=backend.link.world_size,
+        comm=backend.handle.pointer or 0,
+        functions=tuple(ctypes.cast(backend.functions[c], ctypes.c_void_p).value for c in _CALLS),
+        blockers=tuple(each for owner, name in blockers for each in (owner, sys.intern(name))),
+        acquire=backend.lock.acquire,
+        release=backend.lock.release,
+        enqueue=enqueue if on_gpu else None,
+        finish=finish,
+        failed=failed,
+    )
+    attempt: Attempt = trampoline.Route(terms).attempt
+    return attempt

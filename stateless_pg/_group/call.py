@@ -20,16 +20,17 @@ class Call:
 
     def __enter__(self) -> None:
         if self.member and (cause := self.member.lifeline.cause):
-            raise self._error(cause)
+            raise public_error(cause, self.name, self.label)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if isinstance(error, Failure):
-            raise self._error(error.cause) from error.__cause__
+            raise public_error(error.cause, self.name, self.label) from error.__cause__
         if error and self.member and not isinstance(error, Exception):
             self.member.abort(describe_exception(error))
 
-    def _error(self, cause: Cause) -> BaseException:
-        # An exit ends daemon threads in silence. Any other exception would print a traceback.
-        if cause is EXITING and threading.current_thread().daemon:
-            return SystemExit()
-        return cause.error(self.name, self.label)
+
+def public_error(cause: Cause, call: str, where: str) -> BaseException:
+    # An exit ends daemon threads in silence. Any other exception would print a traceback.
+    if cause is EXITING and threading.current_thread().daemon:
+        return SystemExit()
+    return cause.error(call, where)

@@ -2,6 +2,7 @@ import pytest
 
 from stateless_pg import PyNcclCommunicator, get_unique_id
 from tests.comm.conformance import CHECKS
+from tests.comm.test_huge import reduce_a_huge_tensor
 from tests.gpu.support import on_gpus
 
 
@@ -22,3 +23,7 @@ def _every_check(group, device, how):
 )
 def test_on_nccl(ranks, how):
     assert on_gpus(_every_check, ranks, how) == ["nccl"] * ranks
+
+
+def test_a_tensor_may_have_more_than_2_to_the_31_elements():
+    on_gpus(reduce_a_huge_tensor, 2)

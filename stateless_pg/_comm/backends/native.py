@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import abc
 from collections.abc import Callable, Sequence
 
 from stateless_pg._comm.backends.base import Backend
@@ -15,7 +14,7 @@ from stateless_pg._nccl.handle import Handle
 from stateless_pg._nccl.library import NCCLLibrary
 
 IN_PROGRESS = Result.InProgress.value
-_FUNCTIONS = {
+FUNCTIONS = {
     "all_reduce": "ncclAllReduce",
     "reduce": "ncclReduce",
     "reduce_scatter": "ncclReduceScatter",
@@ -25,20 +24,13 @@ _FUNCTIONS = {
     "recv": "ncclRecv",
 }
 
-#: A function's arguments, up to the communicator.
-Arguments = tuple[int, ...]
-
 
 class NativeBackend(Backend):
     def __init__(self, link: Link, seconds: float, library: NCCLLibrary) -> None:
         self.handle = Handle(library, link.world_size)
         self.bind = library._bind
-        self.functions = {call: library._bind(name) for call, name in _FUNCTIONS.items()}
+        self.functions = {call: library._bind(name) for call, name in FUNCTIONS.items()}
         super().__init__(link, seconds)
-
-    @abc.abstractmethod
-    def direct(self, call: str, arguments: Arguments) -> None:
-        """`execute` for one step whose arguments have been worked out."""
 
     def launch(self, steps: Sequence[Step], stream: int | None) -> int:
         if len(steps) == 1:
@@ -82,7 +74,8 @@ class NativeBackend(Backend):
         return Cause("nccl", text + self.handle.explain(result), (self.link.rank,))
 
 
-def _arguments(step: Step) -> Arguments:
+def _arguments(step: Step) -> tuple[int, ...]:
+    """Those that come before the communicator."""
     name, source, target, numel, (_, datatype, scale, op, _), peer = step
     buffers = [0 if tensor is None else tensor.data_ptr() for tensor in (source, target)]
     if name in ("send", "recv"):

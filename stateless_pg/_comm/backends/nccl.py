@@ -12,7 +12,7 @@ from torch import Tensor
 
 from stateless_pg._comm.backends.checks import Checks
 from stateless_pg._comm.backends.ledger import EVERYONE, Ledger
-from stateless_pg._comm.backends.native import IN_PROGRESS, Arguments, NativeBackend
+from stateless_pg._comm.backends.native import IN_PROGRESS, NativeBackend
 from stateless_pg._comm.backends.pending import Pending
 from stateless_pg._comm.backends.watchdog import LAST_CHANCE_SECONDS, Watchdog, pause
 from stateless_pg._comm.cuda import Gpu
@@ -84,17 +84,17 @@ class NcclBackend(NativeBackend):
         self._tried |= kinds
         self._enqueue(call, peers, novel, self.launch, steps)
 
-    def direct(self, call: str, arguments: Arguments) -> None:
-        if call == "send" or call == "recv":
-            _, count, _, peer = arguments
-            peers = frozenset([self.ledger.count(call, peer)])
-        else:
-            count, peer, peers = arguments[2], 0, _ALL
-            self.ledger.collectives += 1
+    def enqueue_one(
+        self, call: str, count: int, peer: int, launch: Callable[..., int], packed: bytes
+    ) -> None:
+        """`execute` for a step that express.py has checked and packed."""
+        needed = self.ledger.count(call, peer)
         kind = call, count.bit_length(), peer
         if novel := kind not in self._tried:
             self._tried.add(kind)
-        self._enqueue(call, peers, novel, self.functions[call], *arguments, self.handle.pointer)
+        self._enqueue(
+            call, _ALL if needed == EVERYONE else frozenset([needed]), novel, launch, packed
+        )
 
     def synchronize(self) -> None:
         if not (self.closed or self.failure):

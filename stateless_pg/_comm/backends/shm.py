@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from time import monotonic
 
 from stateless_pg._comm.backends.base import PATIENCE
-from stateless_pg._comm.backends.native import Arguments, NativeBackend
+from stateless_pg._comm.backends.native import NativeBackend
 from stateless_pg._comm.plan import Step
 from stateless_pg._group.cause import Cause, aborted, name_ranks, timed_out
 from stateless_pg._group.deadline import Deadline
@@ -27,10 +27,6 @@ class ShmBackend(NativeBackend):
 
     def execute(self, call: str, steps: Sequence[Step]) -> None:
         if result := self.launch(steps, None):
-            self.settle(call, result, self.obstacle)
-
-    def direct(self, call: str, arguments: Arguments) -> None:
-        if result := self.functions[call](*arguments, self.handle.pointer, None):
             self.settle(call, result, self.obstacle)
 
     def issue(self, step: Step, stream: int | None) -> int:

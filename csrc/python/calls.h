@@ -1,0 +1,51 @@
+// One NCCL call, made through a function pointer that ctypes found.
+#pragma once
+
+#include <cstddef>
+
+#include "python/reference.h"
+
+namespace stateless {
+
+// In the order of FUNCTIONS in _comm/backends/native.py.
+enum Kind { kAllReduce, kReduce, kReduceScatter, kBroadcast, kAllGather, kSend, kRecv, kKinds };
+
+struct Call {
+  Kind kind;
+  void* source;
+  void* target;
+  size_t count;
+  int datatype;
+  int op;
+  int peer;
+};
+
+template <class... Arguments>
+int call_c(void* function, Arguments... arguments) {
+  return reinterpret_cast<int (*)(Arguments...)>(function)(arguments...);
+}
+
+inline int dispatch(void* function, const Call& c, void* comm, void* stream) {
+  switch (c.kind) {
+    case kAllReduce:
+    case kReduceScatter:
+      return call_c(function, c.source, c.target, c.count, c.datatype, c.op, comm, stream);
+    case kReduce:
+      return call_c(function, c.source, c.target, c.count, c.datatype, c.op, c.peer, comm, stream);
+    case kBroadcast:
+      return call_c(function, c.source, c.target, c.count, c.datatype, c.peer, comm, stream);
+    case kAllGather:
+      return call_c(function, c.source, c.target, c.count, c.datatype, comm, stream);
+    default:
+      return call_c(function, c.source, c.count, c.datatype, c.peer, comm, stream);
+  }
+}
+
+inline int invoke(void* function, const Call& call, void* comm, void* stream) {
+  PyThreadState* state = PyEval_SaveThread();
+  const int result = dispatch(function, call, comm, stream);
+  PyEval_RestoreThread(state);
+  return result;
+}
+
+}  // namespace stateless

@@ -1,0 +1,90 @@
+// Looks at torch tensors through their Python attributes, so that nothing links to libtorch.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "python/reference.h"
+
+namespace stateless {
+
+// Memory that holds a tensor's values in order, in a type that the library has.
+struct Plain {
+  uintptr_t address;
+  size_t count;
+  int datatype;
+
+  size_t bytes() const {
+    constexpr size_t kSizes[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1};
+    return count * kSizes[datatype];
+  }
+
+  // Whether it is `shares` times `part`, and either apart from it or in NCCL's in-place form.
+  bool goes_with(const Plain& part, size_t shares, size_t own) const {
+    const bool apart = part.address + part.bytes() <= address || address + bytes() <= part.address;
+    return datatype == part.datatype && count == shares * part.count &&
+           (apart || part.address == address + own * part.bytes());
+  }
+};
+
+class TensorReader {
+ public:
+  explicit TensorReader(const Fields& from)
+      : tensor_type_(from.object("tensor_type")),
+        parameter_type_(from.object("parameter_type")),
+        natives_(from.object("natives")),
+        gpu_(from.number("gpu")) {
+    const Fields tensor(tensor_type_.get());
+    dtype_ = tensor.object("dtype");
+    is_here_ = tensor.object(gpu_ < 0 ? "is_cpu" : "is_cuda");
+    is_nested_ = tensor.object("is_nested");
+    get_device_ = tensor.object("get_device");
+    is_contiguous_ = tensor.object("is_contiguous");
+    is_neg_ = tensor.object("is_neg");
+    data_ptr_ = tensor.object("data_ptr");
+    numel_ = tensor.object("numel");
+    storage_offset_ = tensor.object("storage_offset");
+  }
+
+  // Empty for anything else. A Python error may then be set.
+  std::optional<Plain> read(PyObject* tensor) const {
+    PyObject* type = reinterpret_cast<PyObject*>(Py_TYPE(tensor));
+    if (type != tensor_type_.get() && type != parameter_type_.get()) return {};
+    const Reference dtype = get(dtype_, tensor);
+    PyObject* datatype = dtype ? PyDict_GetItem(natives_.get(), dtype.get()) : nullptr;
+    if (!datatype || get(is_here_, tensor).get() != Py_True ||
+        get(is_nested_, tensor).get() != Py_False ||
+        call(is_contiguous_, tensor).get() != Py_True || call(is_neg_, tensor).get() != Py_False ||
+        (gpu_ >= 0 && number(get_device_, tensor) != gpu_)) {
+      return {};
+    }
+    const int64_t address = number(data_ptr_, tensor);
+    const int64_t count = address > 0 ? number(numel_, tensor) : 0;
+    // Once a storage has been freed, its tensors' addresses are just their offsets.
+    if (count <= 0 || (address < kSurelyMemory && address <= 8 * number(storage_offset_, tensor))) {
+      return {};
+    }
+    return Plain{uintptr_t(address), size_t(count), int(PyLong_AsLong(datatype))};
+  }
+
+ private:
+  static constexpr int64_t kSurelyMemory = int64_t{1} << 40;
+
+  static Reference get(const Reference& descriptor, PyObject* tensor) {
+    void* getter = PyType_GetSlot(Py_TYPE(descriptor.get()), Py_tp_descr_get);
+    return Reference(reinterpret_cast<descrgetfunc>(getter)(descriptor.get(), tensor, nullptr));
+  }
+
+  static int64_t number(const Reference& method, PyObject* tensor) {
+    const Reference value = call(method, tensor);
+    return value ? PyLong_AsLongLong(value.get()) : -1;
+  }
+
+  Reference tensor_type_, parameter_type_, natives_;
+  long gpu_;
+  Reference dtype_, is_here_, is_nested_;
+  Reference get_device_, is_contiguous_, is_neg_, data_ptr_, numel_, storage_offset_;
+};
+
+}  // namespace stateless

@@ -1,0 +1,205 @@
+// The short way from Python to a library with NCCL's ABI. _comm/express.py says how it is used.
+#include <array>
+#include <cstring>
+#include <new>
+
+#include "python/calls.h"
+#include "python/reference.h"
+#include "python/tensors.h"
+
+namespace stateless {
+namespace {
+
+void* pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
+
+class Route {
+ public:
+  explicit Route(const Fields& from)
+      : tensors_(from),
+        ops_(from.object("ops")),
+        rank_(from.number("rank")),
+        size_(from.number("world_size")),
+        comm_(pointer(from.number("comm"))),
+        blockers_(from.object("blockers")),
+        acquire_(from.object("acquire")),
+        release_(from.object("release")),
+        enqueue_(from.object("enqueue")),
+        finish_(from.object("finish")),
+        failed_(from.object("failed")) {
+    const Reference addresses = from.object("functions");
+    for (int kind = 0; kind < kKinds && !PyErr_Occurred(); ++kind) {
+      PyObject* address = PyTuple_GetItem(addresses.get(), kind);
+      functions_[kind] = address ? PyLong_AsVoidPtr(address) : nullptr;
+    }
+  }
+
+  // True if the call was made, False if it must go by the planner, null if it failed.
+  PyObject* attempt(PyObject* self, Kind kind, PyObject* source, PyObject* target, PyObject* op,
+                    PyObject* peer) {
+    const std::optional<Call> call = accept(kind, source, target, op, peer);
+    if (PyErr_Occurred()) {
+      if (!PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;
+      PyErr_Clear();  // the planner will meet it too, and word it
+      Py_RETURN_FALSE;
+    }
+    if (!call || stateless::call(acquire_, Py_False).get() != Py_True) {
+      return PyErr_Occurred() ? nullptr : Py_NewRef(Py_False);
+    }
+    const bool clear = unblocked();
+    const bool succeeded = clear ? make(self, *call) : !PyErr_Occurred();
+    if (!succeeded) return fail(kind);
+    return stateless::call(release_) ? PyBool_FromLong(clear) : nullptr;
+  }
+
+  int launch(const Call& call, void* stream) const {
+    return invoke(functions_[call.kind], call, comm_, stream);
+  }
+
+ private:
+  std::optional<Call> accept(Kind kind, PyObject* source, PyObject* target, PyObject* op,
+                             PyObject* peer) const {
+    const long reduction = op == Py_None ? 0 : reduction_of(op);
+    const long other = peer == Py_None ? 0 : PyLong_CheckExact(peer) ? PyLong_AsLong(peer) : -1;
+    const bool reduces = kind == kAllReduce || kind == kReduce || kind == kReduceScatter;
+    const bool rooted = kind == kReduce || kind == kBroadcast || kind == kSend || kind == kRecv;
+    if (reduction < 0 || other < 0 || other >= size_ || reduces == (op == Py_None) ||
+        rooted == (peer == Py_None) || (kind >= kSend && other == rank_)) {
+      return {};
+    }
+    const std::optional<Plain> in = tensors_.read(source);
+    if (!in) return {};
+    const bool single = target == source || (kind == kReduce && other != rank_);
+    const std::optional<Plain> out = single ? in : tensors_.read(target);
+    if (!out) return {};
+    const bool shared = kind == kAllGather || kind == kReduceScatter;
+    const Plain& part = kind == kReduceScatter ? *out : *in;
+    const Plain& whole = kind == kReduceScatter ? *in : *out;
+    if (!whole.goes_with(part, shared ? size_ : 1, shared ? rank_ : 0)) return {};
+    return Call{kind,       pointer(in->address), pointer(out->address),
+                part.count, in->datatype,         int(reduction),
+                int(other)};
+  }
+
+  // By identity first, as hashing one of torch's ops costs more than the rest of a call.
+  long reduction_of(PyObject* op) const {
+    for (Py_ssize_t index = 0, count = PyTuple_Size(ops_.get()); index < count; ++index) {
+      PyObject* known = PyTuple_GetItem(ops_.get(), index);
+      const bool are_names = PyUnicode_CheckExact(op) && PyUnicode_CheckExact(known);
+      if (op == known || (are_names && PyUnicode_Compare(op, known) == 0)) return index % kOps;
+    }
+    return -1;
+  }
+
+  bool unblocked() const {
+    for (Py_ssize_t at = 0, count = PyTuple_Size(blockers_.get()); at < count; at += 2) {
+      const Reference value(PyObject_GetAttr(PyTuple_GetItem(blockers_.get(), at),
+                                             PyTuple_GetItem(blockers_.get(), at + 1)));
+      if (!value || PyObject_IsTrue(value.get())) return false;
+    }
+    return true;
+  }
+
+  bool make(PyObject* self, const Call& call) const {
+    if (enqueue_.get() != Py_None) {
+      const Reference packed(
+          PyBytes_FromStringAndSize(reinterpret_cast<const char*>(&call), sizeof call));
+      return packed &&
+             Reference(PyObject_CallFunction(enqueue_.get(), "OiniO", self, int(call.kind),
+                                             Py_ssize_t(call.count), call.peer, packed.get()));
+    }
+    const int result = launch(call, nullptr);
+    return result == 0 ||
+           Reference(PyObject_CallFunction(finish_.get(), "ii", int(call.kind), result));
+  }
+
+  // Catching it here leaves no gap: a Ctrl-C surfaces on a callback's first line, before any `try`.
+  PyObject* fail(Kind kind) const {
+    PyObject *type, *value, *trace;
+    PyErr_Fetch(&type, &value, &trace);
+    PyErr_NormalizeException(&type, &value, &trace);
+    const Reference owned[] = {Reference(type), Reference(value), Reference(trace)};
+    if (trace) PyException_SetTraceback(value, trace);
+    Reference(PyObject_CallFunction(failed_.get(), "iO", int(kind), value));
+    PyErr_Fetch(&type, &value, &trace);
+    stateless::call(release_);
+    PyErr_Restore(type, value, trace);
+    return nullptr;
+  }
+
+  static constexpr long kOps = 5;
+
+  TensorReader tensors_;
+  Reference ops_;
+  long rank_, size_;
+  void* comm_;
+  Reference blockers_, acquire_, release_, enqueue_, finish_, failed_;
+  std::array<void*, kKinds> functions_{};
+};
+
+struct Object {
+  PyObject head;
+  Route route;
+};
+
+Route& route_of(PyObject* self) { return reinterpret_cast<Object*>(self)->route; }
+
+PyObject* create(PyTypeObject* type, PyObject* arguments, PyObject*) {
+  PyObject* terms;
+  if (!PyArg_ParseTuple(arguments, "O", &terms)) return nullptr;
+  Reference self(PyType_GenericAlloc(type, 0));
+  if (self) new (&route_of(self.get())) Route(Fields(terms));
+  return PyErr_Occurred() ? nullptr : self.release();
+}
+
+void destroy(PyObject* self) {
+  PyTypeObject* type = Py_TYPE(self);
+  route_of(self).~Route();
+  PyObject_Free(self);
+  Py_DECREF(type);
+}
+
+PyObject* attempt(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
+  const long kind = count == 5 ? PyLong_AsLong(arguments[0]) : -1;
+  if (kind < 0 || kind >= kKinds) {
+    return PyErr_Format(PyExc_TypeError, "expected (kind, source, target, op, peer)");
+  }
+  return route_of(self).attempt(self, Kind(kind), arguments[1], arguments[2], arguments[3],
+                                arguments[4]);
+}
+
+PyObject* launch(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
+  if (count != 2 || !PyBytes_Check(arguments[0]) || PyBytes_Size(arguments[0]) != sizeof(Call)) {
+    return PyErr_Format(PyExc_TypeError, "expected (call, stream)");
+  }
+  Call call;
+  std::memcpy(&call, PyBytes_AsString(arguments[0]), sizeof call);
+  void* stream = PyLong_AsVoidPtr(arguments[1]);
+  return PyErr_Occurred() ? nullptr : PyLong_FromLong(route_of(self).launch(call, stream));
+}
+
+template <class Function>
+PyMethodDef fast_method(const char* name, Function* function) {
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)),
+          METH_FASTCALL, nullptr};
+}
+
+PyMethodDef methods[] = {fast_method("attempt", attempt), fast_method("launch", launch), {}};
+PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(create)},
+                       {Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
+                       {Py_tp_methods, methods},
+                       {}};
+PyType_Spec spec = {"stateless_pg._comm._trampoline.Route", sizeof(Object), 0, Py_TPFLAGS_DEFAULT,
+                    slots};
+PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, "_trampoline", nullptr, 0, nullptr, nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+}  // namespace stateless
+
+PyMODINIT_FUNC PyInit__trampoline() {
+  using stateless::Reference;
+  Reference module(PyModule_Create(&stateless::definition));
+  const Reference type(module ? PyType_FromSpec(&stateless::spec) : nullptr);
+  const bool added = type && PyModule_AddObjectRef(module.get(), "Route", type.get()) == 0;
+  return added ? module.release() : nullptr;
+}

@@ -1,0 +1,266 @@
+"""The NCCL backend's own logic, on the host library, with a note-taking stand-in for the GPU."""
+
+import contextlib
+import threading
+import time
+
+import pytest
+import torch
+
+from stateless_pg import (
+    AbortedError,
+    GroupTimeoutError,
+    MismatchError,
+    NCCLLibrary,
+    PeerLostError,
+    PyNcclCommunicator,
+    host_library_path,
+)
+from stateless_pg._comm import express
+from stateless_pg._comm.backends.checks import Checks
+from stateless_pg._comm.backends.nccl import NcclBackend
+from stateless_pg._comm.link import Link
+from stateless_pg._comm.startup import Setup
+from stateless_pg._group.deadline import Deadline
+from tests.support import caught, eventually
+
+
+class Stream:
+    def __init__(self, handle):
+        self.cuda_stream = handle
+
+
+class Gpu:
+    """It is its own counter too. While `stuck`, what is written does not arrive."""
+
+    def __init__(self):
+        self.log, self.stream = [], Stream(0)
+        self.current, self.capturing, self.stuck = True, False, False
+        self.written = self.arrived = 0
+
+    @contextlib.contextmanager
+    def _setting(self, name, value, word):
+        before = getattr(self, name)
+        setattr(self, name, value)
+        self.log.append(f"enter {word}")
+        yield
+        self.log.append(f"leave {word}")
+        setattr(self, name, before)
+
+    def guard(self):
+        return self._setting("current", True, "device")
+
+    def using(self, stream):
+        return self._setting("stream", stream, f"stream {stream.cuda_stream}")
+
+    def adopt_thread(self):
+        self.log.append(f"adopt {threading.current_thread().name}")
+
+    def keep_until_done(self, tensors, stream):
+        self.log.append(f"keep {len(tensors)} on {stream.cuda_stream}")
+
+    def write(self, stream, value):
+        self.log.append(f"mark on {stream}")
+        self.written = value
+
+    def read(self):
+        self.arrived = self.arrived if self.stuck else self.written
+        return self.arrived
+
+    def leak(self):
+        self.log.append("leak")
+
+    def is_current(self):
+        return self.current
+
+    def is_capturing(self):
+        return self.capturing
+
+    def current_stream(self):
+        return self.stream
+
+    def current_stream_handle(self):
+        return self.stream.cuda_stream
+
+    def check_stream(self, stream):
+        return stream
+
+    def new_counter(self):
+        return self
+
+
+def connect(group, seconds=30.0, check=False, noted=True):
+    gpu, library = Gpu(), NCCLLibrary(host_library_path())
+
+    def note(name, function):
+        def call(*arguments):
+            on = f" on {arguments[-1]}" if name in ("ncclAllReduce", "ncclSend") else ""
+            gpu.log.append(name + on)
+            return function(*arguments)
+
+        return call
+
+    if noted:
+        express.trampoline = None
+        stages = ("InitRankConfig", "Split", "Finalize", "Destroy", "Abort")
+        for name in ("AllReduce", "Send", "GroupStart", "GroupEnd", *(f"Comm{s}" for s in stages)):
+            library._functions["nccl" + name] = note("nccl" + name, library._bind("nccl" + name))
+    unique_id = group.broadcast_obj(library.ncclGetUniqueId(), 0)
+    backend = NcclBackend(Link.of_group(group), seconds, library, gpu, 7, blocking=True)
+    backend.connect(unique_id, Deadline(30))
+    backend.checks = Checks(group, Deadline(30)) if check else None
+    setup = Setup(torch.device("cpu"), None, seconds)
+    comm = PyNcclCommunicator.__new__(PyNcclCommunicator)._begin(setup, group, backend, library)
+    group.barrier()
+    return comm, gpu
+
+
+def notes(gpu, call, *args, **kwargs):
+    gpu.log.clear()
+    call(*args, **kwargs)
+    return list(gpu.log)
+
+
+@pytest.mark.ranks(2)
+def test_the_watchdog_starts_a_blocking_copy_and_ends_it_cleanly(group):
+    comm, gpu = connect(group)
+    assert gpu.log == [
+        "adopt stateless-pg-watchdog",
+        "ncclCommInitRankConfig",
+        "ncclCommSplit",
+        "ncclCommAbort",
+    ]
+    assert notes(gpu, comm.destroy) == ["ncclCommFinalize", "ncclCommDestroy"]
+    assert threading.active_count() == 1
+
+
+@pytest.mark.ranks(2)
+def test_a_call_is_guarded_launched_and_then_marked(group):
+    comm, gpu = connect(group)
+    tensor, call = torch.ones(2), ["ncclAllReduce on 0", "mark on 0"]
+    assert notes(gpu, comm.all_reduce, tensor) == ["adopt stateless-pg-connect", *call]
+    assert notes(gpu, comm.all_reduce, tensor) == call
+    gpu.current = False
+    assert notes(gpu, comm.all_reduce, tensor) == ["enter device", *call, "leave device"]
+    gpu.current = gpu.capturing = True
+    assert notes(gpu, comm.all_reduce, tensor) == call[:1]
+    assert tensor.tolist() == [16, 16]
+
+
+@pytest.mark.ranks(2)
+def test_the_short_way_marks_and_counts_its_calls_too(group):
+    comm, gpu = connect(group, noted=False)
+    assert comm._express is not express.decline
+    comm._plan = None
+    tensor, gpu.stream = torch.ones(2), Stream(5)
+    for _ in range(2):
+        assert comm._express(express.ALL_REDUCE, tensor, tensor, "sum", None)
+    assert gpu.log[-2:] == ["mark on 5"] * 2 and comm._backend.ledger.collectives == 2
+    assert tensor.tolist() == [4, 4]
+
+
+@pytest.mark.ranks(2)
+def test_a_given_stream_takes_the_staging_the_call_and_the_tensors_lifetimes(group):
+    comm, gpu = connect(group)
+    comm.all_reduce(torch.ones(2))
+    assert notes(gpu, comm.all_reduce, torch.ones(4)[::2], stream=Stream(9)) == [
+        *("enter stream 9", "ncclAllReduce on 9", "mark on 9"),
+        *("keep 2 on 9", "leave stream 9"),
+    ]
+
+
+@pytest.mark.ranks(2)
+def test_a_group_reaches_nccl_whole_at_its_end_and_on_one_stream(group):
+    comm, gpu = connect(group)
+    side, peer = Stream(9), 1 - group.rank
+    comm.group_start()
+    comm.send(torch.ones(2), peer, side)
+    with pytest.raises(ValueError, match="one stream"):
+        comm.recv(torch.ones(2), peer)
+    comm.recv(torch.ones(2), peer, side)
+    assert not any("Send" in entry or "Group" in entry for entry in gpu.log)
+    assert notes(gpu, comm.group_end) == [
+        *("enter stream 9", "adopt stateless-pg-connect"),
+        *("ncclGroupStart", "ncclSend on 9", "ncclGroupEnd", "mark on 9", "leave stream 9"),
+    ]
+
+
+@pytest.mark.ranks(2)
+def test_synchronize_and_a_caller_far_ahead_wait_for_the_device(group):
+    comm, gpu = connect(group)
+    comm._backend.most_ahead = 4
+    for calls, then in ((1, comm.synchronize), (4, lambda: comm.all_reduce(torch.ones(1)))):
+        gpu.stuck = True
+        for _ in range(calls):
+            comm.all_reduce(torch.ones(1))
+        threading.Timer(0.2, setattr, (gpu, "stuck", False)).start()
+        then()
+        assert not gpu.stuck
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("fate", "kind"),
+    [("abort", AbortedError), ("death", PeerLostError), ("overrun", GroupTimeoutError)],
+)
+def test_the_watchdog_aborts_unfinished_work_and_the_next_call_says_why(group, fate, kind):
+    sub = group.subgroup([0, 1])
+    comm, gpu = connect(sub, seconds=0.5 if fate == "overrun" else 30.0)
+    gpu.stuck = group.rank == 0
+    comm.all_reduce(torch.ones(1))
+    if group.rank == 0:
+        eventually(lambda: "leak" in gpu.log, seconds=2)  # with no call of ours to prompt it
+        assert gpu.log[-2:] == ["ncclCommAbort", "leak"]
+        assert type(caught(comm.synchronize).error) is kind
+        assert type(caught(comm.all_reduce, torch.ones(1)).error) is kind
+    elif fate == "abort":
+        sub.abort("enough")
+    elif fate == "death":
+        sub._member.lifeline._socket.shutdown(2)
+    group.barrier()
+
+
+@pytest.mark.ranks(2)
+def test_a_peer_that_destroyed_fails_only_the_calls_that_it_never_made(group):
+    comm, gpu = connect(group)
+    gpu.stuck = group.rank == 0
+    comm.all_reduce(torch.ones(1))
+    if group.rank:
+        comm.destroy()
+    group.barrier()
+    if group.rank == 0:
+        time.sleep(0.4)
+        gpu.stuck = False
+        comm.synchronize()
+        gpu.log.clear()
+        error = caught(comm.all_reduce, torch.ones(1)).error
+        assert type(error) is PeerLostError and error.ranks == [1]
+        assert "ncclAllReduce on 0" not in gpu.log
+
+
+@pytest.mark.ranks(2)
+def test_destroy_gives_up_on_work_that_never_finishes(group):
+    comm, gpu = connect(group, seconds=0.5)
+    gpu.stuck = True
+    comm.all_reduce(torch.ones(1))
+    began = time.monotonic()
+    assert notes(gpu, comm.destroy)[:1] == ["ncclCommAbort"]
+    assert time.monotonic() - began < 2
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("call", ["collective", "message"])
+def test_checks_stop_a_disagreement_before_it_reaches_nccl(group, call):
+    comm, gpu = connect(group, check=True)
+    assert comm.all_reduce(torch.ones(1)).item() == 2
+    tensor = torch.ones(4, dtype=(torch.float16, torch.float32)[group.rank])
+    gpu.log.clear()
+    if call == "collective":
+        error = caught(comm.all_reduce, tensor).error
+    elif group.rank:
+        error = caught(comm.recv, tensor, 0).error
+    else:
+        comm._backend.checks.compare([comm._plan.send(tensor, 1)], Deadline(5))
+        error = caught(group.recv_obj, 1).error
+    assert type(error) is MismatchError and "float16" in str(error) and "float32" in str(error)
+    assert not any("AllReduce" in entry for entry in gpu.log)
