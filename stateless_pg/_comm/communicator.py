@@ -20,7 +20,6 @@ from stateless_pg._comm.backends.native import NativeBackend
 from stateless_pg._comm.backends.nccl import NcclBackend
 from stateless_pg._comm.cuda import Stream
 from stateless_pg._comm.dispatch import Dispatcher
-from stateless_pg._comm.elements import Op
 from stateless_pg._comm.express import (
     ALL_GATHER,
     ALL_REDUCE,
@@ -39,6 +38,7 @@ from stateless_pg._group.call import Call
 from stateless_pg._group.cause import abort_reason
 from stateless_pg._group.deadline import Deadline, Timeout, to_seconds
 from stateless_pg._group.process_group import StatelessProcessGroup
+from stateless_pg._group.reductions import Op
 from stateless_pg._nccl import abi
 from stateless_pg._nccl.library import NCCLLibrary
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 
 import torch
@@ -136,3 +136,33 @@ class Gpu:
         """The allocator must not hand out their memory again while `stream` still uses it."""
         for tensor in tensors:
             tensor.record_stream(stream)
+
+
+def gpu_name(index: int) -> str:
+    return torch.cuda.get_device_name(index)
+
+
+def device_seconds(enqueue: Callable[[], object], wait: Callable[[], object]) -> float:
+    """How long the current stream takes over what `enqueue` puts on it.
+
+    `wait` waits for that work in a way that ends if a peer dies, which an event's wait does not.
+    """
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    enqueue()
+    end.record()
+    wait()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1e3
+
+
+@contextlib.contextmanager
+def captured(enqueue: Callable[[], object]) -> Iterator[Callable[[], None]]:
+    """What replays `enqueue`'s work from a graph. NCCL cannot end until the graph is freed."""
+    graph = torch.cuda.CUDAGraph()
+    try:
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            enqueue()
+        yield graph.replay
+    finally:
+        graph.reset()

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
-from torch.distributed import ReduceOp
 
+from stateless_pg._group.reductions import NAMES, Op, op_name
 from stateless_pg._nccl.abi import DataType, RedOp
 
-Op = ReduceOp | ReduceOp.RedOpType | str
 Natives = Mapping[torch.dtype, int]
 
 FP8: Natives = {
@@ -31,14 +30,6 @@ WITHOUT_FP8: Natives = {
 }
 ALL: Natives = {**WITHOUT_FP8, **FP8}
 
-_OP_NAMES = {
-    "sum": RedOp.Sum,
-    "prod": RedOp.Prod,
-    "product": RedOp.Prod,
-    "max": RedOp.Max,
-    "min": RedOp.Min,
-    "avg": RedOp.Avg,
-}
 _REAL_PART = {
     torch.complex32: torch.float16,
     torch.complex64: torch.float32,
@@ -71,16 +62,7 @@ def name_of(dtype: torch.dtype) -> str:
 
 
 def reduction(op: Op) -> RedOp:
-    if isinstance(op, str):
-        name = op
-    elif isinstance(op, ReduceOp):  # true both of ReduceOp.SUM and of ReduceOp(ReduceOp.SUM)
-        name = cast(ReduceOp.RedOpType, getattr(op, "op", op)).name
-    else:
-        raise TypeError(f"op must be a torch.distributed.ReduceOp or its name, not {op!r}")
-    try:
-        return _OP_NAMES[name.lower()]
-    except KeyError:
-        raise ValueError(f"op must be sum, prod, max, min or avg, not {name!r}") from None
+    return RedOp(NAMES.index(op_name(op)))
 
 
 def for_moving(dtype: torch.dtype, natives: Natives) -> Element:

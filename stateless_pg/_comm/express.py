@@ -24,6 +24,7 @@ from stateless_pg._comm.backends.nccl import NcclBackend
 from stateless_pg._comm.dispatch import Dispatcher
 from stateless_pg._group.call import public_error
 from stateless_pg._group.cause import Failure
+from stateless_pg._group.reductions import NAMES
 
 #: (kind, source, target, op, peer), with None for an op or peer that the kind does not take.
 #: Returns whether it made the call.
@@ -35,7 +36,7 @@ _CALLS = tuple(FUNCTIONS)
 # Twice over in NCCL's order.
 _OPS = (
     *(ReduceOp.SUM, ReduceOp.PRODUCT, ReduceOp.MAX, ReduceOp.MIN, ReduceOp.AVG),
-    *("sum", "prod", "max", "min", "avg"),
+    *NAMES,
 )
 
 try:

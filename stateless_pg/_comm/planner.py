@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from stateless_pg._comm import elements, tensors
-from stateless_pg._comm.elements import Element, Natives, Op
+from stateless_pg._comm.elements import Element, Natives
 from stateless_pg._comm.plan import Plan, Step, StepName
 from stateless_pg._group import arguments
+from stateless_pg._group.reductions import Op
 from stateless_pg._nccl.abi import RedOp
 
 

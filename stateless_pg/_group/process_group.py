@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import os
-import socket
 import weakref
 from collections.abc import Iterable, Sequence
+from socket import socket as Socket
 from types import TracebackType
 from typing import Any, NoReturn, TypeVar
 
@@ -19,25 +19,31 @@ from stateless_pg._group.launchers import read_launch
 from stateless_pg._group.member import Member, describe_group
 from stateless_pg._group.store import Store, open_client
 from stateless_pg._group.store_client import Buffer
+from stateless_pg._group.store_tensors import StoreTensors
 from stateless_pg._group.wire import Message
 
 _G = TypeVar("_G", bound="StatelessProcessGroup")
 
 
-class StatelessProcessGroup:
+class StatelessProcessGroup(StoreTensors):
     """A group of processes or threads that shares no state with any other group.
 
     Make one with `create`, `join` or `from_env`. The constructor is for ranks that already share
     a torch `Store`: rank 0 starts a server, and the store only carries its address.
 
     Timeouts are seconds or a `timedelta`. `math.inf` waits for ever, but still notices deaths.
+    `data_expiration_seconds` and `socket` are accepted, as vLLM's callers pass them, and unused.
     """
+
+    socket: Socket | None = None
 
     def __init__(
         self,
         rank: int,
         world_size: int,
         store: Store,
+        data_expiration_seconds: float = 3600,
+        socket: Socket | None = None,
         *,
         timeout: Timeout = 300,
         bind_host: str | None = None,
@@ -69,7 +75,7 @@ class StatelessProcessGroup:
         world_size: int,
         data_expiration_seconds: float = 3600,
         store_timeout: Timeout = 300,
-        listen_socket: socket.socket | None = None,
+        listen_socket: Socket | None = None,
         *,
         timeout: Timeout | None = None,
         bind_host: str | None = None,
@@ -211,6 +217,13 @@ class StatelessProcessGroup:
             self._store = open_client(where.numeric_host(), where.port, prefix, self._timeout)
         return self._store
 
+    @store.setter
+    def store(self, store: None) -> None:
+        """Callers of vLLM's group tear it down so. It only lets go of the client."""
+        if store is not None:
+            raise ValueError("a group's store cannot be replaced; make a new group over that store")
+        self._store = None
+
     def broadcast_obj(self, obj: Any, src: int, *, timeout: Timeout | None = None) -> Any:
         """Return `src`'s `obj` on every rank. The other ranks' `obj` is ignored."""
         src = arguments.rank(src, self.world_size, "src")
@@ -223,7 +236,7 @@ class StatelessProcessGroup:
 
     def all_gather_obj(self, obj: Any, *, timeout: Timeout | None = None) -> list[Any]:
         """Return every rank's `obj`, in rank order."""
-        return self._all_gather("all_gather_obj", obj, self._deadline(timeout))
+        return self._all_gather("all_gather_obj", obj, timeout)
 
     def gather_obj(self, obj: Any, dst: int, *, timeout: Timeout | None = None) -> list[Any] | None:
         """Return every rank's `obj` on `dst`, in rank order, and None on the others."""
@@ -281,7 +294,7 @@ class StatelessProcessGroup:
     ) -> _G | None:
         """A group for each `color`, ordered by `key` and then rank. All call it; None opts out."""
         choice, deadline = arguments.choice(color, key), self._deadline(timeout)
-        ranks = arguments.same_color(self._all_gather("split", choice, deadline), self.rank)
+        ranks = arguments.same_color(self._all_gather("split", choice, deadline.seconds), self.rank)
         with self._call("split"):
             try:
                 part = self._derive("subgroup", deadline, ranks) if ranks else None
@@ -357,7 +370,8 @@ class StatelessProcessGroup:
                 new.close()
             raise
 
-    def _all_gather(self, call: str, obj: Any, deadline: Deadline) -> list[Any]:
+    def _all_gather(self, call: str, obj: Any, timeout: Timeout | None) -> list[Any]:
+        deadline = self._deadline(timeout)
         with self._call(call):
             return self._gather_everywhere(call, obj, deadline)
 
