@@ -85,7 +85,7 @@ every_moment = pytest.mark.parametrize(
 def test_a_killed_peer_is_named_within_a_second(crowd, port, victim, moment):
     waiter, peer = _start(crowd, port, 1 - victim, moment)
     killed = peer.kill()
-    outcome = waiter.result()
+    outcome = waiter.result(SECONDS)
     assert isinstance(outcome.error, PeerLostError), outcome.error
     assert outcome.error.ranks == [victim]
     assert outcome.ended - killed < 1
@@ -97,7 +97,7 @@ def test_a_peer_that_aborts_or_destroys_is_named(crowd, port, then, kind, moment
     waiter, peer = _start(crowd, port, 0, moment, then=then)
     peer.resume()
     began = time.monotonic()
-    outcome = waiter.result()
+    outcome = waiter.result(SECONDS)
     assert isinstance(outcome.error, kind), outcome.error
     assert outcome.error.ranks == [1]
     assert outcome.ended - began < 1
@@ -107,7 +107,7 @@ def test_a_peer_that_aborts_or_destroys_is_named(crowd, port, then, kind, moment
 @every_moment
 def test_a_late_peer_is_named_at_the_timeout(crowd, port, moment):
     waiter, _ = _start(crowd, port, 0, moment, timeout=2)
-    outcome = waiter.result()
+    outcome = waiter.result(SECONDS)
     assert isinstance(outcome.error, GroupTimeoutError), outcome.error
     assert outcome.error.ranks == [1]
     assert 2 <= outcome.seconds < 3
@@ -117,7 +117,7 @@ def test_a_late_peer_is_named_at_the_timeout(crowd, port, moment):
 def test_ctrl_c_ends_the_wait(crowd, port, moment):
     waiter, _ = _start(crowd, port, 0, moment)
     sent = waiter.signal(signal.SIGINT)
-    outcome = waiter.result()
+    outcome = waiter.result(SECONDS)
     assert isinstance(outcome.error, KeyboardInterrupt)
     assert outcome.ended - sent < 0.2
 
