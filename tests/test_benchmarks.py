@@ -1,0 +1,68 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from benchmarks import report
+from benchmarks.cases import Case, Cell, Request, Setting
+from benchmarks.libraries.base import Copy, Seat
+from benchmarks.schedule import Effort, Figure
+from benchmarks.targets import every_target
+from benchmarks.workloads import Arena, Tensors
+
+
+def judge(section, case, **rounds):
+    (target,) = [one for one in every_target() if (one.section, one.case) == (section, case)]
+    request = Request(case, Setting(True, False), 1, 1)
+    figures = {Cell(case, name): Figure(request, times) for name, times in rounds.items()}
+    results = report.document([target], figures, {}, Effort(3, 1))
+    return results["targets"][0], report.markdown(results)
+
+
+def test_ours_is_judged_by_medians_against_the_faster_mpi():
+    case = Case("all_reduce", 2, 1 << 20)
+    verdict, text = judge("all_reduce", case, ours=[2, 2, 9], mpich=[8, 8, 1], openmpi=[3, 3, 9])
+    assert (verdict["rival"], verdict["ratio"], verdict["met"]) == ("openmpi", 1.5, False)
+    assert "| 1.50x its speed | 1.00 to 1.50 | ≥ 2 | **missed** |" in text
+
+
+def test_a_target_is_not_met_while_one_of_its_rivals_is_unmeasured():
+    verdict, text = judge("all_reduce", Case("all_reduce", 2, 8), ours=[1], mpich=[8])
+    assert (verdict["ratio"], verdict["met"]) == (8, None) and "not measured" in text
+
+
+@pytest.mark.parametrize(("ours", "met"), [(1.9, True), (2.1, False)])
+def test_the_copy_sets_a_ceiling_on_our_time(ours, met):
+    verdict, _ = judge("floor", Case("all_reduce", 2, 64 << 20), ours=[ours], copy=[1])
+    assert (verdict["ratio"], verdict["met"]) == (ours, met)
+
+
+def test_every_value_of_every_call_is_checked():
+    library = Copy(Seat(0, 1, "cpu", "", 0))
+    request = Request(Case("all_reduce", 1, 1 << 18), Setting(False, False), 1, 3)
+    work = Tensors(library, Arena(library), request)
+    work.prepare()
+    assert work.count_wrong([]) == 3 << 16
+    for target, source in work.arguments:
+        np.copyto(target, source)
+    assert work.count_wrong([]) == 0
+    work.arguments[1][0][-1] += 1
+    assert work.count_wrong([]) == 1
+
+
+def test_a_run_measures_what_was_selected_and_writes_its_three_files(tmp_path):
+    pytest.importorskip("matplotlib")
+    flags = "-s gloo floor half broadcast all_gather reduce_scatter -l ours gloo copy --ranks 2"
+    flags += f" --sizes 64K --rounds 2 --seconds 0.001 --out {tmp_path}"
+    command = [sys.executable, "-m", "benchmarks", *flags.split()]
+    run = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    results = json.loads((tmp_path / "results.json").read_text())
+    assert (results["format"], results["version"]) == ("stateless-pg comparison", 1)
+    assert sorted(one["library"] for one in results["figures"]) == ["copy", "gloo", *["ours"] * 6]
+    assert {len(one["rounds_us"]) for one in results["figures"]} == {2}
+    assert (tmp_path / "results.md").read_text() == report.markdown(results)
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
