@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import os
+from typing import Any
 
 import torch
 
@@ -15,7 +16,8 @@ from stateless_pg import StatelessProcessGroup
 from stateless_pg._group.launchers import read_launch
 from stateless_pg.cli._bench import files, sweep
 from stateless_pg.cli._bench.flags import add_arguments, read_job
-from stateless_pg.testing import run_ranks
+from stateless_pg.cli._bench.job import Job
+from stateless_pg.testing import RankError, run_ranks
 
 __all__ = ["add_arguments", "run"]
 
@@ -33,8 +35,17 @@ def run(options: argparse.Namespace) -> int:
         with StatelessProcessGroup.from_env() as group:
             report = sweep.run(group, job)
     else:
-        method = "spawn" if job.device == "cuda" else None
-        report = run_ranks(sweep.run, job.ranks, job, timeout=float("inf"), start_method=method)[0]
+        report = _start_ranks(job)
     if launch.rank == 0:
         files.write(report, options.json, options.plot)
     return 1 if report["wrong"] else 0
+
+
+def _start_ranks(job: Job) -> dict[str, Any]:
+    method = "spawn" if job.device == "cuda" else None
+    try:
+        return run_ranks(sweep.run, job.ranks, job, timeout=float("inf"), start_method=method)[0]
+    except RankError as error:
+        if isinstance(error.__cause__, BrokenPipeError):  # as under `| head`, which is no failure
+            raise error.__cause__ from None
+        raise
