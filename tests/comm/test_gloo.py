@@ -145,6 +145,7 @@ def _stop_while_connecting(rank, port, victim, number, timeout):
             get(relay, f"0/{(rank + 1) % 3}")
             tell(time.monotonic())
             os.kill(os.getpid(), number)
+            time.sleep(DEADLINE)  # the signal may reach another thread first
 
         dialer._Relay.get = stop_once_all_are_known
     group.barrier()
