@@ -55,6 +55,7 @@ def _plot(report: dict[str, Any], path: Path) -> None:
     for axes in (latency, bandwidth):
         axes.set_xscale("log", base=2)
         axes.set_xlabel("size")
+        axes.tick_params(axis="x", labelrotation=30)
         axes.xaxis.set_major_formatter(lambda size, _: size_name(size))
         axes.grid(alpha=0.3)
     latency.legend(fontsize="small", ncols=1 + len(latency.lines) // 15)
