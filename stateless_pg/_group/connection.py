@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import hmac
-import socket
 
 from stateless_pg._group import auth, process, wire
 from stateless_pg._group.cause import printable
 from stateless_pg._group.coordinator import Peer
-from stateless_pg._group.sockets import Socket
+from stateless_pg._group.sockets import AT_ONCE, Socket
 from stateless_pg._group.wire import Message, ProtocolError
 
 MAX_UNSENT_BYTES = 1 << 24
@@ -58,7 +57,7 @@ class Connection:
     def flush(self) -> None:
         """Send what fits. The next read finds any failure, after the peer's last words."""
         try:
-            del self.unsent[: self.socket.send(self.unsent, socket.MSG_NOSIGNAL)]
+            del self.unsent[: self.socket.send(self.unsent, AT_ONCE)]
         except BlockingIOError:
             pass
         except OSError:

@@ -19,7 +19,7 @@ from stateless_pg._group import wire
 from stateless_pg._group.cause import Cause, Failure, clip, name_ranks
 from stateless_pg._group.coordinator.parties import JOIN_REQUEST
 from stateless_pg._group.deadline import GRACE, SLICE, Deadline
-from stateless_pg._group.sockets import Socket
+from stateless_pg._group.sockets import AT_ONCE, WITH_THE_NEXT, Socket, is_network_trouble
 from stateless_pg._group.wire import Message, ProtocolError
 
 _LEAST_GRACE = 0.25
@@ -42,7 +42,7 @@ class Lifeline:
         self.mail: list[Message] = []
         self._socket = connected
         self._parser = wire.Parser()
-        self._unsent = bytearray(wire.PREAMBLE)
+        self._unsent = wire.PREAMBLE
         self._numbers = itertools.count(JOIN_REQUEST + 1)
         self._answers: dict[int, Message | None] = {JOIN_REQUEST: None}
         self._sending = threading.RLock()
@@ -50,17 +50,27 @@ class Lifeline:
         self._news = threading.Condition()
         self._followers = 0
 
-    def send(self, message: Message) -> None:
+    def send(self, message: Message, urgent: bool = True) -> None:
         """Never blocks. If the socket has failed, the next read says so."""
         data = wire.frame(message)
         with self._sending:
-            self._unsent += data
-            self._flush()
+            self._flush(data, AT_ONCE if urgent else WITH_THE_NEXT)
 
     def request(self, kind: str, deadline: Deadline, *fields: Any) -> Any:
         number = next(self._numbers)
         self._answers[number] = None
         self.send([kind, number, *fields])
+        # Usually this thread is alone, and the next thing to come is its answer.
+        if deadline.seconds > SLICE and self._reading.acquire(False):
+            try:
+                if self._answers[number] is None and not self.cause:
+                    self._read(SLICE)
+            finally:
+                self._stop_reading()
+            answer = self._answers[number]
+            if answer and answer[0] == "ok":
+                del self._answers[number]
+                return answer[1]
         return self.answer(number, deadline)
 
     def answer(self, number: int, deadline: Deadline) -> Any:
@@ -92,10 +102,7 @@ class Lifeline:
                     if not done():
                         self._read(seconds)
                 finally:
-                    self._reading.release()
-                    if self._followers:
-                        with self._news:
-                            self._news.notify_all()
+                    self._stop_reading()
             elif seconds:
                 self._follow(done, seconds)
             if not seconds:
@@ -163,36 +170,48 @@ class Lifeline:
             finally:
                 self._followers -= 1
 
-    def _flush(self) -> None:
+    def _stop_reading(self) -> None:
+        self._reading.release()
+        if self._followers:
+            with self._news:
+                self._news.notify_all()
+
+    def _flush(self, data: bytes, flags: int) -> None:
         # Taken out first: a Ctrl-C that lands just after the send must not leave it to go twice.
-        data, self._unsent = self._unsent, bytearray()
+        if self._unsent:
+            data, self._unsent = self._unsent + data, b""
         try:
-            sent = self._socket.send(data, socket.MSG_NOSIGNAL)
+            sent = self._socket.send(data, flags)
         except BlockingIOError:
             sent = 0
         except OSError:
             return
         if sent < len(data):
-            self._unsent[:0] = data[sent:]
+            self._unsent = data[sent:] + self._unsent
 
     def _read(self, seconds: float) -> None:
+        """Read once, waiting up to `seconds`. With none, read all that has come."""
         # The preamble alone waits for the hello: nothing is sent to a program that is not ours.
         if self._unsent and self._unsent != wire.PREAMBLE:
             with self._sending:
-                self._flush()
-        while self._socket.ready(select.POLLIN, seconds) and not self.lost:
+                self._flush(b"", AT_ONCE)
+        while not self.lost:
             try:
-                data = self._socket.recv(1 << 16)
+                if 0 < seconds < SLICE:
+                    self._socket.ready(select.POLLIN, seconds)
+                data = self._socket.recv(1 << 16, 0 if seconds >= SLICE else AT_ONCE)
             except BlockingIOError:
                 return
             except ConnectionResetError:
                 data = b""
-            except OSError:
+            except OSError as error:
+                if not is_network_trouble(error):
+                    raise
                 self._end("stopped answering, so its host or the network is down")
                 return
             self._take(data)
             if seconds:
-                return  # let the waiter see it; a poll, by contrast, drains
+                return
 
     def _take(self, data: bytes) -> None:
         if not data:

@@ -68,20 +68,11 @@ class Mailbox:
         client = self._borrow(check)
         try:
             most = len(writers) * (_HEADER.size + self._signature_bytes + _INLINE_BYTES)
-            records = list(self._records(client.get(self._prefix + slot, most, check)))
-            if sorted(record[0] for record in records) != list(writers):
+            value = client.get(self._prefix + slot, most, check)
+            messages = self._open(client, slot, value, skip, check)
+            if sorted(messages) != list(writers):
                 raise ValueSizeError
-            messages: dict[int, Buffer] = {}
-            for writer, size, signature, body in records:
-                if writer == skip:
-                    continue
-                if size > _INLINE_BYTES:
-                    body = self._read_chunks(client, slot, writer, size, check)
-                if self._key and not hmac.compare_digest(
-                    signature, self._sign(slot, writer, [body])
-                ):
-                    raise _tampered(f"the object from rank {writer} has a wrong signature")
-                messages[writer] = body
+            messages.pop(-1 if skip is None else skip, None)
         except BaseException as error:
             client.close()
             if isinstance(error, ValueSizeError):
@@ -96,18 +87,28 @@ class Mailbox:
         for client in idle:
             client.close()
 
-    def _records(self, value: Buffer) -> Iterator[tuple[int, int, memoryview, memoryview]]:
-        view, at = memoryview(value), 0
-        while at < len(view):
-            start = at + _HEADER.size + self._signature_bytes
-            if start > len(view):
+    def _open(
+        self, client: StoreClient, slot: str, value: Buffer, skip: int | None, check: Check
+    ) -> dict[int, Buffer]:
+        messages: dict[int, Buffer] = {}
+        at, head, length = 0, _HEADER.size + self._signature_bytes, len(value)
+        while at + head <= length:
+            writer, size = _HEADER.unpack_from(value, at)
+            start = at + head
+            at = start + size if size <= _INLINE_BYTES else start
+            if at > length or size > MAX_MESSAGE_BYTES or writer in messages:
                 raise ValueSizeError
-            writer, size = _HEADER.unpack_from(view, at)
-            end = start + size if size <= _INLINE_BYTES else start
-            if end > len(view) or size > MAX_MESSAGE_BYTES:
-                raise ValueSizeError
-            yield writer, size, view[at + _HEADER.size : start], view[start:end]
-            at = end
+            body = value[start:at]
+            if size > _INLINE_BYTES and writer != skip:
+                body = self._read_chunks(client, slot, writer, size, check)
+            if self._key and writer != skip:
+                signature = value[start - _SIGNATURE_BYTES : start]
+                if not hmac.compare_digest(signature, self._sign(slot, writer, [body])):
+                    raise _tampered(f"the object from rank {writer} has a wrong signature")
+            messages[writer] = body
+        if at != length:
+            raise ValueSizeError
+        return messages
 
     def _read_chunks(
         self, client: StoreClient, slot: str, writer: int, size: int, check: Check

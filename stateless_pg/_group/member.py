@@ -17,6 +17,9 @@ from stateless_pg._group.server import servers_at
 from stateless_pg._group.sockets import Check, is_network_trouble
 from stateless_pg._group.store_client import Buffer
 
+#: Up to this size, word that a value has been read can wait to go with the next call.
+_SMALL_BYTES = 1 << 16
+
 CLOSED = Cause("closed", "the group was closed in this process; make a new one")
 EXITING = Cause("closed", "this process is exiting, and has closed its groups")
 FORKED = Cause("closed", "this process is a fork of the one that made it; make a new one here")
@@ -68,12 +71,14 @@ class Member:
         try:
             self._collectives += 1
             stem = f"c{self._collectives}"
-            keys = self._write({stem + name: parts for name, parts in messages.items()}, deadline)
+            keys = []
+            if messages:
+                keys = self._write({stem + name: m for name, m in messages.items()}, deadline)
             self.lifeline.request("arrive", deadline, call, bool(writers), keys)
             if not writers:
                 return {}
             received = self._read(stem + slot, writers, self.rank, deadline)
-            self.lifeline.send(["read"])
+            self.lifeline.send(["read"], urgent=sum(map(len, received.values())) > _SMALL_BYTES)
             return received
         except BaseException as error:
             raise self._break(error) from None
@@ -139,9 +144,12 @@ class Member:
         self._closing.acquire(False)
 
     def _take_turn(self, kind: str, rank: int, deadline: Deadline) -> threading.Lock:
-        self.check()
-        turn = self._turns.setdefault((kind, rank), threading.Lock())
-        if not deadline.acquire(turn):
+        if cause := self.lifeline.cause:
+            raise Failure(cause)
+        turn = self._turns.get((kind, rank)) or self._turns.setdefault(
+            (kind, rank), threading.Lock()
+        )
+        if not turn.acquire(False) and not deadline.acquire(turn):
             text = f"timed out after {deadline.seconds:g} s behind another thread's {kind}"
             raise Failure(Cause("timeout", text, (self.rank,)))
         if self.lifeline.cause:
@@ -157,8 +165,6 @@ class Member:
         return error
 
     def _write(self, messages: Mapping[str, Sequence[Buffer]], deadline: Deadline) -> list[str]:
-        if not messages:
-            return []
         try:
             return self.mailbox.write(messages, self._store_check(deadline, writing=True))
         except OSError as error:

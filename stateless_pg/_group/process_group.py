@@ -380,8 +380,11 @@ class StatelessProcessGroup(StoreTensors):
         return self._in_order(obj, self._member.collective(call, deadline, messages, everyone))
 
     def _in_order(self, own: Any, received: dict[int, Buffer]) -> list[Any]:
-        rank = self.rank
-        return [own if r == rank else self._decode(received.pop(r)) for r in range(self.world_size)]
+        rank, pickles, decode = self.rank, self._allow_pickle, codec.decode
+        return [
+            own if r == rank else decode(received.pop(r), allow_pickle=pickles)
+            for r in range(self.world_size)
+        ]
 
     def _derive(self: _G, kind: str, deadline: Deadline, *fields: Any) -> _G:
         member = self._member

@@ -37,6 +37,9 @@ class RendezvousServer:
         secret, deadline = auth.find_token(token), Deadline(_START_SECONDS)
         try:
             self._server = server.start(host, port, store_port, secret, deadline, embedded=False)
+            self._server.settle()
+            if self._server.error:
+                raise Failure(Cause("rendezvous", f"its store failed: {self._server.error}"))
         except Failure as failure:
             raise failure.cause.error("starting a server", format_address(host, port)) from None
         self._address = format_address(host, self._server.endpoint.port)

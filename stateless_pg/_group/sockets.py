@@ -7,6 +7,7 @@ import errno
 import os
 import select
 import socket
+import struct
 from collections.abc import Callable, Sequence
 
 from stateless_pg._group import process
@@ -16,11 +17,16 @@ from stateless_pg._group.deadline import SLICE
 #: Called whenever a wait has lasted a slice. It ends the wait by raising.
 Check = Callable[[], None]
 
+# Plain ints, as combining enum flags takes microseconds.
+AT_ONCE = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+#: The kernel holds the data back until the next send, or for a fifth of a second.
+WITH_THE_NEXT = AT_ONCE | int(socket.MSG_MORE)
+
 _BACKLOG = 4096
 
 
 class Socket(socket.socket):
-    """A non-blocking TCP socket. A copy left in a forked child would hide this process's death."""
+    """A TCP socket. A copy left in a forked child would hide this process's death."""
 
     @classmethod
     def open(cls, family: int) -> Socket:
@@ -94,33 +100,40 @@ class Socket(socket.socket):
         while not self.ready(event, SLICE):
             check()
 
+    def wait_in_recv(self) -> None:
+        """From now on `recv` waits for a slice, which saves a poll. Other calls pass AT_ONCE."""
+        self.setblocking(True)
+        self.setsockopt(
+            socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, int(SLICE * 1e6))
+        )
+
     def write(self, data: bytes | bytearray | memoryview, check: Check) -> None:
-        rest = memoryview(data)
-        while rest:
+        while data:
             try:
-                rest = rest[self.send(rest, socket.MSG_NOSIGNAL) :]
+                sent = self.send(data, AT_ONCE)
+                data = memoryview(data)[sent:] if sent < len(data) else b""
             except BlockingIOError:
                 check()
                 self.wait(select.POLLOUT, check)
 
     def read_into(self, rest: memoryview, check: Check) -> None:
         while rest:
-            try:
+            with contextlib.suppress(BlockingIOError):
                 count = self.recv_into(rest)
-            except BlockingIOError:
+                if not count:
+                    raise ConnectionResetError("the other end closed the connection")
+                rest = rest[count:]
+            if rest:
                 check()
-                self.wait(select.POLLIN, check)
-                continue
-            if not count:
-                raise ConnectionResetError("the other end closed the connection")
-            rest = rest[count:]
 
     def read_some(self, most: int, check: Check) -> bytes:
-        self.wait(select.POLLIN, check)
-        data = self.recv(most)
-        if not data:
-            raise ConnectionResetError("the other end closed the connection")
-        return data
+        while True:
+            try:
+                if data := self.recv(most):
+                    return data
+                raise ConnectionResetError("the other end closed the connection")
+            except BlockingIOError:
+                check()
 
 
 def is_network_trouble(error: OSError) -> bool:
@@ -140,6 +153,7 @@ def connect(endpoint: Endpoint, check: Check) -> Socket:
             code = errno.ECONNREFUSED
         if code:
             raise OSError(code, os.strerror(code))
+        made.wait_in_recv()
         on_failure.pop_all()
     return made
 

@@ -7,7 +7,7 @@ import ctypes
 import os
 import socket
 import stat
-from collections.abc import Iterable
+from collections.abc import Sequence
 from datetime import timedelta
 
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
@@ -15,6 +15,7 @@ from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 from stateless_pg._group import process
 from stateless_pg._group.address import Endpoint
 from stateless_pg._group.sockets import Socket
+from stateless_pg._group.store_client import StoreClient
 
 __all__ = ["Store", "StoreHost", "open_client", "tcp_host_of"]
 
@@ -29,6 +30,7 @@ class StoreHost:
         self._listener = listener
         self.endpoint = listener.local
         self._store: TCPStore | None = None
+        self._client: StoreClient | None = None
 
     def start(self) -> None:
         """May stall on torch's reverse DNS look-up, so it runs on the server's own thread."""
@@ -44,26 +46,32 @@ class StoreHost:
             master_listen_fd=descriptor,
             use_libuv=True,
         )
+        self._client = StoreClient(self.endpoint.reachable(), _keep_waiting)
 
-    def delete(self, keys: Iterable[str]) -> None:
-        assert self._store is not None
-        for key in keys:
-            self._store.delete_key(key)
+    def delete(self, keys: Sequence[str]) -> None:
+        assert self._client is not None
+        self._client.delete(keys, _keep_waiting)
 
     def delete_under(self, prefixes: tuple[str, ...]) -> None:
         """Also finds keys that nobody told us of. torch can list keys from version 2.10."""
         list_keys = getattr(self._store, "list_keys", list)
         with contextlib.suppress(UnicodeDecodeError):  # anyone can plant a key that is not text
-            self.delete(key for key in list_keys() if key.startswith(prefixes))
+            self.delete([key for key in list_keys() if key.startswith(prefixes)])
 
     def close(self) -> None:
         self._listener.close()
+        if self._client:
+            self._client.close()
         self._store = None
 
     def disown(self) -> None:
         # Its destructor would join a thread that a forked child does not have, and abort.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._store))
         _blank_sockets_at(self.endpoint)
+
+
+def _keep_waiting() -> None:
+    """The store's thread is in this process, so it cannot be frozen while ours runs."""
 
 
 def _blank_sockets_at(endpoint: Endpoint) -> None:

@@ -1,4 +1,4 @@
-"""A client for the four TCPStore requests that objects need.
+"""A client for the five TCPStore requests that objects need.
 
 torch's own client cannot keep the failure contract: while its server is frozen, neither a timeout
 nor Ctrl-C ends a call, and when the server dies it prints a C++ backtrace.
@@ -18,12 +18,13 @@ from stateless_pg._group.sockets import Check
 Buffer = bytes | bytearray | memoryview
 
 # From QueryType in torch's TCPStoreBackend.hpp. A test compares them with the installed header.
-VALIDATE, GET, APPEND, PING = 0, 3, 9, 13
+VALIDATE, GET, DELETE_KEY, APPEND, PING = 0, 3, 8, 9, 13
 VALIDATION_MAGIC = 0x3C85F7CE
 
 _SIZE = struct.Struct("=Q")
 _NONCE = b"ping"
 _BATCH_BYTES = 1 << 16
+_DELETES_AT_ONCE = 512
 
 
 def allocate(size: int) -> memoryview:
@@ -83,6 +84,13 @@ class StoreClient:
         if not len(head) <= size == len(value):
             raise ValueSizeError
         self._fill(value, head, check)
+
+    def delete(self, keys: Sequence[str], check: Check) -> None:
+        """In few round trips, but never so many at once that the answers could fill the socket."""
+        for start in range(0, len(keys), _DELETES_AT_ONCE):
+            batch = keys[start : start + _DELETES_AT_ONCE]
+            self._socket.write(b"".join([_request(DELETE_KEY, key) for key in batch]), check)
+            self._socket.read_into(memoryview(bytearray(_SIZE.size * len(batch))), check)
 
     def close(self) -> None:
         self._socket.close()

@@ -8,6 +8,7 @@ import select
 import sys
 from time import monotonic
 
+from stateless_pg._group import wire
 from stateless_pg._group.cause import printable
 from stateless_pg._group.connection import MAX_UNSENT_BYTES, Connection
 from stateless_pg._group.coordinator import Coordinator, Peer
@@ -19,6 +20,8 @@ MAX_HANDSHAKES = 1024
 HANDSHAKE_SECONDS = 10.0
 
 _RETRY_ACCEPT_SECONDS = 0.1
+#: Spent keys are deleted together, this long after the first of them.
+_TICK_SECONDS = 0.02
 _log = logging.getLogger("stateless_pg.server")
 
 
@@ -39,6 +42,8 @@ class Switchboard:
         self._poller.register(bell, select.EPOLLIN)
         self._poller.register(listener, select.EPOLLIN)
         self._accept_again_at: float | None = None
+        self._delete_at: float | None = None
+        self._now = monotonic()
         self._connections: dict[int, Connection] = {}
         self._of_peer: dict[Peer, Connection] = {}
         # When each connection that is in no group yet must be gone, oldest first.
@@ -46,9 +51,11 @@ class Switchboard:
 
     def turn(self) -> None:
         """Wait for something to happen, and deal with it."""
-        timed = self._handshakes or self._accept_again_at
+        timed = self._handshakes or self._accept_again_at or self._delete_at
         polled_at = monotonic()
-        for descriptor, events in self._poller.poll(_RETRY_ACCEPT_SECONDS if timed else -1):
+        ready = self._poller.poll(_TICK_SECONDS if timed else -1)
+        self._now = monotonic()
+        for descriptor, events in ready:
             if connection := self._connections.get(descriptor):
                 if events & select.EPOLLOUT:
                     self._flush(connection)
@@ -98,6 +105,10 @@ class Switchboard:
         self._flush(connection)
 
     def _mind_timers(self, now: float) -> None:
+        if self._delete_at and now >= self._delete_at:
+            self._delete_at = None
+            self._store.delete(self.coordinator.out.spent_keys)
+            self.coordinator.out.spent_keys.clear()
         if self._accept_again_at and now >= self._accept_again_at:
             self._accept_again_at = None
             self._poller.register(self._listener, select.EPOLLIN)
@@ -119,23 +130,25 @@ class Switchboard:
             return
         try:
             for message in connection.parser.feed(data):
-                match message:
-                    case ["bye", str(how)]:
-                        self._drop(connection, printable(how[:1000]))
-                        return
-                self._handle(connection, message)
+                if message and message[0] == "bye":
+                    self._drop(connection, printable(str(message[-1])[:1000]))
+                    return
+                if connection.peer and connection not in self._handshakes:
+                    self.coordinator.receive(connection.peer, message, self._now)
+                else:
+                    self._introduce(connection, message)
         except ValueError as error:
             _log.warning("dropped a connection: %s", error)
             self._drop(connection, "broke the protocol")
 
-    def _handle(self, connection: Connection, message: Message) -> None:
+    def _introduce(self, connection: Connection, message: Message) -> None:
         if connection.peer is None:
             peer = connection.greet(message, self._token, self._store.endpoint.port)
             self._of_peer[peer] = connection
             self._flush(connection)
             return
-        self.coordinator.receive(connection.peer, message, monotonic())
-        if connection in self._handshakes and self.coordinator.is_placed(connection.peer):
+        self.coordinator.receive(connection.peer, message, self._now)
+        if self.coordinator.is_placed(connection.peer):
             del self._handshakes[connection]
 
     def _apply_effects(self) -> None:
@@ -143,24 +156,28 @@ class Switchboard:
         while out.messages:  # dropping a peer that does not read can make more
             messages, out.messages = out.messages, []
             touched: dict[Connection, None] = {}
+            last, framed = None, b""
             for peer, message in messages:
                 if connection := self._of_peer.get(peer):
-                    connection.queue(message)
+                    if message != last:  # the members of a group are mostly told the same
+                        last, framed = message, wire.frame(message)
+                    connection.unsent += framed
                     touched[connection] = None
                     if message[0] == "error" and not self.coordinator.is_placed(peer):
                         self.changed = True
                         self._handshakes.setdefault(connection, monotonic() + HANDSHAKE_SECONDS)
             for connection in touched:
                 self._flush(connection)
-        if out.spent_keys:
-            self._store.delete(out.spent_keys)
-            out.spent_keys.clear()
+        if out.spent_keys and not self._delete_at:
+            self._delete_at = monotonic() + _TICK_SECONDS
         if out.spent_prefixes:
             self._store.delete_under(tuple(out.spent_prefixes))
             out.spent_prefixes.clear()
 
     def _flush(self, connection: Connection) -> None:
         connection.flush()
+        if not connection.unsent and not connection.awaits_room:
+            return
         if len(connection.unsent) > MAX_UNSENT_BYTES:
             self._drop(connection, "stopped reading its lifeline")
         elif bool(connection.unsent) != connection.awaits_room:

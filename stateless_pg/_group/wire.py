@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import msgpack
@@ -32,8 +33,18 @@ class VersionError(ProtocolError):
         super().__init__(f"it speaks protocol version {theirs} and this process version {VERSION}")
 
 
+class _Packing(threading.local):
+    """Making a packer costs more than packing a message, and threads cannot share one."""
+
+    def __init__(self) -> None:
+        self.pack = msgpack.Packer().pack
+
+
+_packing = _Packing()
+
+
 def frame(message: Message) -> bytes:
-    body: bytes = msgpack.packb(message)
+    body: bytes = _packing.pack(message)
     return _LENGTH.pack(len(body)) + body
 
 
@@ -45,7 +56,15 @@ class Parser:
         self._buffer = bytearray()
         self._greeted = False
 
-    def feed(self, data: bytes) -> Iterator[Message]:
+    def feed(self, data: bytes) -> Iterable[Message]:
+        """Messages are parsed as they are taken, so that `limit` can change between two."""
+        length = len(data) - _LENGTH.size
+        whole = self._greeted and not self._buffer and 0 < length <= self.limit
+        if whole and _LENGTH.unpack_from(data)[0] == length:  # the usual case: exactly one frame
+            return (_parse(data[_LENGTH.size :]),)
+        return self._split(data)
+
+    def _split(self, data: bytes) -> Iterator[Message]:
         buffer = self._buffer
         buffer += data
         if not self._greeted and not self._take_preamble():
@@ -59,13 +78,7 @@ class Parser:
                 return
             body = buffer[_LENGTH.size : end]
             del buffer[:end]
-            try:
-                message = msgpack.unpackb(body, max_array_len=min(length, 1 << 17))
-            except (ValueError, TypeError, msgpack.UnpackException) as error:
-                raise ProtocolError("a frame is not valid msgpack") from error
-            if type(message) is not list:
-                raise ProtocolError("a frame does not hold a list")
-            yield message
+            yield _parse(body)
 
     def _take_preamble(self) -> bool:
         head = bytes(self._buffer[: len(PREAMBLE)])
@@ -80,3 +93,13 @@ class Parser:
         del self._buffer[: len(PREAMBLE)]
         self._greeted = True
         return True
+
+
+def _parse(body: bytes | bytearray) -> Message:
+    try:
+        message = msgpack.unpackb(body, max_array_len=min(len(body), 1 << 17))
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise ProtocolError("a frame is not valid msgpack") from error
+    if type(message) is not list:
+        raise ProtocolError("a frame does not hold a list")
+    return message

@@ -30,6 +30,13 @@ def decode(data: bytes | bytearray | memoryview, *, allow_pickle: bool = False) 
         TypeError: the message needs pickle, or a class that is not registered here as it was sent.
         ValueError: the message is malformed.
     """
+    if type(data) is bytes and 0 < len(data) <= _UNCHECKED_BODY_BYTES and data[0] == PLAIN:
+        try:  # the usual small message, of which an all-gather decodes one for every rank
+            return msgpack.unpackb(
+                data[1:], ext_hook=_refuse_marker, max_ext_len=0, strict_map_key=False
+            )
+        except (ValueError, TypeError, msgpack.UnpackException):
+            pass  # a lone surrogate, or something for the code below to explain
     view = memoryview(data)
     try:
         view = view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())

@@ -21,7 +21,8 @@ _RETIRED = 2**63
 _log = logging.getLogger("stateless_pg.server")
 
 
-class _Wait(NamedTuple):
+@dataclass(slots=True)
+class _Wait:
     request: int
     call: str
     since: float
@@ -53,6 +54,8 @@ class Group:
         #: The ranks that `shrink` kept, once that is settled.
         self.survivors: list[int] | None = None
         self._out = out
+        # The host is answered last: its waking takes the GIL from the thread that sends answers.
+        self._order = sorted(range(len(peers)), key=lambda rank: peers[rank].hosting)
         self._gathering: _Collective | None = None
         # A rank reads before it arrives again, so only one collective is ever being read.
         self._reading: _Collective | None = None
@@ -66,7 +69,7 @@ class Group:
     def handle(self, rank: int, message: Message, now: float) -> None:
         match message:
             case ["arrive", int(request), str(call), bool(reads), list(keys)]:
-                self._arrive(rank, _Wait(request, call, now), reads, self._own(keys))
+                self._arrive(rank, _Wait(request, call, now), reads, keys and self._own(keys))
             case ["read"]:
                 self._has_read(rank)
             case ["send", int(request), int(dst), list(keys)] if self._is_rank(dst):
@@ -198,9 +201,8 @@ class Group:
                 self._reading = collective
             else:
                 self._out.spent_keys += collective.keys
-            # The host comes last: its waking would take the GIL from the thread that sends these.
-            for each in sorted(collective.waits, key=lambda r: self.peers[r].hosting):
-                self._out.answer(self.peers[each], collective.waits[each].request)
+            waits, peers = collective.waits, self.peers
+            self._out.messages += [(peers[r], ["ok", waits[r].request, None]) for r in self._order]
 
     def _has_read(self, rank: int) -> None:
         if self._reading:
