@@ -56,3 +56,5 @@ $(VENV)/.installed: $(VENV)/.tools pyproject.toml CMakeLists.txt $(CXX_FILES)
 
 clean:
 	rm -rf $(VENV) build dist
+
+include benchmarks/bench.mk

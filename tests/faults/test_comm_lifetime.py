@@ -72,14 +72,18 @@ def _without_rank_2(rank, port, backend):
     time.sleep(0.2 * rank)
     comm.send(tensor, 0) if rank else comm.recv(tensor, 1)
     comm.synchronize()
-    comm.group.send_obj(None, 1 - rank)
-    comm.group.recv_obj(1 - rank) if rank == 0 else None
+    tell()
+    await_parent()
     return tensor.item(), caught(comm.all_reduce, tensor).error.ranks
 
 
 def test_a_normal_exit_fails_only_the_calls_that_need_that_rank(crowd, port, backend):
     ranks = crowd.ranks(_without_rank_2, 3, port, backend)
     ranks.pop().result()
+    for child in ranks:
+        child.resume()
+    for child in ranks:
+        child.hear()
     for child in ranks:
         child.resume()
     assert results(ranks) == [(6, [2])] * 2
