@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "python/dlpack.h"
 #include "python/reference.h"
 
 namespace stateless {
@@ -45,6 +46,7 @@ class TensorReader {
     data_ptr_ = tensor.object("data_ptr");
     numel_ = tensor.object("numel");
     storage_offset_ = tensor.object("storage_offset");
+    if (const Reference capsule = from.object("dlpack")) view_ = dlpack::find_view(capsule.get());
   }
 
   // Empty for anything else. A Python error may then be set.
@@ -53,14 +55,8 @@ class TensorReader {
     if (type != tensor_type_.get() && type != parameter_type_.get()) return {};
     const Reference dtype = get(dtype_, tensor);
     PyObject* datatype = dtype ? PyDict_GetItem(natives_.get(), dtype.get()) : nullptr;
-    if (!datatype || get(is_here_, tensor).get() != Py_True ||
-        get(is_nested_, tensor).get() != Py_False ||
-        call(is_contiguous_, tensor).get() != Py_True || call(is_neg_, tensor).get() != Py_False ||
-        (gpu_ >= 0 && number(get_device_, tensor) != gpu_)) {
-      return {};
-    }
-    const int64_t address = number(data_ptr_, tensor);
-    const int64_t count = address > 0 ? number(numel_, tensor) : 0;
+    if (!datatype || call(is_neg_, tensor).get() != Py_False) return {};
+    const auto [address, count] = view_ ? span_by_dlpack(tensor) : span_by_attributes(tensor);
     // Once a storage has been freed, its tensors' addresses are just their offsets.
     if (count <= 0 || (address < kSurelyMemory && address <= 8 * number(storage_offset_, tensor))) {
       return {};
@@ -70,6 +66,35 @@ class TensorReader {
 
  private:
   static constexpr int64_t kSurelyMemory = int64_t{1} << 40;
+
+  // Empty unless the tensor is contiguous and on the communicator's device.
+  struct Span {
+    int64_t address = 0;
+    int64_t count = 0;
+  };
+
+  Span span_by_attributes(PyObject* tensor) const {
+    if (get(is_here_, tensor).get() != Py_True || get(is_nested_, tensor).get() != Py_False ||
+        call(is_contiguous_, tensor).get() != Py_True ||
+        (gpu_ >= 0 && number(get_device_, tensor) != gpu_)) {
+      return {};
+    }
+    const int64_t address = number(data_ptr_, tensor);
+    return {address, address > 0 ? number(numel_, tensor) : 0};
+  }
+
+  // One C call in place of five through Python, where torch offers it.
+  Span span_by_dlpack(PyObject* tensor) const {
+    dlpack::Tensor view{};
+    if (view_(tensor, &view) != 0 || (view.dimensions > 0 && !view.strides)) return {};
+    const bool here = gpu_ < 0 ? view.device_type == dlpack::kCpu
+                               : view.device_type == dlpack::kCuda && view.device_index == gpu_;
+    int64_t count = 1;
+    for (int at = view.dimensions - 1; at >= 0; count *= view.shape[at--]) {
+      if (view.shape[at] != 1 && view.strides[at] != count) return {};
+    }
+    return {int64_t(reinterpret_cast<uintptr_t>(view.data) + view.byte_offset), here ? count : 0};
+  }
 
   static Reference get(const Reference& descriptor, PyObject* tensor) {
     void* getter = PyType_GetSlot(Py_TYPE(descriptor.get()), Py_tp_descr_get);
@@ -83,6 +108,7 @@ class TensorReader {
 
   Reference tensor_type_, parameter_type_, natives_;
   long gpu_;
+  dlpack::View view_ = nullptr;
   Reference dtype_, is_here_, is_nested_;
   Reference get_device_, is_contiguous_, is_neg_, data_ptr_, numel_, storage_offset_;
 };

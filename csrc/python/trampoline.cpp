@@ -25,12 +25,21 @@ class Route {
         release_(from.object("release")),
         enqueue_(from.object("enqueue")),
         finish_(from.object("finish")),
-        failed_(from.object("failed")) {
+        failed_(from.object("failed")),
+        at_once_(PyTuple_Pack(1, Py_False)) {
     const Reference addresses = from.object("functions");
     for (int kind = 0; kind < kKinds && !PyErr_Occurred(); ++kind) {
       PyObject* address = PyTuple_GetItem(addresses.get(), kind);
       functions_[kind] = address ? PyLong_AsVoidPtr(address) : nullptr;
     }
+    if (PyErr_Occurred()) return;
+    for (Py_ssize_t at = 0; at < PyTuple_Size(blockers_.get()); ++at) {
+      if (size_t(at) < blocker_parts_.size())
+        blocker_parts_[at] = PyTuple_GetItem(blockers_.get(), at);
+      else
+        PyErr_SetString(PyExc_ValueError, "too many blockers");
+    }
+    sum_ = PyTuple_GetItem(ops_.get(), 0);
   }
 
   // True if the call was made, False if it must go by the planner, null if it failed.
@@ -42,7 +51,8 @@ class Route {
       PyErr_Clear();  // the planner will meet it too, and word it
       Py_RETURN_FALSE;
     }
-    if (!call || stateless::call(acquire_, Py_False).get() != Py_True) {
+    if (!call ||
+        Reference(PyObject_Call(acquire_.get(), at_once_.get(), nullptr)).get() != Py_True) {
       return PyErr_Occurred() ? nullptr : Py_NewRef(Py_False);
     }
     const bool clear = unblocked();
@@ -58,7 +68,7 @@ class Route {
  private:
   std::optional<Call> accept(Kind kind, PyObject* source, PyObject* target, PyObject* op,
                              PyObject* peer) const {
-    const long reduction = op == Py_None ? 0 : reduction_of(op);
+    const long reduction = op == Py_None || op == sum_ ? 0 : reduction_of(op);
     const long other = peer == Py_None ? 0 : PyLong_CheckExact(peer) ? PyLong_AsLong(peer) : -1;
     const bool reduces = kind == kAllReduce || kind == kReduce || kind == kReduceScatter;
     const bool rooted = kind == kReduce || kind == kBroadcast || kind == kSend || kind == kRecv;
@@ -91,10 +101,9 @@ class Route {
   }
 
   bool unblocked() const {
-    for (Py_ssize_t at = 0, count = PyTuple_Size(blockers_.get()); at < count; at += 2) {
-      const Reference value(PyObject_GetAttr(PyTuple_GetItem(blockers_.get(), at),
-                                             PyTuple_GetItem(blockers_.get(), at + 1)));
-      if (!value || PyObject_IsTrue(value.get())) return false;
+    for (size_t at = 0; at < blocker_parts_.size() && blocker_parts_[at]; at += 2) {
+      const Reference value(PyObject_GetAttr(blocker_parts_[at], blocker_parts_[at + 1]));
+      if (!value || (value.get() != Py_None && PyObject_IsTrue(value.get()))) return false;
     }
     return true;
   }
@@ -132,8 +141,11 @@ class Route {
   Reference ops_;
   long rank_, size_;
   void* comm_;
-  Reference blockers_, acquire_, release_, enqueue_, finish_, failed_;
+  Reference blockers_, acquire_, release_, enqueue_, finish_, failed_, at_once_;
   std::array<void*, kKinds> functions_{};
+  // Borrowed from `blockers_` and `ops_`. Each blocker is an object and an attribute's name.
+  std::array<PyObject*, 12> blocker_parts_{};
+  PyObject* sum_ = nullptr;
 };
 
 struct Object {

@@ -403,6 +403,7 @@ class PyNcclCommunicator:
 
     def synchronize(self) -> None:
         """Wait for all that was enqueued, and raise if any of it failed."""
+        self._calls.refuse_in_group("synchronize")
         with self._call("synchronize"):
             self._backend.synchronize()
 
@@ -412,6 +413,8 @@ class PyNcclCommunicator:
 
     def destroy(self) -> None:
         """Free the communicator, within a deadline. The group stays open."""
+        if not (self._backend.closed or self._backend.failure):
+            self._calls.abandon()
         self._backend.close(DESTROYED, block=True)
         self._windows.clear()
         if self._owns_group:

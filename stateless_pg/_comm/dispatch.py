@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +13,8 @@ from stateless_pg._comm.cuda import Gpu, Stream
 from stateless_pg._comm.plan import Plan
 from stateless_pg._group.call import public_error
 from stateless_pg._group.cause import Failure, describe_exception
+
+_log = logging.getLogger("stateless_pg")
 
 
 @dataclass
@@ -27,8 +30,8 @@ class Dispatcher:
     def __init__(self, backend: Backend, gpu: Gpu | None) -> None:
         self._backend = backend
         self._gpu = gpu
-        #: The open group of each thread that has one.
-        self.batches: dict[int, _Batch] = {}
+        #: The open group of each thread that has one. Not by its id, which a later thread may get.
+        self.batches: dict[threading.Thread, _Batch] = {}
         self.suspended = False
 
     def submit(self, call: str, stream: object, plan_it: Callable[..., Plan], *given: Any) -> None:
@@ -53,25 +56,25 @@ class Dispatcher:
             raise self._public(call, error) from None
 
     def begin(self) -> None:
-        if batch := self.batches.get(threading.get_ident()):
+        if batch := self.batches.get(threading.current_thread()):
             batch.depth += 1
         else:
-            self.batches[threading.get_ident()] = _Batch()
+            self.batches[threading.current_thread()] = _Batch()
 
     def noted(self) -> int:
         """How many calls this thread's open group holds."""
-        return len(self.batches[threading.get_ident()].plans)
+        return len(self.batches[threading.current_thread()].plans)
 
     def end(self, keep: int | None = None) -> None:
         """Close a level of this thread's group, dropping any calls past the first `keep`."""
-        batch = self.batches.get(threading.get_ident())
+        batch = self.batches.get(threading.current_thread())
         if batch is None:
             raise ValueError("group_end() has no group_start() before it on this thread")
         batch.plans = batch.plans[:keep]
         batch.depth -= 1
         if batch.depth:
             return
-        del self.batches[threading.get_ident()]
+        del self.batches[threading.current_thread()]
         if not batch.plans:
             return
         call = "a group of " + ", ".join(dict.fromkeys(plan.call for plan in batch.plans))
@@ -84,12 +87,16 @@ class Dispatcher:
         except BaseException as error:
             raise self._public(call, error) from None
 
+    def abandon(self) -> None:
+        if held := sum(len(batch.plans) for batch in list(self.batches.values())):
+            _log.warning("%d calls never ran, as no group_end() followed their group_start()", held)
+
     def refuse_in_group(self, call: str) -> None:
-        if threading.get_ident() in self.batches:
+        if threading.current_thread() in self.batches:
             raise ValueError(f"{call} cannot be called between group_start() and group_end()")
 
     def _take(self, plan: Plan) -> None:
-        batch = self.batches.get(threading.get_ident()) if self.batches else None
+        batch = self.batches.get(threading.current_thread()) if self.batches else None
         if batch is None:
             self._run(plan.call, (plan,))
             return

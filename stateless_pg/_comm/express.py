@@ -44,6 +44,9 @@ try:
 except ImportError:  # it is built only where Python's headers are installed
     trampoline = None
 
+#: A quicker way to look at a tensor, in recent versions of torch.
+dlpack = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+
 
 def decline(kind: int, source: object, target: object, op: object, peer: object) -> bool:
     return False
@@ -80,6 +83,7 @@ def route(backend: Backend, calls: Dispatcher, device: torch.device) -> Attempt:
     terms = SimpleNamespace(
         tensor_type=torch.Tensor,
         parameter_type=torch.nn.Parameter,
+        dlpack=dlpack,
         natives=dict(backend.natives),
         gpu=device.index if device.type == "cuda" else -1,
         ops=_OPS,

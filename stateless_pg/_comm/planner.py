@@ -191,6 +191,11 @@ class Planner:
                 f"{names[0]} has {part.numel()} elements, but this rank's share is "
                 f"{counts[self._rank]}"
             )
+        if sizes is not None and part.numel() and part.shape[:1] != (rows[self._rank],):
+            raise ValueError(
+                f"{names[0]} has shape {list(part.shape)}, but its first dimension must be this "
+                f"rank's size, {rows[self._rank]}"
+            )
         if whole is not None:
             _check_dtypes(whole, part)
             if whole.numel() != sum(counts):

@@ -44,8 +44,13 @@ def subgroup_ranks(values: Iterable[int], size: int, own: int) -> list[int]:
 
 def choice(color: int | str | None, key: int) -> tuple[int | str | None, int]:
     """A rank's arguments to `split`, as plain values."""
-    if color is not None:
-        color = str(color) if isinstance(color, str) else integer(color, "color")
+    if isinstance(color, str):
+        color = str(color)
+    elif color is not None:
+        try:
+            color = operator.index(color) + 0  # a bool becomes a plain int
+        except TypeError:
+            raise TypeError(f"color must be an int, a string or None, not {color!r}") from None
     return color, integer(key, "key")
 
 

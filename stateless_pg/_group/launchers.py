@@ -22,7 +22,7 @@ class Launch(NamedTuple):
     world_size: int
     host: str
     port: int
-    #: Set when the port is held by torchrun's store. It differs from one restart to the next.
+    #: Set when the port is held by torchrun's store.
     agent_prefix: str | None = None
 
 
@@ -66,8 +66,9 @@ def _meeting_place(env: dict[str, str], rank_name: str) -> tuple[str, int, str |
     else:
         raise ValueError(f"DIST_INIT_METHOD must be tcp://host:port or env://, not {method!r}")
     if env.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and env.get("MASTER_PORT") == str(port):
-        run, restart = env.get("TORCHELASTIC_RUN_ID"), env.get("TORCHELASTIC_RESTART_COUNT")
-        return host, port, f"{run}/{restart}"
+        # Not the restart count, which each node keeps for itself. An address that an earlier try
+        # left in the store is refused, and then read again.
+        return host, port, env.get("TORCHELASTIC_RUN_ID", "")
     return host, port, None
 
 

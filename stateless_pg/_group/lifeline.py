@@ -129,7 +129,7 @@ class Lifeline:
     def silence(self, deadline: Deadline) -> Cause:
         text = (
             f"timed out after {deadline.seconds:g} s: {self._server()} does not answer; "
-            "its process is frozen or holds the GIL, or the network is slow"
+            "its process is frozen or holds the GIL, or the network is too slow"
         )
         return Cause("timeout", text, self.hosts)
 

@@ -48,6 +48,8 @@ class Member:
             entry.client, entry.store_endpoint, self.id, self.rank, auth.signing_key(token, self.id)
         )
         self._closing = threading.Lock()
+        #: Cleared once the store may hold keys of ours that the coordinator was not told of.
+        self.tidy = True
         self._collectives = 0
         self._sent: Counter[int] = Counter()
         self._received: Counter[int] = Counter()
@@ -129,6 +131,9 @@ class Member:
                 dependent.close(cause, block)
         finally:
             hosting = block and self.rank in self.lifeline.hosts
+            busy = any(turn.locked() for turn in list(self._turns.values()))
+            if self.tidy and not busy and not self.lifeline.cause:
+                self.lifeline.send(["tidy"], urgent=False)
             self.mailbox.close()
             process.forget(self)
             self.lifeline.close(cause, how, patience=GRACE if hosting else 0)
@@ -187,8 +192,7 @@ class Member:
             if cause and (writing or self.lifeline.lost):
                 raise Failure(cause)
             if deadline.passed(GRACE):
-                silence = self.lifeline.silence(deadline)
-                raise Failure(silence._replace(text=silence.text + " for an object of this size"))
+                raise Failure(self.lifeline.silence(deadline))
 
         return check
 

@@ -212,6 +212,7 @@ class StatelessProcessGroup(StoreTensors):
             if self._store is None and line.poll() and line.lost:
                 member.check()
         if self._store is None:
+            member.tidy = False
             where = member.mailbox.endpoint
             prefix = f"{member.id}/user"
             self._store = open_client(where.numeric_host(), where.port, prefix, self._timeout)

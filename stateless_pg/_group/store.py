@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import logging
 import os
 import socket
 import stat
@@ -19,6 +20,7 @@ from stateless_pg._group.store_client import StoreClient
 
 __all__ = ["Store", "StoreHost", "open_client", "tcp_host_of"]
 
+_log = logging.getLogger("stateless_pg.server")
 _LONGEST_TIMEOUT = 365 * 86400.0
 
 
@@ -55,8 +57,10 @@ class StoreHost:
     def delete_under(self, prefixes: tuple[str, ...]) -> None:
         """Also finds keys that nobody told us of. torch can list keys from version 2.10."""
         list_keys = getattr(self._store, "list_keys", list)
-        with contextlib.suppress(UnicodeDecodeError):  # anyone can plant a key that is not text
+        try:
             self.delete([key for key in list_keys() if key.startswith(prefixes)])
+        except UnicodeDecodeError:
+            _log.error("a key in the store is not UTF-8, so ended groups' keys cannot be found")
 
     def close(self) -> None:
         self._listener.close()

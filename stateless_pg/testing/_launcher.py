@@ -111,14 +111,21 @@ class _Rank:
         code = self.process.exitcode
         if not self.pipe.closed and self.pipe.poll():
             with self.pipe, contextlib.suppress(EOFError, OSError):
-                succeeded, outcome = pickle.loads(self.pipe.recv_bytes())
-                self.reported = True
-                self.result, self.mishap = (outcome, None) if succeeded else (None, outcome)
+                self._take(self.pipe.recv_bytes())
         self.exited = code is not None
         if code is not None and not self.mishap and (code or not self.reported):
             how = f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with code {code}"
             when = "after" if self.reported else "before"
             self.mishap = Mishap(time.monotonic(), f"{how} {when} its function returned")
+
+    def _take(self, report: bytes) -> None:
+        self.reported = True
+        try:
+            succeeded, outcome = pickle.loads(report)
+        except Exception as error:
+            summary = f"returned a result that does not unpickle: {error!r}"
+            succeeded, outcome = False, Mishap(time.monotonic(), summary)
+        self.result, self.mishap = (outcome, None) if succeeded else (None, outcome)
 
     def ask_for_stack(self) -> None:
         if self._stack_file.exists() and self.process.pid:
@@ -156,9 +163,9 @@ def _collect(ranks: list[_Rank], deadline: Deadline) -> list[Any]:
 
 
 def _first_failure(mishaps: dict[int, Mishap]) -> RankError:
-    def precedence(rank: int) -> tuple[bool, bool, float]:
+    def precedence(rank: int) -> tuple[int, bool, float]:
         mishap = mishaps[rank]
-        return mishap.follows, bool(mishap.text), mishap.when  # a death is noticed late
+        return mishap.precedence, bool(mishap.text), mishap.when  # a death is noticed late
 
     rank = min(mishaps, key=precedence)
     mishap = mishaps[rank]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ import pytest
 
 from stateless_pg import StatelessProcessGroup
 from stateless_pg.testing._launcher import RankError, run_ranks
+from stateless_pg.testing._rank import Withdrawal
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -23,10 +25,12 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     """`group` is a parameter, not a fixture, so that it clashes with none of the user's."""
     if marker := metafunc.definition.get_closest_marker("ranks"):
-        if not marker.args or "group" not in metafunc.fixturenames:
+        fixtures = [each[-1] for each in metafunc._arg2fixturedefs.values()]
+        takes_group = "group" in inspect.signature(metafunc.function).parameters
+        if not marker.args or not takes_group or any("group" in f.argnames for f in fixtures):
             pytest.fail(
                 f"{metafunc.function.__name__}: write @pytest.mark.ranks(n) on a test that takes "
-                "an argument named `group`",
+                "an argument named `group`. Its fixtures cannot take it: they run in the parent",
                 pytrace=False,
             )
         metafunc.parametrize("group", marker.args, ids=[f"ranks{size}" for size in marker.args])
@@ -43,20 +47,20 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     try:
         run_ranks(_run_test, size, pyfuncitem.obj, given, **marker.kwargs)
     except RankError as error:
-        if isinstance(error.__cause__, _Skipped):
-            pytest.skip(str(error.__cause__))
+        if isinstance(error.__cause__, Withdrawal):
+            outcome, reason = error.__cause__.args
+            getattr(pytest, outcome)(reason)
         raise pytest.fail.Exception(str(error), pytrace=False) from None
     return True
-
-
-class _Skipped(Exception):
-    """pytest's own does not pickle."""
 
 
 def _run_test(
     group: StatelessProcessGroup, test: Callable[..., object], given: dict[str, Any]
 ) -> None:
     try:
-        test(group=group, **given)
-    except pytest.skip.Exception as skip:
-        raise _Skipped(str(skip)) from None
+        if inspect.iscoroutine(result := test(group=group, **given)):
+            asyncio.run(result)
+    except pytest.skip.Exception as skip:  # pytest's own exceptions do not pickle
+        raise Withdrawal("skip", str(skip)) from None
+    except pytest.xfail.Exception as xfail:
+        raise Withdrawal("xfail", str(xfail)) from None

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import faulthandler
+import io
 import os
 import pickle
 import signal
 import socket
+import sys
 import time
 import traceback
 from collections.abc import Callable, Mapping
@@ -25,6 +27,10 @@ GROUP_NAME = "run_ranks"
 DUMP_SIGNAL = signal.SIGRTMIN + 7
 
 _PR_SET_PDEATHSIG = 1
+
+
+class Withdrawal(Exception):
+    """A rank gave up without failing, as a test does when it skips."""
 
 
 @dataclass
@@ -47,8 +53,8 @@ class Mishap:
     summary: str
     text: str = ""
     pickled: bytes | None = None
-    #: Whether it is the kind of error that another rank's failure causes.
-    follows: bool = False
+    #: The lowest is reported: a failure of its own, then a withdrawal, then what either causes.
+    precedence: int = 0
 
 
 def main(job: Assignment, report: Connection, inherited: socket.socket | None) -> None:
@@ -60,6 +66,8 @@ def main(job: Assignment, report: Connection, inherited: socket.socket | None) -
     if inherited is not None:
         inherited.close()
     faulthandler.register(DUMP_SIGNAL, os.open(job.stack_file, os.O_WRONLY | os.O_CREAT))
+    if isinstance(sys.stdout, io.TextIOWrapper):  # it may be killed, with no chance to flush
+        sys.stdout.reconfigure(line_buffering=True)
     set_environment(job.environment)
     # Ranks share the cores. And after a fork, OpenMP would wait for threads that are not there.
     torch.set_num_threads(1)
@@ -90,7 +98,7 @@ def _describe(error: BaseException) -> Mishap:
     mishap = Mishap(time.monotonic(), f"{type(error).__name__}: {error}")
     frames = error.__traceback__ and error.__traceback__.tb_next
     mishap.text = "".join(traceback.format_exception(type(error), error, frames))
-    mishap.follows = isinstance(error, StatelessError)
+    mishap.precedence = 2 if isinstance(error, StatelessError) else isinstance(error, Withdrawal)
     with contextlib.suppress(Exception):
         mishap.pickled = pickle.dumps(error)
     return mishap

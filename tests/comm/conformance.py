@@ -448,6 +448,11 @@ def bad_arguments_are_refused_and_nothing_is_written(comm):
     refusals = [
         (TypeError, "torch.Tensor", lambda: comm.all_reduce([1, 2])),
         (TypeError, "sparse", lambda: comm.all_reduce(base.to_sparse())),
+        (
+            TypeError,
+            "nested",
+            lambda: comm.all_reduce(torch.nested.as_nested_tensor([part, whole])),
+        ),
         (TypeError, "vmap", lambda: torch.vmap(comm.all_reduce)(base)),
         (TypeError, "has no meaning", lambda: comm.all_reduce(base.view(torch.bits8))),
         (TypeError, "ReduceOp", lambda: comm.all_reduce(base, op=0)),
@@ -471,6 +476,11 @@ def bad_arguments_are_refused_and_nothing_is_written(comm):
         (ValueError, "itself", lambda: comm.send(part, comm.rank)),
         (ValueError, "sizes must be", lambda: comm.all_gatherv(whole, part, [4] * (ranks + 1))),
         (ValueError, "share is 3", lambda: comm.all_gatherv(whole, part, [3] * ranks)),
+        (
+            ValueError,
+            "first dimension|share is 1",
+            lambda: comm.gather(whole.view(ranks, 4), part, [1] * ranks),
+        ),
         (ValueError, "stream", lambda: comm.all_reduce(part, stream=7)),
         (ValueError, "group_start", comm.group_end),
     ]

@@ -26,11 +26,13 @@ def test_the_usual_calls_need_no_planner(group):
 
 @pytest.mark.ranks(2)
 @pytest.mark.filterwarnings("ignore:ComplexHalf support")
-@pytest.mark.parametrize("ranks_without", [(0, 1), (1,)], ids=["all", "one"])
-def test_ranks_without_the_module_pass_every_check(group, ranks_without):
-    if group.rank in ranks_without:
-        express.trampoline = None
+@pytest.mark.parametrize(
+    ("lacking", "ranks"), [("trampoline", (0, 1)), ("trampoline", (1,)), ("dlpack", (0, 1))]
+)
+def test_ranks_without_a_shortcut_pass_every_check(group, lacking, ranks):
+    if group.rank in ranks:
+        setattr(express, lacking, None)
     with PyNcclCommunicator(group, "cpu") as comm:
-        assert (comm._express is express.decline) == (group.rank in ranks_without)
+        assert (comm._express is express.decline) == (express.trampoline is None)
         for check in CHECKS:
             check(comm)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from stateless_pg import GroupTimeoutError, MismatchError, PeerLostError, RendezvousServer
+from stateless_pg._group.store import StoreHost
 from tests.group.helpers import await_waiters, create, fails, idle, join, status, store_of
 from tests.support import Crowd, await_parent, eventually, holdings, resident_bytes, results, tell
 
@@ -123,3 +124,16 @@ def test_messages_for_a_rank_that_left_are_deleted(crowd, port):
     assert host.hear() == 1
     member.kill()
     host.result()
+
+
+def test_a_group_that_ends_in_order_costs_no_search_of_the_store(monkeypatch):
+    searched = []
+    monkeypatch.setattr(StoreHost, "delete_under", lambda _, prefixes: searched.extend(prefixes))
+    with RendezvousServer() as server:
+        for opens_store in (False, True):
+            with join(server.address, 0, 1) as group:
+                group.all_gather_obj("value")
+                group.send_obj("never received", 0)
+                assert not opens_store or group.store
+        eventually(lambda: searched and store_of(server).num_keys() == 0)
+        assert searched == [group._member.id + "/"]

@@ -2,13 +2,17 @@
 
 import json
 import os
+import socket
 import subprocess
 import sys
+import time
 
 import pytest
+from torch.distributed import TCPStore
 
 from stateless_pg import StatelessProcessGroup
 from stateless_pg._group.launchers import read_launch
+from stateless_pg.testing import get_open_port
 from tests.namespaces import Network
 from tests.support import DEADLINE, HOST, results
 
@@ -135,3 +139,19 @@ def test_under_torchrun_on_two_hosts(crowd, folder):
         ]
         results(nodes, 110)
     assert reports(folder) == [[[[[0, 0], [1, 0]]] * 3, "True", False]] * 2
+
+
+@pytest.mark.ranks(2)
+def test_nodes_meet_after_a_restart_that_only_one_of_them_counted(group, port, monkeypatch):
+    if group.rank == 0:
+        listener = socket.create_server((HOST, port))
+        agent = TCPStore(HOST, port, is_master=True, master_listen_fd=listener.detach())
+        agent.set("stateless_pg/job/stateless_pg/address", f"stale {HOST}:{get_open_port()}")
+    group.barrier()
+    variables = {"RANK": group.rank, "WORLD_SIZE": 2, "MASTER_ADDR": HOST, "MASTER_PORT": port}
+    variables |= {"TORCHELASTIC_USE_AGENT_STORE": True, "TORCHELASTIC_RUN_ID": "job"}
+    for name, value in (variables | {"TORCHELASTIC_RESTART_COUNT": group.rank}).items():
+        monkeypatch.setenv(name, str(value))
+    time.sleep(0.2 * (group.rank == 0))
+    assert StatelessProcessGroup.from_env(timeout=10).all_gather_obj(group.rank) == [0, 1]
+    group.barrier()

@@ -1,4 +1,5 @@
 SAMPLE = """
+import time
 import pytest
 from stateless_pg.testing import multi_gpu_test
 
@@ -24,6 +25,21 @@ def test_skips(group):
         pytest.skip("not today")
     group.barrier()
 
+@pytest.mark.ranks(2)
+def test_a_skip_hides_no_failure(group):
+    if group.rank == 0:
+        pytest.skip("first")
+    time.sleep(0.2)
+    raise KeyError("second")
+
+@pytest.mark.ranks(2)
+async def test_async_fails(group):
+    raise KeyError("awaited")
+
+@pytest.mark.ranks(2)
+def test_xfails(group):
+    pytest.xfail("known")
+
 @multi_gpu_test(num_gpus=999)
 def test_needs_gpus():
     assert False
@@ -33,11 +49,27 @@ def test_needs_none():
     pass
 """
 
+MISUSE = """
+import pytest
+
+@pytest.fixture
+def comm(group):
+    return group
+
+@pytest.mark.ranks(2)
+def test_with_a_fixture(group, comm):
+    pass
+"""
+
 
 def test_marked_tests_run_on_ranks(pytester):
     pytester.makepyfile(SAMPLE)
-    run = pytester.runpytest_subprocess("-rs", "--strict-markers", timeout=100)
-    run.assert_outcomes(passed=6, failed=1, skipped=2)
+    pytester.makepyfile(test_misuse=MISUSE)
+    flags = "-rs", "--strict-markers", "--continue-on-collection-errors"
+    run = pytester.runpytest_subprocess(*flags, timeout=100)
+    run.assert_outcomes(passed=6, failed=3, skipped=2, xfailed=1, errors=1)
     run.stdout.fnmatch_lines(["rank 1 raised AssertionError: assert 1 != 1"])
-    run.stdout.fnmatch_lines_random(["*not today*", "*needs 999 GPUs*"])
+    run.stdout.fnmatch_lines_random(
+        ["*not today*", "*fixtures cannot take it*", "*needs 999 GPUs*"]
+    )
     run.stdout.no_fnmatch_line("*AbortedError*")

@@ -150,3 +150,29 @@ def test_an_open_port_is_kept_for_whoever_asks_for_it(host):
         stranger.bind((host, ports[0]))
     with StatelessProcessGroup.create(host, ports[0], 0, 1) as group:
         assert group.address.endswith(f":{ports[0]}")
+
+
+def test_what_ranks_printed_survives_their_being_killed(crowd, tmp_path):
+    def print_and_hang(group):
+        print(f"rank {group.rank} was here")
+        group.barrier()
+        1 / group.rank and time.sleep(100)
+
+    def with_buffered_output():
+        with open(tmp_path / "out", "a") as sys.stdout, pytest.raises(RankError):
+            run_ranks(print_and_hang, 2)
+
+    crowd.start(with_buffered_output).result()
+    assert sorted((tmp_path / "out").read_text().splitlines()) == [
+        f"rank {rank} was here" for rank in range(2)
+    ]
+
+
+class _Fragile:
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+def test_a_result_that_does_not_unpickle_names_its_rank():
+    with pytest.raises(RankError, match="rank 1 returned a result that does not unpickle"):
+        run_ranks(lambda group: group.rank and _Fragile(), 2)

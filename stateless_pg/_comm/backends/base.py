@@ -69,9 +69,11 @@ class Backend(abc.ABC):
         self.execute(call, steps)
 
     def synchronize(self) -> None:
-        # A peer that left once the work was done has spoilt nothing.
+        self.await_turn()
+        self.lock.release()
+        # A host that left once the work was done has spoilt nothing.
         cause = self.closed or self.failure or self.line.poll()
-        if cause and (cause is self.failure or cause.kind != "lost"):
+        if cause and (cause is self.failure or cause is self.closed or cause is not self.line.lost):
             raise Failure(cause)
 
     def suspend(self) -> None:
@@ -91,13 +93,16 @@ class Backend(abc.ABC):
         """Why no call can be made, as far as is known without asking."""
         return self.closed or self.failure or self.line.cause
 
-    def guard(self, work: Callable[..., _T], *arguments: Any) -> _T:
-        """Run `work` as one call: alone, and so that its failure reaches every rank."""
+    def await_turn(self) -> None:
         if self.closed:  # before the lock, which a fork may have copied while it was held
             raise Failure(self.closed)
         if not self.lock.acquire(False) and not Deadline(self.seconds).acquire(self.lock):
             text = f"timed out after {self.seconds:g} s behind another thread's call"
             raise Failure(Cause("timeout", text, (self.link.rank,)))
+
+    def guard(self, work: Callable[..., _T], *arguments: Any) -> _T:
+        """Run `work` as one call: alone, and so that its failure reaches every rank."""
+        self.await_turn()
         try:
             if cause := self.obstacle():
                 raise Failure(cause)

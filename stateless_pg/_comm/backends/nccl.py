@@ -97,7 +97,9 @@ class NcclBackend(NativeBackend):
         )
 
     def synchronize(self) -> None:
-        if not (self.closed or self.failure):
+        self.await_turn()  # another thread's call may not be enqueued yet
+        self.lock.release()
+        if not self.failure:
             with self.gpu.guard():
                 if self.gpu.is_capturing():
                     raise ValueError("synchronize() cannot be called while a graph is captured")

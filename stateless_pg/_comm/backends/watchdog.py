@@ -144,7 +144,7 @@ class Watchdog:
         if cause is None or cause.kind == "closed":
             return None
         # With nothing to cut short, a lost server fails the next call, but not `synchronize`.
-        return None if not peers and cause is backend.line.cause and cause.kind == "lost" else cause
+        return None if not peers and cause is backend.line.lost else cause
 
     def _drain(self) -> None:
         backend = self._backend

@@ -116,7 +116,7 @@ class Named(Forming):
         return [self.seats.get(rank) or next(unseated) for rank in self.expected()]
 
     def _advice(self) -> str:
-        return "check that every rank was started, with this address, and how far it got"
+        return "check that every rank was started, with this address and token, and how far it got"
 
 
 class Subgroup(Forming):
@@ -186,4 +186,4 @@ class Shrink(Forming):
 
 def _derived_name(parent: Group, suffix: str) -> str:
     """Only a label, so the tail is enough when groups nest very deeply."""
-    return (parent.name + suffix)[-400:]
+    return ((parent.name or "unnamed") + suffix)[-400:]

@@ -62,6 +62,8 @@ class Group:
         # These two are keyed by (source, destination). A queue holds each message's keys.
         self._queues: dict[tuple[int, int], deque[list[str]]] = {}
         self._receives: dict[tuple[int, int], _Wait] = {}
+        #: The ranks that have named every key that they wrote.
+        self._tidy: set[int] = set()
         self._watched = False
         self._marks: dict[int, dict[int, int]] = {}
         self._tensor_waits: dict[int, _TensorWait] = {}
@@ -84,6 +86,8 @@ class Group:
                 self._expire(rank, request, seconds)
             case ["fail", fields]:
                 self.fail(Cause.from_wire(fields))
+            case ["tidy"]:
+                self._tidy.add(rank)
             case ["watch"]:
                 self._watch()
             case ["mark", int(channel), int(calls)]:
@@ -118,13 +122,17 @@ class Group:
                 self._out.refuse(self.peers[dst], wait.request, self.loss([rank]))
         if self._watched and not self.cause:
             self._announce(["left", self.loss([rank]).to_wire()])
-        if self.ended:
+        if self.ended and len(self._tidy) < len(self.peers):  # a search, which holds everyone up
             self._out.spent_prefixes.append(self.id + "/")
 
     def fail(self, cause: Cause) -> None:
         """Break the group. The first cause stands, so that every member raises the same one."""
         if self.cause:
             return
+        if cause.kind == "timeout":
+            elsewhere = [(rank, wait) for rank, wait in self._waits() if rank in cause.ranks]
+            for rank, wait in elsewhere[:3]:
+                cause = cause._replace(text=f"{cause.text}; rank {rank} is waiting in {wait.call}")
         _log.warning("group %r broke: %s", self.name, printable(clip(cause.text)))
         self.cause = cause
         if self._gathering:
@@ -150,18 +158,15 @@ class Group:
         return self._reading is not None or (bool(self._queues) and not self.cause)
 
     def status(self, now: float) -> dict[str, Any]:
-        waits: list[tuple[int, _Wait | _TensorWait]] = list(self._tensor_waits.items())
-        waits += [(dst, wait) for (_, dst), wait in self._receives.items()]
         missing = {src for src, _ in self._receives}
         missing.update(rank for wait in self._tensor_waits.values() for rank in wait.missing)
         if self._gathering:
-            waits += self._gathering.waits.items()
             missing.update(self._absent(self._gathering))
         members: list[dict[str, Any]] = [
             {"rank": r, "host": p.host, "pid": p.pid, "left": self.gone.get(r), "waiting": []}
             for r, p in enumerate(self.peers)
         ]
-        for rank, wait in waits:
+        for rank, wait in self._waits():
             waiting = {"call": clip(wait.call), "seconds": now - wait.since}
             members[rank]["waiting"].append(waiting)
         return {
@@ -172,6 +177,11 @@ class Group:
             "members": members,
             "missing": sorted(missing),
         }
+
+    def _waits(self) -> list[tuple[int, _Wait | _TensorWait]]:
+        waits: list[tuple[int, _Wait | _TensorWait]] = list(self._tensor_waits.items())
+        waits += [(dst, wait) for (_, dst), wait in self._receives.items()]
+        return [*waits, *(self._gathering.waits.items() if self._gathering else ())]
 
     def _arrive(self, rank: int, wait: _Wait, reads: bool, keys: list[str]) -> None:
         if self.cause:
