@@ -125,12 +125,15 @@ class Gpu:
             )
         raise ValueError(f"stream must be a torch.cuda.Stream of cuda:{self.index}, not {stream!r}")
 
-    def using(self, stream: Stream) -> AbstractContextManager[object]:
-        return (
-            contextlib.nullcontext()
-            if stream.cuda_stream == self.current_stream_handle()
-            else torch.cuda.stream(stream)
-        )
+    @contextlib.contextmanager
+    def using(self, stream: Stream) -> Iterator[None]:
+        # Inside the guard, or leaving the stream would create a context on the former device.
+        with self.guard(), torch.cuda.stream(stream):
+            yield
+
+    def raise_any_fault(self) -> None:
+        """Such as a device-side assert, which every later CUDA call reports."""
+        self.current_stream().query()
 
     def keep_until_done(self, tensors: Iterable[Tensor], stream: Stream) -> None:
         """The allocator must not hand out their memory again while `stream` still uses it."""

@@ -109,10 +109,15 @@ class Dispatcher:
 
     def _run(self, call: str, plans: Sequence[Plan]) -> None:
         _check_messages_to_self(plans, self._backend.link.rank)
+        if len(plans) > 1:
+            # Some collectives are made of sends and receives, and so share their queues. The
+            # caller's own go last on every rank, so that the two kinds cannot cross.
+            plans = sorted(plans, key=lambda plan: plan.call in ("send", "recv"))
         self._backend.run(call, plans)
-        for plan in plans:
-            for finish in plan.after:
+        if copies := [finish for plan in plans for finish in plan.after]:
+            for finish in copies:
                 finish()
+            self._backend.follow_copies()
 
     def _public(self, call: str, error: BaseException) -> BaseException:
         if isinstance(error, Failure):

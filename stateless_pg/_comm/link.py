@@ -21,6 +21,7 @@ class NoLifeline:
     def __init__(self) -> None:
         self.cause: Cause | None = None
         self.lost: Cause | None = None
+        self.announced = False
         self.hosts: list[int] = []
         self.left: dict[int, Cause] = {}
         self.retired: dict[int, dict[int, list[int]]] = {}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -99,7 +99,7 @@ class Planner:
         plan.details, plan.composite = _details(source), True
         sent = _split(plan.source(source, source.dtype), counts)
         for peer, part in enumerate(_split(plan.target(output, output.dtype), counts)):
-            plan.steps += [self._sending(sent[peer], peer), self._receiving(part, peer)]
+            plan.steps += [self._sending(plan, sent[peer], peer), self._receiving(plan, part, peer)]
         return plan
 
     def gather(
@@ -110,10 +110,10 @@ class Planner:
         output = self._output(output) if root == self._rank else None
         counts = self._shares(plan, source, output, sizes, ("input_tensor", "output_tensor"))
         plan.details["root"] = root
-        plan.steps.append(self._sending(plan.source(source, source.dtype), root))
+        plan.steps.append(self._sending(plan, plan.source(source, source.dtype), root))
         if output is not None:
             parts = _split(plan.target(output, output.dtype), counts)
-            plan.steps += [self._receiving(part, peer) for peer, part in enumerate(parts)]
+            plan.steps += [self._receiving(plan, part, peer) for peer, part in enumerate(parts)]
         return plan
 
     def scatter(
@@ -126,21 +126,21 @@ class Planner:
         plan.details["root"] = root
         if source is not None:
             parts = _split(plan.source(source, source.dtype), counts)
-            plan.steps += [self._sending(part, peer) for peer, part in enumerate(parts)]
-        plan.steps.append(self._receiving(plan.target(output, output.dtype), root))
+            plan.steps += [self._sending(plan, part, peer) for peer, part in enumerate(parts)]
+        plan.steps.append(self._receiving(plan, plan.target(output, output.dtype), root))
         return plan
 
     def send(self, tensor: Tensor, dst: int) -> Plan:
         plan, dst = Plan("send"), arguments.rank(dst, self._size, "dst")
         plan.steps.append(
-            self._sending(plan.source(self._input(tensor, "tensor"), tensor.dtype), dst)
+            self._sending(plan, plan.source(self._input(tensor, "tensor"), tensor.dtype), dst)
         )
         return plan
 
     def recv(self, tensor: Tensor, src: int) -> Plan:
         plan, src = Plan("recv"), arguments.rank(src, self._size, "src")
         plain = plan.target(self._output(tensor, "tensor"), tensor.dtype)
-        plan.steps.append(self._receiving(plain, src))
+        plan.steps.append(self._receiving(plan, plain, src))
         return plan
 
     def _input(self, tensor: object, name: str = "input_tensor") -> Tensor:
@@ -180,6 +180,8 @@ class Planner:
         if sizes is None:
             counts = [part.numel()] * self._size
         else:
+            if not isinstance(sizes, Iterable):
+                raise TypeError(f"sizes must be a list, not {sizes!r}; a root goes in root=")
             rows = [arguments.integer(size, "each of sizes") for size in sizes]
             if len(rows) != self._size or min(rows) < 0:
                 raise ValueError(f"sizes must be {self._size} lengths of 0 or more, not {rows}")
@@ -212,11 +214,17 @@ class Planner:
     def _moving(self, tensor: Tensor) -> Element:
         return elements.for_moving(tensor.dtype, self._natives)
 
-    def _sending(self, plain: Tensor, peer: int) -> Step:
-        return Step("send", plain, None, plain.numel(), self._moving(plain), peer)
+    def _sending(self, plan: Plan, plain: Tensor, peer: int) -> Step:
+        return Step("send", plain, None, plain.numel(), self._passing(plan, plain), peer)
 
-    def _receiving(self, plain: Tensor, peer: int) -> Step:
-        return Step("recv", None, plain, plain.numel(), self._moving(plain), peer)
+    def _receiving(self, plan: Plan, plain: Tensor, peer: int) -> Step:
+        return Step("recv", None, plain, plain.numel(), self._passing(plan, plain), peer)
+
+    def _passing(self, plan: Plan, tensor: Tensor) -> Element:
+        """A collective's message is labelled, so that it cannot pass for one of the caller's."""
+        label = f"{elements.name_of(tensor.dtype)} in {plan.call}".encode()
+        element = self._moving(tensor)
+        return element._replace(label=label) if plan.composite else element
 
     def _reduce(
         self,

@@ -31,6 +31,8 @@ class Lifeline:
         self.cause: Cause | None = None
         #: Why this socket is at its end. It implies a `cause`.
         self.lost: Cause | None = None
+        #: Whether the coordinator has told the members that the group is broken.
+        self.announced = False
         self.protocol_error: ValueError | None = None
         #: The ranks in the server's process.
         self.hosts: list[int] = []
@@ -231,6 +233,7 @@ class Lifeline:
                 self._keep(number, ["error", Cause.from_wire(fields)])
             case ["broken", fields]:
                 self.cause = self.cause or Cause.from_wire(fields)
+                self.announced = True
             case ["left", fields]:
                 cause = Cause.from_wire(fields)
                 self.left = self.left | dict.fromkeys(cause.ranks, cause)

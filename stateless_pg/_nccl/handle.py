@@ -14,6 +14,7 @@ class Handle:
         #: None before `init` and after `destroy` or `abort`.
         self.pointer: int | None = None
         self.revoked = False
+        self._parent: int | None = None
         self._world_size = world_size
         # NCCL may write these from its own thread, after the call has returned.
         self._cell = ctypes.c_void_p()
@@ -38,7 +39,10 @@ class Handle:
 
     def become_child(self) -> None:
         """Once the split is done. An abort, unlike a destroy, waits for no peer."""
-        self.release(clean=False)
+        if _splits_share():  # the two then share their abort flag, so the parent has to stay
+            self._parent = self.pointer
+        else:
+            self.release(clean=False)
         self.pointer = self._child.value
 
     def state(self) -> int:
@@ -64,6 +68,13 @@ class Handle:
             self.revoked = not self.library._bind("ncclCommRevoke")(self.pointer, 0)
 
     def release(self, clean: bool) -> None:
-        pointer, self.pointer = self.pointer, None
-        if pointer is not None:
+        pointers, self.pointer, self._parent = (self.pointer, self._parent), None, None
+        for pointer in filter(None, pointers):
             self.library._bind("ncclCommDestroy" if clean else "ncclCommAbort")(pointer)
+
+
+def _splits_share() -> bool:
+    """Asked of C's environment, which NCCL has by now extended from its own files."""
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_char_p
+    return getenv(b"NCCL_COMM_SPLIT_SHARE_RESOURCES") not in (None, b"", b"0")

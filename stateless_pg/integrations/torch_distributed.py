@@ -112,6 +112,8 @@ def _check(backend: object, name: object) -> str:
         raise TypeError(f"backend and group_name must be strings, not {backend!r} and {name!r}")
     if backend.lower() not in _TORCH_DEFAULT_SECONDS:
         raise ValueError(f"backend must be 'gloo' or 'nccl', not {backend!r}")
+    if name is not None and any(origin.name == name for origin in _origins.values()):
+        raise ValueError(f"a group named {name!r} exists in this process; destroy it first")
     return backend.lower()
 
 

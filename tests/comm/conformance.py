@@ -374,6 +374,21 @@ def grouped_calls_progress_together(comm):
 
 
 @check
+def a_grouped_message_does_not_cross_with_a_collectives_own(comm):
+    last, message = comm.world_size - 1, numbers(99, 2).to(comm.device)
+    received, gathered = blank(comm, 2), blank(comm, comm.world_size, 2)
+    with comm.grouped():
+        if comm.rank == last:
+            comm.send(message, 0)
+        comm.gather(gathered, numbers(comm.rank, 2).to(comm.device))
+        if comm.rank == 0:
+            comm.recv(received, last)
+    if comm.rank == 0:
+        same(comm, received, numbers(99, 2))
+        same(comm, gathered, torch.stack([numbers(r, 2) for r in range(comm.world_size)]))
+
+
+@check
 def a_group_that_raises_runs_nothing(comm):
     tensor = numbers(comm.rank, 3).to(comm.device)
     with pytest.raises(ValueError, match="src"), comm.grouped():

@@ -37,6 +37,7 @@ class Gpu:
         self.log, self.stream = [], Stream(0)
         self.current, self.capturing, self.stuck = True, False, False
         self.written = self.arrived = 0
+        self.fault = None
 
     @contextlib.contextmanager
     def _setting(self, name, value, word):
@@ -69,6 +70,10 @@ class Gpu:
 
     def leak(self):
         self.log.append("leak")
+
+    def raise_any_fault(self):
+        if self.fault:
+            raise self.fault
 
     def is_current(self):
         return self.current
@@ -165,6 +170,7 @@ def test_a_given_stream_takes_the_staging_the_call_and_the_tensors_lifetimes(gro
     comm.all_reduce(torch.ones(2))
     assert notes(gpu, comm.all_reduce, torch.ones(4)[::2], stream=Stream(9)) == [
         *("enter stream 9", "ncclAllReduce on 9", "mark on 9"),
+        *("enter device", "mark on 9", "leave device"),  # again, behind the copy into place
         *("keep 2 on 9", "leave stream 9"),
     ]
 
@@ -264,3 +270,61 @@ def test_checks_stop_a_disagreement_before_it_reaches_nccl(group, call):
         error = caught(group.recv_obj, 1).error
     assert type(error) is MismatchError and "float16" in str(error) and "float32" in str(error)
     assert not any("AllReduce" in entry for entry in gpu.log)
+
+
+@pytest.mark.ranks(3)
+def test_work_that_finishes_after_a_peer_has_aborted_is_not_trusted(group):
+    sub = group.subgroup([0, 1, 2])
+    comm, gpu = connect(sub)
+    if group.rank == 0:
+        comm._backend._watchdog._inspect = list  # so that it is the last to notice
+    gpu.stuck = group.rank < 2
+    comm.all_reduce(torch.ones(1))
+    group.barrier()
+    if group.rank == 2:
+        sub._member.lifeline._socket.shutdown(2)
+    if group.rank == 1:
+        eventually(lambda: gpu.log[-2:] == ["ncclCommAbort", "leak"])
+    group.barrier()
+    gpu.stuck = False  # as when a neighbour's aborted kernel lets this one go on
+    if group.rank < 2:
+        error = caught(comm.synchronize).error
+        assert type(error) is PeerLostError and error.ranks == [2]
+
+
+@pytest.mark.ranks(1)
+def test_nor_is_work_that_finishes_after_the_server_has_died(group):
+    comm, _ = connect(group)
+    comm._backend._watchdog._inspect = list
+    comm.all_reduce(torch.ones(1))
+    group._member.lifeline._socket.shutdown(2)
+    assert type(caught(comm.synchronize).error) is PeerLostError
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("where", ["cuda", "nccl"])
+def test_a_caller_that_waits_for_the_device_sees_its_errors(group, where):
+    comm, gpu = connect(group)
+    comm._backend.most_ahead, gpu.stuck = 0, True
+    if where == "cuda":
+        gpu.fault = RuntimeError("device-side assert")
+    else:
+        comm._backend.handle.state = lambda: 6
+    outcome = caught(comm.broadcast, torch.ones(1), 0)
+    assert ("device-side" if where == "cuda" else "enqueued work failed") in str(outcome.error)
+
+
+@pytest.mark.ranks(1)
+def test_destroy_aborts_a_replay_that_never_finishes(group):
+    comm, gpu = connect(group, seconds=0.3)
+    gpu.capturing = True
+    comm.broadcast(torch.ones(1), 0)
+    gpu.capturing, gpu.stuck = False, True
+    assert notes(gpu, comm.destroy)[-2:] == ["ncclCommAbort", "leak"]
+
+
+@pytest.mark.ranks(1, env={"NCCL_COMM_SPLIT_SHARE_RESOURCES": "1"})
+def test_a_parent_that_shares_its_abort_flag_is_kept_to_the_end(group):
+    comm, gpu = connect(group)
+    assert "ncclCommAbort" not in gpu.log
+    assert notes(gpu, comm.destroy).count("ncclCommDestroy") == 2

@@ -215,3 +215,41 @@ def _by_id(group, device):
 
 def test_a_bare_unique_id_is_enough_and_torchs_own_nccl_is_used():
     assert on_gpus(_by_id, 2) == [(1, 3, True), (0, 3, True)]
+
+
+def _late_sum(group, device):
+    with PyNcclCommunicator(group, device) as comm:
+        for _ in range(2):
+            time.sleep(0.5 * group.rank)  # a kernel whose abort flag is set would not wait
+            tensor = comm.all_reduce(torch.ones(4, device=device))
+            comm.synchronize()
+        return tensor.tolist()
+
+
+def test_it_works_when_splits_share_their_parents_resources():
+    assert on_gpus(_late_sum, 2, env={"NCCL_COMM_SPLIT_SHARE_RESOURCES": "1"}) == [[2.0] * 4] * 2
+
+
+def _device_side_assert(rank, port):
+    comm, tensor = _connect(rank, port)
+    if rank:
+        return caught(comm.group.barrier).error
+    index = torch.tensor([1 << 30], device=tensor.device)
+    tensor[index - (1 << 30)]  # loading the kernel later would wait for the GPU
+
+    def fault():
+        torch.cuda._sleep(200_000_000)
+        tensor[index]
+        comm.all_reduce(tensor)
+        comm.synchronize()
+
+    outcome = caught(fault)
+    tell((str(outcome.error), outcome.seconds))
+    await_parent()
+
+
+def test_a_cuda_fault_is_reported_as_one_and_not_as_a_timeout(crowd, port):
+    faulty, peer = crowd.ranks(_device_side_assert, 2, port, start_method="spawn")
+    text, seconds = faulty.hear(SECONDS)
+    assert "assert" in text and seconds < 5
+    assert isinstance(peer.result(), AbortedError | NcclError)

@@ -23,7 +23,6 @@ def _ordering(group, device):
             if explicit:
                 comm.all_reduce(tensor[:, 0], stream=side)
             comm.synchronize()
-            side.synchronize()
             seen.append([tensor[:, 0].unique().tolist(), tensor[:, 1].unique().tolist()])
         return seen
 
@@ -89,11 +88,14 @@ def _other_device(group, device):
     other = (device.index + 1) % torch.cuda.device_count()
     torch.cuda.set_device(other)
     with PyNcclCommunicator(group, device) as comm:
-        tensor = comm.all_reduce(torch.ones(4, device=device))
+        tensor, side = torch.ones(4, device=device), torch.cuda.Stream(device)
+        comm.all_reduce(tensor)
+        comm.synchronize()
+        comm.all_reduce(tensor[::2], stream=side)
         comm.synchronize()
         return tensor.tolist(), torch.cuda.current_device() == other
 
 
 @multi_gpu_test(2)
 def test_the_current_device_need_not_be_the_communicators_and_is_left_alone():
-    assert on_gpus(_other_device, 2) == [([2.0] * 4, True)] * 2
+    assert on_gpus(_other_device, 2) == [([4.0, 2.0] * 2, True)] * 2

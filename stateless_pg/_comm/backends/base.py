@@ -68,6 +68,10 @@ class Backend(abc.ABC):
             steps += [plan.comparison(), *plan.steps] if plan.composite else plan.steps
         self.execute(call, steps)
 
+    def follow_copies(self) -> None:
+        """Results have just been copied into place. On the CPU that means that they are there."""
+        return
+
     def synchronize(self) -> None:
         self.await_turn()
         self.lock.release()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -25,6 +26,7 @@ from stateless_pg._nccl import abi
 from stateless_pg._nccl.library import NCCLLibrary
 
 _ALL = frozenset([EVERYONE])
+_ASK_EVERY_SECONDS = 0.25
 
 
 class NcclBackend(NativeBackend):
@@ -96,21 +98,25 @@ class NcclBackend(NativeBackend):
             call, _ALL if needed == EVERYONE else frozenset([needed]), novel, launch, packed
         )
 
+    def follow_copies(self) -> None:
+        self.guard(self._mark, "copying a result into place", frozenset())
+
     def synchronize(self) -> None:
         self.await_turn()  # another thread's call may not be enqueued yet
         self.lock.release()
-        if not self.failure:
-            with self.gpu.guard():
-                if self.gpu.is_capturing():
-                    raise ValueError("synchronize() cannot be called while a graph is captured")
-                if self.captured:
-                    stream = self.gpu.current_stream_handle()
-                    self.guard(self.pending.add, stream, "a graph's replay", _ALL, 0)
+        with self.gpu.guard():
+            if self.gpu.is_capturing():
+                raise ValueError("synchronize() cannot be called while a graph is captured")
+            if self.captured:
+                self.guard(self._mark, "a graph's replay", _ALL)
             try:
-                self._catch_up(self.pending.unfinished)
+                self._catch_up(self.pending.unfinished, locked=False)
+                # Work that finished proves nothing if a peer has aborted meanwhile.
+                self.line.poll()
+                if cause := self.ledger.trouble(frozenset()):
+                    raise Failure(cause)
             except BaseException as error:
                 raise self.fail(error) from None
-        super().synchronize()
 
     def suspend(self) -> None:
         self._control("ncclCommSuspend", abi.SUSPEND_MEM)
@@ -160,6 +166,9 @@ class NcclBackend(NativeBackend):
         self._watchdog.ending.set()
 
     def close(self, cause: Cause, block: bool) -> None:
+        if block and self.captured and not (self.closed or self.lock.locked()):
+            with contextlib.suppress(Exception):  # it has failed, and so will be aborted anyway
+                self.guard(self._mark, "a graph's replay", _ALL)
         if not self.closed:
             self.closed = cause
             if not self.failure:
@@ -192,13 +201,25 @@ class NcclBackend(NativeBackend):
         finally:
             self.current = None
         if backlog > self.most_ahead:
-            self._catch_up(lambda: self.pending.backlog(stream) > self.most_ahead // 2)
+            self._catch_up(lambda: self.pending.backlog(stream) > self.most_ahead // 2, locked=True)
 
-    def _catch_up(self, behind: Callable[[], object]) -> None:
+    def _mark(self, what: str, peers: frozenset[int]) -> None:
+        """Have the watchdog follow all that is on the current stream."""
+        with self.gpu.guard():
+            if not self.gpu.is_capturing():
+                self.pending.add(self.gpu.current_stream_handle(), what, peers, 0)
+
+    def _catch_up(self, behind: Callable[[], object], locked: bool) -> None:
         """It needs no deadline: the watchdog holds each call to one, and fails it."""
-        began = monotonic()
+        began = asked = monotonic()
         while behind() and not (self.failure or self.closed):
             pause(began)
+            if monotonic() - asked >= _ASK_EVERY_SECONDS:
+                asked = monotonic()
+                self.gpu.raise_any_fault()  # after one, no stream writes its counter again
+                # The watchdog cannot ask NCCL while this thread holds the lock.
+                if locked and (result := self.handle.state()) not in (0, IN_PROGRESS):
+                    raise Failure(self.explain("enqueued work", result))
         if cause := self.failure or self.closed:
             raise Failure(cause)
 

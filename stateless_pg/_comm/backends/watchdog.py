@@ -115,6 +115,7 @@ class Watchdog:
         ledger.publish()
         if cause := self._trouble():
             time.sleep(LAST_CHANCE_SECONDS if backend.pending.unfinished() else 0)
+            backend.line.poll()
             if self._trouble():
                 raise Failure(cause)
         oldest = backend.pending.unfinished()
@@ -141,10 +142,7 @@ class Watchdog:
         peers = {peer for work in backend.pending.unfinished() for peer in work.peers}
         peers.update(current[1] if current else (), [EVERYONE] * backend.captured)
         cause = backend.ledger.trouble(peers)
-        if cause is None or cause.kind == "closed":
-            return None
-        # With nothing to cut short, a lost server fails the next call, but not `synchronize`.
-        return None if not peers and cause is backend.line.lost else cause
+        return None if cause and cause.kind == "closed" else cause
 
     def _drain(self) -> None:
         backend = self._backend
@@ -162,7 +160,11 @@ class Watchdog:
         backend, handle = self._backend, self._backend.handle
         if backend.checks:
             backend.checks.close(backend.failure)
-        clean = not backend.failure
+        clean, line = not backend.failure, backend.line
+        # An aborted kernel can let its neighbours' kernels finish, with garbage. So they must have
+        # heard of the failure first, or their `synchronize` would pass.
+        if not clean and line.wait(lambda: line.announced, monotonic() + PATIENCE):
+            time.sleep(SLICE)
         if not self._vacated(2 * SLICE):
             # A thread is blocked inside NCCL. Revoking frees the thread but not yet the memory that
             # it uses. Before NCCL 2.28 there is only the abort below, which does both at once.
