@@ -7,6 +7,8 @@ namespace {
 
 // Bounds what a rank copies in a step, so that it gets back to its caller in time.
 constexpr size_t kStepTotal = 8 << 20;
+// Short, since the first piece is posted with nothing to overlap.
+constexpr size_t kPairStride = 64 << 10;
 
 void consume(const Job& job, const shm::Lockstep& ranks, size_t step) {
   if (!job.delivers) return;
@@ -18,17 +20,35 @@ void consume(const Job& job, const shm::Lockstep& ranks, size_t step) {
   }
 }
 
+// Two ranks post the next piece as they copy out the present one.
+void consume_pair(const Job& job, const shm::Lockstep& ranks, size_t step) {
+  const Span piece = job.piece(step), next = job.piece(step + 1);
+  const int peer = 1 - ranks.rank();
+  deliver(job, ranks.rank() * job.bytes + piece.offset, job.input + piece.offset, piece.bytes);
+  deliver_and_fetch(job, {peer * job.bytes + piece.offset, piece.bytes},
+                    ranks.inbox(peer, piece.bytes), next, ranks.outbox(next.bytes));
+}
+
+void stage_pair(const Job& job, const shm::Lockstep& ranks, size_t step) {
+  if (step == 0) stage_piece(job, ranks, step);
+}
+
+size_t stride_for(const shm::Lockstep& ranks) {
+  return std::min(ranks.capacity() / 2, kStepTotal / ranks.size());
+}
+
 }  // namespace
 
 Plan plan_all_gather(size_t bytes, const shm::Lockstep& ranks) {
-  const size_t stride = std::min(ranks.capacity() / 2, kStepTotal / ranks.size());
+  if (ranks.size() == 2)
+    return {kPairStride, pieces_in(bytes, kPairStride), stage_pair, consume_pair};
+  const size_t stride = stride_for(ranks);
   return {stride, pieces_in(bytes, stride), stage_piece, consume};
 }
 
 Plan plan_gather(size_t bytes, const shm::Lockstep& ranks) {
-  Plan plan = plan_all_gather(bytes, ranks);
-  plan.stage = stage_unless_root;
-  return plan;
+  const size_t stride = stride_for(ranks);
+  return {stride, pieces_in(bytes, stride), stage_unless_root, consume};
 }
 
 }  // namespace stateless::collectives

@@ -4,9 +4,10 @@
 // steps, but a rank reads n - 1 times the data.
 //
 // Split: a row of n pieces is divided among the ranks. Each reduces its own piece and hands the
-// result to the rest, so a rank reads less than twice the data. A post has one place for each
-// rank. A peer's place carries our input for its piece of this row, and our own place carries our
-// result for the row before. The two phases thus overlap, and r rows take r + 1 steps.
+// result to the rest, so a rank reads less than twice the data. In each step it leaves its input
+// for every peer's piece of this row, and posts its result for the row before. The two phases thus
+// overlap, and r rows take r + 1 steps. A buffer has one place for each rank, and the owner's place
+// is for its result.
 //
 // A reduce is the same, except that only the root keeps the result.
 #include "collectives/collective.h"
@@ -17,58 +18,84 @@ namespace {
 constexpr size_t kDirectStride = 128 << 10;
 // Up to about this much reading, a step costs more than the reading that a split would save.
 constexpr size_t kDirectTotal = 32 << 10;
+// Short, since the first row has nothing to overlap with.
+constexpr size_t kPairStride = 32 << 10;
+// From this length on, a piece is worth halving to get a second row. See input_place().
+constexpr size_t kTwoRowsFrom = 32 << 10;
 
-// With two ranks both algorithms move the same data between cores. Splitting then gains only by
-// halving the conversions of narrow floats, and by streaming a large output.
-bool suits_direct(size_t bytes, Dtype dtype, size_t size) {
-  if (size > 2) return bytes <= kDirectTotal / size;
-  return is_narrow_float(dtype) ? bytes <= kDirectTotal : bytes < kernels::kStreamingBytes;
+// With two ranks both algorithms move the same data between cores, but a split halves the
+// arithmetic, and copies in and out in one pass.
+bool suits_direct(size_t bytes, size_t size) {
+  return bytes <= (size == 2 ? kDirectTotal : kDirectTotal / size);
 }
 
 void consume_direct(const Job& job, const shm::Lockstep& ranks, size_t step) {
   if (!job.delivers) return;
   const Span piece = job.piece(step);
-  reduce_posts(job, ranks, job.output + piece.offset, job.input + piece.offset, piece.bytes,
-               {0, piece.bytes});
+  for (int peer = 0; peer < ranks.size(); ++peer) {
+    job.sources[peer] = ranks.inbox(peer, piece.bytes);
+  }
+  reduce_sources(job, ranks, job.output + piece.offset, job.input + piece.offset, piece.bytes);
 }
 
+// Where `from` leaves its input for the piece of `row` that `to` reduces. That is memory which
+// `from` read in the step before, and so has in its cache. Two ranks trade whole buffers anyway.
+// More stay in the buffers of the first step, where each pair trades its two places after each row.
+// The last step reads no inputs, so the next call finds those places free.
+std::byte* input_place(const Job& job, const shm::Lockstep& ranks, int from, int to, size_t row) {
+  if (ranks.size() == 2) return ranks.buffer(from, job.first_step + row) + to * job.stride;
+  if (row % 2 != 0) std::swap(from, to);
+  return ranks.buffer(from, job.first_step) + to * job.stride;
+}
+
+// Later rows are staged as the row before is consumed.
 void stage_split(const Job& job, const shm::Lockstep& ranks, size_t row) {
-  std::byte* outbox = ranks.outbox(ranks.capacity());
-  for (int peer = 0; peer < ranks.size(); ++peer) {
+  for (int peer = 0; row == 0 && peer < ranks.size(); ++peer) {
     if (peer == ranks.rank()) continue;
-    const Span piece = job.piece(row * ranks.size() + peer);
-    fetch(job, outbox + peer * job.stride, piece.offset, piece.bytes);
+    const Span piece = job.piece(peer);
+    fetch(job, input_place(job, ranks, ranks.rank(), peer, 0), piece.offset, piece.bytes);
   }
 }
 
-void consume_split(const Job& job, const shm::Lockstep& ranks, size_t row) {
+void reduce_own_piece(const Job& job, const shm::Lockstep& ranks, size_t row) {
   const Span own = job.piece(row * ranks.size() + ranks.rank());
-  const size_t place = ranks.rank() * job.stride;
-  std::byte* result = ranks.outbox(ranks.capacity()) + place;
-  reduce_posts(job, ranks, result, job.input + own.offset, ranks.capacity(), {place, own.bytes});
-  if (!job.delivers) return;
-  deliver(job, own.offset, result, own.bytes);
+  if (own.bytes == 0) return;
+  for (int peer = 0; peer < ranks.size(); ++peer) {
+    job.sources[peer] = input_place(job, ranks, peer, ranks.rank(), row);
+  }
+  std::byte* result = ranks.outbox(ranks.capacity()) + ranks.rank() * job.stride;
+  std::byte* copy = job.delivers && !job.streams ? job.output + own.offset : nullptr;
+  reduce_sources(job, ranks, result, job.input + own.offset, own.bytes, copy);
+  if (job.delivers && !copy) deliver(job, own.offset, result, own.bytes);
+}
 
-  if (row == 0) return;
+void consume_split(const Job& job, const shm::Lockstep& ranks, size_t row) {
+  reduce_own_piece(job, ranks, row);
   for (int peer = 0; peer < ranks.size(); ++peer) {
     if (peer == ranks.rank()) continue;
-    const Span piece = job.piece((row - 1) * ranks.size() + peer);
-    deliver(job, piece.offset, ranks.inbox(peer, ranks.capacity()) + peer * job.stride,
-            piece.bytes);
+    const Span result =
+        job.delivers && row != 0 ? job.piece((row - 1) * ranks.size() + peer) : Span{};
+    deliver_and_fetch(job, result, ranks.inbox(peer, ranks.capacity()) + peer * job.stride,
+                      job.piece((row + 1) * ranks.size() + peer),
+                      input_place(job, ranks, ranks.rank(), peer, row + 1));
   }
 }
 
 Plan plan_split(size_t bytes, const shm::Lockstep& ranks) {
   const size_t size = ranks.size();
-  const size_t even_share = pieces_in(bytes, size * shm::kLine) * shm::kLine;
-  const size_t stride = std::min(even_share, share_of(ranks));
+  const auto share = [&](size_t rows) {
+    return pieces_in(bytes, rows * size * shm::kLine) * shm::kLine;
+  };
+  const size_t stride = size == 2
+                            ? std::min(share(1), kPairStride)
+                            : std::min(share(share(1) < kTwoRowsFrom ? 1 : 2), share_of(ranks));
   return {stride, pieces_in(bytes, size * stride) + 1, stage_split, consume_split};
 }
 
 }  // namespace
 
-Plan plan_all_reduce(size_t bytes, Dtype dtype, const shm::Lockstep& ranks) {
-  if (!suits_direct(bytes, dtype, ranks.size())) return plan_split(bytes, ranks);
+Plan plan_all_reduce(size_t bytes, const shm::Lockstep& ranks) {
+  if (!suits_direct(bytes, ranks.size())) return plan_split(bytes, ranks);
   return {kDirectStride, pieces_in(bytes, kDirectStride), stage_piece, consume_direct};
 }
 

@@ -7,7 +7,8 @@ namespace {
 
 const std::byte* piece_from(int peer, const Job& job, const shm::Lockstep& ranks, Span piece) {
   if (peer == ranks.rank()) return job.input + peer * job.bytes + piece.offset;
-  return ranks.inbox(peer, ranks.size() * piece.bytes) + ranks.rank() * piece.bytes;
+  return ranks.inbox(peer, ranks.size() * piece.bytes) +
+         block_place(peer, ranks.rank(), piece.bytes);
 }
 
 void consume_all(const Job& job, const shm::Lockstep& ranks, size_t step) {

@@ -19,7 +19,7 @@ void consume(const Job& job, const shm::Lockstep& ranks, size_t step) {
 }  // namespace
 
 Plan plan_broadcast(size_t bytes, const shm::Lockstep& ranks) {
-  const size_t stride = ranks.capacity() / 2;
+  const size_t stride = ranks.size() == 2 ? ranks.capacity() : ranks.capacity() / 2;
   return {stride, pieces_in(bytes, stride), stage, consume};
 }
 

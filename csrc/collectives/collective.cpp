@@ -17,7 +17,7 @@ Plan plan_for(const Call& call, size_t bytes, const shm::Lockstep& ranks) {
   if (ranks.size() == 1) return plan_alone(bytes);
   switch (call.operation) {
     case Operation::kAllReduce:
-      return plan_all_reduce(bytes, call.dtype, ranks);
+      return plan_all_reduce(bytes, ranks);
     case Operation::kBroadcast:
       return plan_broadcast(bytes, ranks);
     case Operation::kAllGather:
@@ -41,6 +41,10 @@ Plan plan_for(const Call& call, size_t bytes, const shm::Lockstep& ranks) {
 bool worth_streaming(Operation operation, size_t bytes, int size, bool in_place) {
   // An in-place reduction has just read what it overwrites, so that is in the cache already.
   if (in_place && (operation == Operation::kAllReduce || operation == Operation::kReduce)) {
+    return false;
+  }
+  // These gain more from deliver_and_fetch()'s single pass.
+  if (size == 2 && (operation == Operation::kAllReduce || operation == Operation::kAllGather)) {
     return false;
   }
   const bool from_each = operation == Operation::kAllGather || operation == Operation::kGather ||
@@ -74,6 +78,7 @@ void Runner::start(const Request& request) {
           kernel_for(call, level_),
           sources_.data(),
           plan_.stride,
+          ranks_.step() + 1,
           request.factor ? &multiplier_ : nullptr,
           !root_only || call.root == ranks_.rank(),
           worth_streaming(call.operation, bytes, ranks_.size(), request.input == request.output)};
@@ -93,13 +98,19 @@ bool Runner::step() {
   return true;
 }
 
-void reduce_posts(const Job& job, const shm::Lockstep& ranks, std::byte* to, const std::byte* own,
-                  size_t posted, Span within) {
-  for (int peer = 0; peer < ranks.size(); ++peer) {
-    job.sources[peer] = ranks.inbox(peer, posted) + within.offset;
-  }
-  job.sources[ranks.rank()] = job.multiplier ? job.multiplier->scaled(own, within.bytes) : own;
-  kernels::reduce(job.kernel, to, job.sources, ranks.size(), within.bytes);
+void deliver_and_fetch(const Job& job, Span arriving, const std::byte* from, Span leaving,
+                       std::byte* to) {
+  const size_t both = job.streams || job.multiplier ? 0 : std::min(arriving.bytes, leaving.bytes);
+  kernels::relay(job.output + arriving.offset, from, to, job.input + leaving.offset, both);
+  if (arriving.bytes > both)
+    deliver(job, arriving.offset + both, from + both, arriving.bytes - both);
+  fetch(job, to + both, leaving.offset + both, leaving.bytes - both);
+}
+
+void reduce_sources(const Job& job, const shm::Lockstep& ranks, std::byte* to, const std::byte* own,
+                    size_t bytes, std::byte* copy) {
+  job.sources[ranks.rank()] = job.multiplier ? job.multiplier->scaled(own, bytes) : own;
+  kernels::reduce(job.kernel, to, job.sources, ranks.size(), bytes, copy);
 }
 
 void stage_piece(const Job& job, const shm::Lockstep& ranks, size_t step) {
@@ -116,7 +127,8 @@ void stage_blocks(const Job& job, const shm::Lockstep& ranks, size_t step) {
   std::byte* outbox = ranks.outbox(ranks.size() * piece.bytes);
   for (int peer = 0; peer < ranks.size(); ++peer) {
     if (peer == ranks.rank()) continue;
-    fetch(job, outbox + peer * piece.bytes, peer * job.bytes + piece.offset, piece.bytes);
+    fetch(job, outbox + block_place(ranks.rank(), peer, piece.bytes),
+          peer * job.bytes + piece.offset, piece.bytes);
   }
 }
 

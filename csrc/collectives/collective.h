@@ -25,6 +25,7 @@ struct Job {
   kernels::Kernel kernel;
   const std::byte** sources;  // scratch space for one pointer a rank
   size_t stride;              // the length of a piece, from the plan
+  uint64_t first_step;        // in the communicator's numbering
   Multiplier* multiplier;     // null unless the input is scaled before it is reduced
   bool delivers;              // false on a rank that has no output
   bool streams;               // whether to write the output around the cache
@@ -46,7 +47,7 @@ struct Plan {
 };
 
 // Every rank must reach the same plan, so it depends only on the call and the number of ranks.
-Plan plan_all_reduce(size_t bytes, Dtype dtype, const shm::Lockstep& ranks);
+Plan plan_all_reduce(size_t bytes, const shm::Lockstep& ranks);
 Plan plan_reduce(size_t bytes, const shm::Lockstep& ranks);
 Plan plan_broadcast(size_t bytes, const shm::Lockstep& ranks);
 Plan plan_all_gather(size_t bytes, const shm::Lockstep& ranks);
@@ -106,10 +107,15 @@ inline void deliver(const Job& job, size_t offset, const std::byte* from, size_t
   job.streams&& to != from ? kernels::stream_copy(to, from, bytes) : copy_bytes(to, from, bytes);
 }
 
-// Reduces in rank order: `own` for this rank, and for each peer the span `within` its post
-// of `posted` bytes.
-void reduce_posts(const Job& job, const shm::Lockstep& ranks, std::byte* to, const std::byte* own,
-                  size_t posted, Span within);
+// Delivers `from` to the span `arriving` of the output, and then fetches the span `leaving` of the
+// input into `to`, which may be `from`.
+void deliver_and_fetch(const Job& job, Span arriving, const std::byte* from, Span leaving,
+                       std::byte* to);
+
+// Reduces in rank order: `own` for this rank, and for each peer what is in `job.sources`.
+// Unless it is null, `copy` gets the result too.
+void reduce_sources(const Job& job, const shm::Lockstep& ranks, std::byte* to, const std::byte* own,
+                    size_t bytes, std::byte* copy = nullptr);
 
 // Posts the step's piece of the input, whole.
 void stage_piece(const Job& job, const shm::Lockstep& ranks, size_t step);
@@ -117,5 +123,7 @@ void stage_piece(const Job& job, const shm::Lockstep& ranks, size_t step);
 void stage_unless_root(const Job& job, const shm::Lockstep& ranks, size_t step);
 // Posts the step's piece of each peer's block of the input, side by side.
 void stage_blocks(const Job& job, const shm::Lockstep& ranks, size_t step);
+// Where stage_blocks() puts a piece. With two ranks, both directions use the same place.
+inline size_t block_place(int from, int to, size_t bytes) { return (to - (to > from)) * bytes; }
 
 }  // namespace stateless::collectives

@@ -8,8 +8,11 @@ namespace {
 void consume(const Job& job, const shm::Lockstep& ranks, size_t step) {
   const Span piece = job.piece(step);
   const std::byte* own = job.input + ranks.rank() * job.bytes + piece.offset;
-  reduce_posts(job, ranks, job.output + piece.offset, own, ranks.size() * piece.bytes,
-               {ranks.rank() * piece.bytes, piece.bytes});
+  for (int peer = 0; peer < ranks.size(); ++peer) {
+    job.sources[peer] = ranks.inbox(peer, ranks.size() * piece.bytes) +
+                        block_place(peer, ranks.rank(), piece.bytes);
+  }
+  reduce_sources(job, ranks, job.output + piece.offset, own, piece.bytes);
 }
 
 }  // namespace

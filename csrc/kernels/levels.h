@@ -7,7 +7,9 @@ namespace stateless::kernels {
 
 // out = ((sources[0] op sources[1]) op sources[2]) ... over `bytes` bytes of each. No pointer need
 // be aligned. `out` may be one of the sources, but must not overlap them otherwise.
-using Kernel = void (*)(std::byte* out, const std::byte* const* sources, int count, size_t bytes);
+// Unless it is null, `copy` gets the result too, under the same rules.
+using Kernel = void (*)(std::byte* out, std::byte* copy, const std::byte* const* sources, int count,
+                        size_t bytes);
 
 Kernel scalar_kernel(Dtype dtype, ReduceOp op);
 Kernel baseline_kernel(Dtype dtype, ReduceOp op);  // SSE2 or NEON

@@ -26,9 +26,10 @@ inline Value combine(Value total, Value next) {
 // Reduces kGroups adjacent units of Format::kBytes at `offset`, entirely in registers. A partial
 // unit has only `valid` bytes, and goes through a padded copy.
 template <class Format, ReduceOp kOp, int kGroups, bool kPartial = false>
-[[gnu::always_inline]] inline void reduce_block(std::byte* out, const std::byte* const* sources,
-                                                int count, size_t offset,
-                                                typename Format::Element scale, size_t valid = 0) {
+[[gnu::always_inline]] inline void reduce_block(std::byte* out, std::byte* copy,
+                                                const std::byte* const* sources, int count,
+                                                size_t offset, typename Format::Element scale,
+                                                size_t valid = 0) {
   using Value = typename Format::Value;
   constexpr int kValues = kGroups * Format::kParts;
   [[maybe_unused]] std::byte padded[Format::kBytes] = {};
@@ -56,16 +57,20 @@ template <class Format, ReduceOp kOp, int kGroups, bool kPartial = false>
 
   using Element = typename Format::Element;
   if constexpr (std::is_floating_point_v<Element>) standardize_nans<Element, kValues>(totals);
-  std::byte* to = kPartial ? padded : out + offset;
+  const auto store = [&](std::byte* to) __attribute__((always_inline)) {
 #pragma GCC unroll 4
-  for (int g = 0; g < kGroups; ++g) {
-    Format::store(to + g * Format::kBytes, totals + g * Format::kParts);
-  }
-  if constexpr (kPartial) __builtin_memcpy(out + offset, padded, valid);
+    for (int g = 0; g < kGroups; ++g) {
+      Format::store(kPartial ? padded : to + g * Format::kBytes, totals + g * Format::kParts);
+    }
+    if constexpr (kPartial) __builtin_memcpy(to, padded, valid);
+  };
+  store(out + offset);
+  if (copy) store(copy + offset);
 }
 
 template <class Format, ReduceOp kOp>
-void reduce_all(std::byte* out, const std::byte* const* sources, int count, size_t bytes) {
+void reduce_all(std::byte* out, std::byte* copy, const std::byte* const* sources, int count,
+                size_t bytes) {
   using Element = typename Format::Element;
   constexpr size_t kUnit = Format::kBytes;
   constexpr int kGroups = 4 / Format::kParts;  // four independent chains hide the adder's latency
@@ -77,27 +82,29 @@ void reduce_all(std::byte* out, const std::byte* const* sources, int count, size
     // A local copy stays in registers; a store to `out` might have changed the caller's array.
     const std::byte* const pair[] = {sources[0], sources[1]};
     for (; bytes - done >= kGroups * kUnit; done += kGroups * kUnit) {
-      reduce_block<Format, kOp, kGroups>(out, pair, 2, done, scale);
+      reduce_block<Format, kOp, kGroups>(out, copy, pair, 2, done, scale);
     }
   }
   for (; bytes - done >= kGroups * kUnit; done += kGroups * kUnit) {
-    reduce_block<Format, kOp, kGroups>(out, sources, count, done, scale);
+    reduce_block<Format, kOp, kGroups>(out, copy, sources, count, done, scale);
   }
   for (; bytes - done >= kUnit; done += kUnit) {
-    reduce_block<Format, kOp, 1>(out, sources, count, done, scale);
+    reduce_block<Format, kOp, 1>(out, copy, sources, count, done, scale);
   }
   if (done < bytes)
-    reduce_block<Format, kOp, 1, true>(out, sources, count, done, scale, bytes - done);
+    reduce_block<Format, kOp, 1, true>(out, copy, sources, count, done, scale, bytes - done);
 }
 
 // A wrapping sum, then division toward zero.
 template <class T>
-void average_integers(std::byte* out, const std::byte* const* sources, int count, size_t bytes) {
+void average_integers(std::byte* out, std::byte* copy, const std::byte* const* sources, int count,
+                      size_t bytes) {
   using Wide = decltype(T{} + 0);  // `count` may not fit in eight bits
-  reduce_all<Native<std::make_unsigned_t<T>>, ReduceOp::kSum>(out, sources, count, bytes);
+  reduce_all<Native<std::make_unsigned_t<T>>, ReduceOp::kSum>(out, nullptr, sources, count, bytes);
   for (size_t at = 0; at < bytes; at += sizeof(T)) {
     write(out + at, static_cast<T>(read<T>(out + at) / static_cast<Wide>(count)));
   }
+  if (copy && bytes != 0) __builtin_memcpy(copy, out, bytes);
 }
 
 template <class T>

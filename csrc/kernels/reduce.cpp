@@ -54,12 +54,12 @@ Level choose_level(const char* cap) {
   return levels.back();
 }
 
-void reduce(Kernel kernel, std::byte* out, const std::byte* const* sources, int count,
-            size_t bytes) {
+void reduce(Kernel kernel, std::byte* out, const std::byte* const* sources, int count, size_t bytes,
+            std::byte* copy) {
   const uint64_t mode = float_mode();
   const bool unusual = (mode & kModeBits) != kDefaultMode;
   if (unusual) set_float_mode(kDefaultMode);
-  kernel(out, sources, count, bytes);
+  kernel(out, copy, sources, count, bytes);
   if (unusual) set_float_mode(mode);
 }
 

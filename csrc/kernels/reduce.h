@@ -20,7 +20,7 @@ Level choose_level(const char* cap);
 
 // Runs `kernel` in the default floating-point mode. A rank that flushes subnormals or rounds
 // differently would otherwise get other bits than its peers.
-void reduce(Kernel kernel, std::byte* out, const std::byte* const* sources, int count,
-            size_t bytes);
+void reduce(Kernel kernel, std::byte* out, const std::byte* const* sources, int count, size_t bytes,
+            std::byte* copy = nullptr);
 
 }  // namespace stateless::kernels

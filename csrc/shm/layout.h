@@ -14,7 +14,7 @@
 namespace stateless::shm {
 
 // Raise it with any change to the layout, the init messages or an algorithm's steps.
-constexpr uint32_t kProtocolVersion = 2;
+constexpr uint32_t kProtocolVersion = 3;
 
 // Two cache lines on x86, whose prefetcher fetches pairs, and one on some Arm cores.
 constexpr size_t kLine = 128;
@@ -35,7 +35,7 @@ using Mailbox = Post<kLongestDescription>;  // for a collective
 using Envelope = Post<kLongestLabel>;       // for a transfer, whose number is the step
 
 struct Member {
-  Mailbox mailboxes[2];        // by the step's parity
+  Mailbox mailboxes[2];        // by the step's parity; see Segment::mailbox for whose they are
   std::atomic<bool> admitted;  // its lock has been taken, so a free lock means that it has gone
   std::atomic<bool> left;      // someone has seen that it has gone
   std::atomic<bool> asleep;

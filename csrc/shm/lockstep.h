@@ -4,6 +4,11 @@
 // inboxes. Two sets of boxes are enough and no acknowledgement is needed: a rank posts step s only
 // after it has read step s - 1, so once all have posted s, the boxes of s - 1 are free for s + 1.
 //
+// A core that reads what another wrote usually takes the cache line with it, and can then overwrite
+// it for nothing, while the first would have to fetch it back. So with two ranks, each one's outbox
+// is the very buffer that it has just read, and whatever it needs from there it must read first.
+// Likewise each posts in the mailbox that the other used two steps before.
+//
 // Ranks also agree on the step at which a fault takes effect. After a fault is reported, the first
 // rank to try records the lowest step that someone has yet to post. That step and later ones fail
 // everywhere, and earlier ones complete everywhere. A rank that passed a step without seeing the
@@ -33,6 +38,9 @@ class Lockstep {
   // reader must give the same `bytes`, since small posts travel in the mailbox itself.
   std::byte* outbox(size_t bytes) const { return box(rank(), step_ + 1, bytes); }
   const std::byte* inbox(int peer, size_t bytes) const { return box(peer, step_, bytes); }
+  // For an algorithm that shares out the buffers by rules of its own, once the ranks have agreed.
+  uint64_t step() const { return step_; }
+  std::byte* buffer(int owner, uint64_t step) const { return segment_.buffer(owner, step); }
 
   // Begins the next step.
   void post(const Call& call, const std::string& text);

@@ -132,11 +132,14 @@ uint64_t Segment::first_failed_step() const {
   std::atomic<uint64_t>& shared = header_->first_failed_step;
   uint64_t decided = shared;
   if (decided != 0) return decided;
-  uint64_t reached_by_all = UINT64_MAX;
-  for (int peer = 0; peer < size_; ++peer) {
-    const Mailbox* mailboxes = member(peer).mailboxes;
-    const uint64_t reached = std::max(mailboxes[0].step.load(), mailboxes[1].step.load());
-    reached_by_all = std::min(reached_by_all, reached);
+  // All have posted a step once every mailbox of its parity has reached it, whoever wrote which.
+  uint64_t reached_by_all = 0;
+  for (const int parity : {0, 1}) {
+    uint64_t lowest = UINT64_MAX;
+    for (int peer = 0; peer < size_; ++peer) {
+      lowest = std::min(lowest, member(peer).mailboxes[parity].step.load());
+    }
+    reached_by_all = std::max(reached_by_all, lowest);
   }
   shared.compare_exchange_strong(decided, reached_by_all + 1);
   return shared;

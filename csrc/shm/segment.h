@@ -32,9 +32,13 @@ class Segment {
   size_t ring_bytes() const { return ring_bytes_; }
   Header& header() const { return *header_; }
   Member& member(int rank) const { return members_[rank]; }
-  Mailbox& mailbox(int rank, uint64_t step) const { return members_[rank].mailboxes[step & 1]; }
+  // Two ranks trade mailboxes and buffers as they go. See lockstep.h.
+  Mailbox& mailbox(int rank, uint64_t step) const {
+    return members_[size_ == 2 ? rank ^ (step >> 1 & 1) : rank].mailboxes[step & 1];
+  }
   std::byte* buffer(int rank, uint64_t step) const {
-    return buffers_ + (2 * rank + (step & 1)) * buffer_bytes_;
+    const size_t index = size_ == 2 ? 2 * ((rank ^ step) & 1) : 2 * rank + (step & 1);
+    return buffers_ + index * buffer_bytes_;
   }
   Channel& channel(int from, int to) const {
     const size_t index = from * size_ + to;

@@ -111,8 +111,47 @@ TEST(two_ranks_are_right_where_they_begin_to_split_and_to_stream) {
   for (const size_t count : {16 << 10, (16 << 10) + 1, 300'001}) {
     check(world, 2, kAllReduce, count, ncclBfloat16);
   }
+  check_around(world, 2, kAllReduce, {32 << 10, 64 << 10, 96 << 10, 160 << 10});
+  check_around(world, 2, kAllGather, {64 << 10, (64 << 10) + 192, (128 << 10) + 200});
+  check_around(world, 2, kBroadcast, {256 << 10, (256 << 10) + 192});
+  check(world, 2, kAllReduce, 50'001, ncclInt32, ncclAvg);
   for (const Kind kind : {kAllReduce, kBroadcast}) check(world, 2, kind, (2 << 20) + 1, ncclInt64);
   check(world, 2, kAllGather, (1 << 20) + 1, ncclInt64);
+}
+
+TEST(three_ranks_are_right_where_they_take_a_second_row_and_where_they_stream) {
+  const World world(3);
+  check_around(world, 3, kAllReduce, {3 * ((32 << 10) - 128), 2 * 3 * (128 << 10)});
+  check(world, 3, kAllReduce, (2 << 20) + 1, ncclInt64);
+  check(world, 3, kAllGather, 700'001, ncclInt64);
+}
+
+// Calls share out the same buffers in different ways, and a rank may be a step ahead of its peers.
+TEST(back_to_back_calls_of_different_kinds_keep_their_own_data) {
+  for (const int size : {2, 3}) {
+    const World world(size);
+    in_threads(size, [&](int rank) {
+      ncclComm_t comm = world[rank];
+      for (int round = 0; round < 120; ++round) {
+        const size_t count = std::vector<size_t>{5, 3000, 20'000, 70'000, 200'000}[round % 5];
+        const int root = round % size, sum = size * (size - 1) / 2 + size * round;
+        std::vector<int> data(count, rank + round), all(size * count);
+        int* values = data.data();
+        CHECK(finish(comm,
+                     ncclAllReduce(values, values, count, ncclInt32, ncclSum, comm, nullptr)) == 0);
+        if (round % 4 == 1) {
+          CHECK(finish(comm, ncclBcast(values, count, ncclInt32, root, comm, nullptr)) == 0);
+        } else if (round % 4 == 2) {
+          CHECK(finish(comm, ncclAllGather(values, all.data(), count, ncclInt32, comm, nullptr)) ==
+                0);
+          CHECK(finish(comm, ncclReduceScatter(all.data(), values, count, ncclInt32, ncclMin, comm,
+                                               nullptr)) == 0);
+          CHECK(all == std::vector<int>(all.size(), sum));
+        }
+        CHECK(data == std::vector<int>(count, sum));
+      }
+    });
+  }
 }
 
 TEST(sixty_four_ranks_work) {

@@ -143,24 +143,25 @@ TEST(a_peer_that_leaves_inside_a_call_fails_it_even_for_a_late_rank) {
 
 TEST(ranks_agree_on_the_last_call_whenever_one_leaves) {
   std::mt19937 random(1);
-  for (int round = 0; round < 300; ++round) {
-    World world(3);
-    const int quitter = round % 3, calls = random() % 20;
+  for (int round = 0; round < 500; ++round) {
+    const int size = round < 300 ? 3 : 2;
+    World world(size);
+    const int quitter = round / 4 % size, calls = random() % 20;
     const size_t count = round % 4 == 0 ? 200'000 : 1;
-    int completed[3] = {};
-    in_threads(3, [&](int rank) {
+    std::vector<int> completed(size);
+    in_threads(size, [&](int rank) {
       for (;; ++completed[rank]) {
         if (rank == quitter && completed[rank] == calls) break;
         std::vector<int> data(count, 1);
         const ncclResult_t started = ncclAllReduce(data.data(), data.data(), count, ncclInt32,
                                                    ncclSum, world[rank], nullptr);
         if (finish(world[rank], started) != ncclSuccess) break;
-        CHECK(data.front() == 3 && data.back() == 3);
+        CHECK(data.front() == size && data.back() == size);
       }
       if (rank != quitter) CHECK(diagnose(world[rank]).ranks == std::vector<int>{quitter});
       round % 2 ? world.abort(rank) : world.destroy(rank);
     });
-    CHECK(completed[0] == calls && completed[1] == calls && completed[2] == calls);
+    CHECK(completed == std::vector<int>(size, calls));
   }
 }
 

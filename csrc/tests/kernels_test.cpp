@@ -29,11 +29,12 @@ void check_levels(int dtype, int op, const std::vector<Bytes>& inputs, size_t sh
     std::vector<const std::byte*> sources;
     for (const Bytes& input : inputs) buffers.push_back(padded(input));
     for (const Bytes& buffer : buffers) sources.push_back(&buffer[shift]);
-    Bytes separate = padded({});
+    Bytes separate = padded({}), second = separate;
     for (Bytes* output : {&separate, &buffers.back()}) {
+      Bytes* copy = output == &separate ? nullptr : &second;
       kernels::reduce(level.find(Dtype(dtype), ReduceOp(op)), &(*output)[shift], sources.data(),
-                      sources.size(), bytes);
-      CHECK(*output == padded(expected));
+                      sources.size(), bytes, copy ? &(*copy)[shift] : nullptr);
+      CHECK(*output == padded(expected) && (!copy || *copy == *output));
     }
   }
 }
