@@ -26,6 +26,7 @@ from stateless_pg import (
     _gpus,
     host_library_path,
 )
+from stateless_pg._comm import express
 from stateless_pg._group.cause import printable
 from stateless_pg._group.deadline import to_seconds
 from stateless_pg.testing import RankError, run_ranks
@@ -86,6 +87,8 @@ def _facts(survey: _gpus.Survey) -> Iterator[tuple[str, str]]:
     except NcclError as error:
         yield "host library", str(error)
     yield "SIMD level", _simd_level()
+    missing = "not built, so small calls are slower; install Python's headers, then this package"
+    yield "shortcut", "built" if express.trampoline else missing
     yield "CPUs", f"{len(os.sched_getaffinity(0))} allowed, of {os.cpu_count()}"
     try:
         library = NCCLLibrary()

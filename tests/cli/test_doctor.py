@@ -25,6 +25,7 @@ def test_it_reports_the_setup_and_passes_on_a_sound_machine(doctor):
     assert (code, rows["shm"], rows["gloo"]) == (0, "ok", "ok")
     assert rows["nccl"] == "skipped: no GPU is visible" and rows["GPUs"] == "none visible"
     assert torch.__version__ in rows["torch"] and rows["host library"] == host_library_path()
+    assert rows["shortcut"] == "built"
     assert rows["SIMD level"].startswith("scalar (capped")
     assert rows["descriptors"].startswith(str(os.sysconf("SC_OPEN_MAX")))
     assert "NCCL_ALGO=Ring" in rows["variables"] and "hunter2" not in str(rows)

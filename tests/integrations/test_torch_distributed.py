@@ -66,6 +66,8 @@ def test_a_name_serves_functional_collectives_until_it_is_destroyed(group):
     for _ in range(2):
         pg = to_process_group(group, "gloo", group_name="dp")
         assert functional.wait_tensor(functional.all_reduce(torch.ones(1), "sum", "dp")) == 2
+        with pytest.raises(ValueError, match="'dp' exists"):
+            to_process_group(group, "gloo", group_name="dp")
         group.barrier()
         destroy(pg)
         with pytest.raises(RuntimeError, match="dp"):
