@@ -113,7 +113,7 @@ TEST(two_ranks_are_right_where_they_begin_to_split_and_to_stream) {
   }
   check_around(world, 2, kAllReduce, {32 << 10, 64 << 10, 96 << 10, 160 << 10});
   check_around(world, 2, kAllGather, {64 << 10, (64 << 10) + 192, (128 << 10) + 200});
-  check_around(world, 2, kBroadcast, {256 << 10, (256 << 10) + 192});
+  check_around(world, 2, kBroadcast, {64 << 10, (64 << 10) + 192, (576 << 10) + 200});
   check(world, 2, kAllReduce, 50'001, ncclInt32, ncclAvg);
   for (const Kind kind : {kAllReduce, kBroadcast}) check(world, 2, kind, (2 << 20) + 1, ncclInt64);
   check(world, 2, kAllGather, (1 << 20) + 1, ncclInt64);
