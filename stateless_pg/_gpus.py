@@ -14,6 +14,7 @@ import pynvml
 _FIRST_DRIVER_WITH_SEVERAL_INSTANCES = 570
 _MAX_CPUS = 8192
 _WORD_BITS = 64
+_UUID_LENGTH = 36
 
 
 class Gpu(NamedTuple):
@@ -79,8 +80,9 @@ def _by_index(entry: str, present: Sequence[Gpu]) -> Gpu | None:
 
 
 def _by_uuid(entry: str, present: Sequence[Gpu]) -> Gpu | None:
-    """Any start of a UUID will do, if only one has it."""
+    """Any start of a UUID will do, if only one has it. Anything may follow a whole one."""
     kind, start = entry[:4], entry[4:].rstrip().lower()
+    start = start[:_UUID_LENGTH] if kind == "GPU-" else start
     if kind not in ("GPU-", "MIG-") or not start:
         return None
     matches = [

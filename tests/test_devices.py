@@ -2,6 +2,7 @@
 
 import os
 import threading
+import types
 from dataclasses import dataclass, field
 
 import pynvml
@@ -197,3 +198,10 @@ def test_where_it_cannot_pin_it_warns_and_changes_nothing(nvml, caplog, spoil, w
 def test_a_device_that_is_not_a_gpu_is_refused(device, kind):
     with pytest.raises(kind, match="device must be"):
         set_numa_affinity(device)
+
+
+def test_anything_may_follow_a_whole_uuid_but_not_a_part_of_one():
+    uuid = "GPU-8f6e1c2a-0b3d-4e5f-a6b7-c8d9e0f1a2b3"
+    gpu = types.SimpleNamespace(names=(uuid,), instances=None)
+    assert _gpus._select(uuid + "x", [gpu]) == [gpu]
+    assert _gpus._select(uuid[:-1] + "x", [gpu]) == []

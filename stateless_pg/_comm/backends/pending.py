@@ -1,8 +1,8 @@
 """Calls that have been enqueued on CUDA streams and are not yet known to have finished.
 
-After each call, its stream writes the call's number to host memory. Events would not do: while a
-thread is blocked on a full launch queue, as happens behind a stuck collective, asking CUDA about
-one blocks too, and the watchdog would never get to abort.
+After each call, its stream writes the call's number to host memory. Unlike events, that tells which
+call is the oldest with no object for each, and can be read with no call to CUDA, so the watchdog
+cannot disturb a graph capture.
 """
 
 from __future__ import annotations
