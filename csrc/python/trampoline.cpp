@@ -19,13 +19,15 @@ class Route {
         ops_(from.object("ops")),
         rank_(from.number("rank")),
         size_(from.number("world_size")),
-        comm_(pointer(from.number("comm"))),
+        cell_(from.object("cell")),
+        comm_(static_cast<void**>(pointer(from.number("cell_address")))),
         blockers_(from.object("blockers")),
         acquire_(from.object("acquire")),
         release_(from.object("release")),
         enqueue_(from.object("enqueue")),
         finish_(from.object("finish")),
         failed_(from.object("failed")),
+        interrupted_(from.object("interrupted")),
         at_once_(PyTuple_Pack(1, Py_False)) {
     const Reference addresses = from.object("functions");
     for (int kind = 0; kind < kKinds && !PyErr_Occurred(); ++kind) {
@@ -47,7 +49,7 @@ class Route {
                     PyObject* peer) {
     const std::optional<Call> call = accept(kind, source, target, op, peer);
     if (PyErr_Occurred()) {
-      if (!PyErr_ExceptionMatches(PyExc_Exception)) return nullptr;
+      if (!PyErr_ExceptionMatches(PyExc_Exception)) return hand_over(interrupted_, kind);
       PyErr_Clear();  // the planner will meet it too, and word it
       Py_RETURN_FALSE;
     }
@@ -58,11 +60,13 @@ class Route {
     const bool clear = unblocked();
     const bool succeeded = clear ? make(self, *call) : !PyErr_Occurred();
     if (!succeeded) return fail(kind);
-    return stateless::call(release_) ? PyBool_FromLong(clear) : nullptr;
+    if (!stateless::call(release_)) return nullptr;
+    // Otherwise a Ctrl-C during a short call would surface in the caller, and no peer be told.
+    return PyErr_CheckSignals() ? hand_over(interrupted_, kind) : PyBool_FromLong(clear);
   }
 
   int launch(const Call& call, void* stream) const {
-    return invoke(functions_[call.kind], call, comm_, stream);
+    return invoke(functions_[call.kind], call, *comm_, stream);
   }
 
  private:
@@ -123,15 +127,22 @@ class Route {
 
   // Catching it here leaves no gap: a Ctrl-C surfaces on a callback's first line, before any `try`.
   PyObject* fail(Kind kind) const {
+    hand_over(failed_, kind);
+    PyObject *type, *value, *trace;
+    PyErr_Fetch(&type, &value, &trace);
+    stateless::call(release_);
+    PyErr_Restore(type, value, trace);
+    return nullptr;
+  }
+
+  // Gives the current exception to a callback, which raises the one for the caller.
+  static PyObject* hand_over(const Reference& callback, Kind kind) {
     PyObject *type, *value, *trace;
     PyErr_Fetch(&type, &value, &trace);
     PyErr_NormalizeException(&type, &value, &trace);
     const Reference owned[] = {Reference(type), Reference(value), Reference(trace)};
     if (trace) PyException_SetTraceback(value, trace);
-    Reference(PyObject_CallFunction(failed_.get(), "iO", int(kind), value));
-    PyErr_Fetch(&type, &value, &trace);
-    stateless::call(release_);
-    PyErr_Restore(type, value, trace);
+    Reference(PyObject_CallFunction(callback.get(), "iO", int(kind), value));
     return nullptr;
   }
 
@@ -140,8 +151,9 @@ class Route {
   TensorReader tensors_;
   Reference ops_;
   long rank_, size_;
-  void* comm_;
-  Reference blockers_, acquire_, release_, enqueue_, finish_, failed_, at_once_;
+  Reference cell_;
+  void** comm_;  // in `cell_`, which is cleared before the communicator is freed
+  Reference blockers_, acquire_, release_, enqueue_, finish_, failed_, interrupted_, at_once_;
   std::array<void*, kKinds> functions_{};
   // Borrowed from `blockers_` and `ops_`. Each blocker is an object and an attribute's name.
   std::array<PyObject*, 12> blocker_parts_{};

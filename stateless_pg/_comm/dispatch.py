@@ -53,7 +53,7 @@ class Dispatcher:
                     self._take(plan)
                     self._gpu.keep_until_done(plan.tensors, chosen)
         except BaseException as error:
-            raise self._public(call, error) from None
+            raise self.public(call, error) from None
 
     def begin(self) -> None:
         if batch := self.batches.get(threading.current_thread()):
@@ -85,7 +85,7 @@ class Dispatcher:
             else:
                 self._run(call, batch.plans)
         except BaseException as error:
-            raise self._public(call, error) from None
+            raise self.public(call, error) from None
 
     def abandon(self) -> None:
         if held := sum(len(batch.plans) for batch in list(self.batches.values())):
@@ -119,7 +119,7 @@ class Dispatcher:
                 finish()
             self._backend.follow_copies()
 
-    def _public(self, call: str, error: BaseException) -> BaseException:
+    def public(self, call: str, error: BaseException) -> BaseException:
         if isinstance(error, Failure):
             return public_error(error.cause, call, self._backend.link.label)
         if not isinstance(error, Exception):  # Ctrl-C, while staging

@@ -77,6 +77,9 @@ def route(backend: Backend, calls: Dispatcher, device: torch.device) -> Attempt:
             error = public_error(error.cause, _CALLS[kind], backend.link.label)
         raise error from None
 
+    def interrupted(kind: int, error: BaseException) -> NoReturn:
+        raise calls.public(_CALLS[kind], error)
+
     blockers: list[tuple[object, str]] = [(backend, "closed"), (backend, "failure")]
     blockers += [(calls, "batches"), (calls, "suspended")]
     blockers += [] if on_gpu else [(backend.line, "cause")]
@@ -89,7 +92,8 @@ def route(backend: Backend, calls: Dispatcher, device: torch.device) -> Attempt:
         ops=_OPS,
         rank=backend.link.rank,
         world_size=backend.link.world_size,
-        comm=backend.handle.pointer or 0,
+        cell=backend.handle.cell,
+        cell_address=ctypes.addressof(backend.handle.cell),
         functions=tuple(ctypes.cast(backend.functions[c], ctypes.c_void_p).value for c in _CALLS),
         blockers=tuple(each for owner, name in blockers for each in (owner, sys.intern(name))),
         acquire=backend.lock.acquire,
@@ -97,6 +101,7 @@ def route(backend: Backend, calls: Dispatcher, device: torch.device) -> Attempt:
         enqueue=enqueue if on_gpu else None,
         finish=finish,
         failed=failed,
+        interrupted=interrupted,
     )
     attempt: Attempt = trampoline.Route(terms).attempt
     return attempt

@@ -199,9 +199,9 @@ class Lifeline:
                 self._flush(b"", AT_ONCE)
         while not self.lost:
             try:
-                if 0 < seconds < SLICE:
-                    self._socket.ready(select.POLLIN, seconds)
-                data = self._socket.recv(1 << 16, 0 if seconds >= SLICE else AT_ONCE)
+                if seconds and not self._socket.ready(select.POLLIN, seconds):
+                    return
+                data = self._socket.recv(1 << 16)
             except BlockingIOError:
                 return
             except ConnectionResetError:

@@ -7,7 +7,6 @@ import errno
 import os
 import select
 import socket
-import struct
 from collections.abc import Callable, Sequence
 
 from stateless_pg._group import process
@@ -18,7 +17,7 @@ from stateless_pg._group.deadline import SLICE
 Check = Callable[[], None]
 
 # Plain ints, as combining enum flags takes microseconds.
-AT_ONCE = int(socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+AT_ONCE = int(socket.MSG_NOSIGNAL)
 #: The kernel holds the data back until the next send, or for a fifth of a second.
 WITH_THE_NEXT = AT_ONCE | int(socket.MSG_MORE)
 
@@ -26,7 +25,7 @@ _BACKLOG = 4096
 
 
 class Socket(socket.socket):
-    """A TCP socket. A copy left in a forked child would hide this process's death."""
+    """A non-blocking TCP socket. A copy in a forked child would hide this process's death."""
 
     @classmethod
     def open(cls, family: int) -> Socket:
@@ -89,6 +88,7 @@ class Socket(socket.socket):
         self.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, 6)
 
     def ready(self, event: int, seconds: float) -> bool:
+        """Not a blocking `recv` with SO_RCVTIMEO, whose timer starts afresh at every signal."""
         poller = select.poll()
         try:
             poller.register(self, event)
@@ -99,13 +99,6 @@ class Socket(socket.socket):
     def wait(self, event: int, check: Check) -> None:
         while not self.ready(event, SLICE):
             check()
-
-    def wait_in_recv(self) -> None:
-        """From now on `recv` waits for a slice, which saves a poll. Other calls pass AT_ONCE."""
-        self.setblocking(True)
-        self.setsockopt(
-            socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", 0, int(SLICE * 1e6))
-        )
 
     def write(self, data: bytes | bytearray | memoryview, check: Check) -> None:
         while data:
@@ -118,22 +111,18 @@ class Socket(socket.socket):
 
     def read_into(self, rest: memoryview, check: Check) -> None:
         while rest:
-            with contextlib.suppress(BlockingIOError):
-                count = self.recv_into(rest)
-                if not count:
-                    raise ConnectionResetError("the other end closed the connection")
-                rest = rest[count:]
-            if rest:
+            self.wait(select.POLLIN, check)
+            count = self.recv_into(rest)
+            if not count:
+                raise ConnectionResetError("the other end closed the connection")
+            if rest := rest[count:]:
                 check()
 
     def read_some(self, most: int, check: Check) -> bytes:
-        while True:
-            try:
-                if data := self.recv(most):
-                    return data
-                raise ConnectionResetError("the other end closed the connection")
-            except BlockingIOError:
-                check()
+        self.wait(select.POLLIN, check)
+        if data := self.recv(most):
+            return data
+        raise ConnectionResetError("the other end closed the connection")
 
 
 def is_network_trouble(error: OSError) -> bool:
@@ -153,7 +142,6 @@ def connect(endpoint: Endpoint, check: Check) -> Socket:
             code = errno.ECONNREFUSED
         if code:
             raise OSError(code, os.strerror(code))
-        made.wait_in_recv()
         on_failure.pop_all()
     return made
 

@@ -11,26 +11,31 @@ from stateless_pg._nccl.library import NCCLLibrary
 class Handle:
     def __init__(self, library: NCCLLibrary, world_size: int) -> None:
         self.library = library
-        #: None before `init` and after `destroy` or `abort`.
-        self.pointer: int | None = None
+        #: Holds `pointer`, where C code can read it too.
+        self.cell = ctypes.c_void_p()
         self.revoked = False
         self._parent: int | None = None
         self._world_size = world_size
         # NCCL may write these from its own thread, after the call has returned.
-        self._cell = ctypes.c_void_p()
+        self._first = ctypes.c_void_p()
         self._child = ctypes.c_void_p()
         self._config = abi.Config.new(blocking=False)
         self._child_config = abi.Config.new(blocking=True)
         self._state = ctypes.c_int()
         self._get_state = library._bind("ncclCommGetAsyncError")
 
+    @property
+    def pointer(self) -> int | None:
+        """None before `init` and after `release`."""
+        return self.cell.value
+
     def init(self, unique_id: abi.UniqueId, rank: int) -> int:
         """Start a non-blocking communicator: only such a one can be aborted safely at any time."""
         init = self.library._bind("ncclCommInitRankConfig")
         try:
-            return int(init(self._cell, self._world_size, unique_id, rank, self._config))
+            return int(init(self._first, self._world_size, unique_id, rank, self._config))
         finally:
-            self.pointer = self._cell.value
+            self.cell.value = self._first.value
 
     def split_blocking(self, rank: int) -> int:
         """Start a blocking communicator of the same ranks. Aborting this one stops that too."""
@@ -43,7 +48,7 @@ class Handle:
             self._parent = self.pointer
         else:
             self.release(clean=False)
-        self.pointer = self._child.value
+        self.cell.value = self._child.value
 
     def state(self) -> int:
         """The result of the last call so far. On the host library, asking carries the work on."""
@@ -68,7 +73,7 @@ class Handle:
             self.revoked = not self.library._bind("ncclCommRevoke")(self.pointer, 0)
 
     def release(self, clean: bool) -> None:
-        pointers, self.pointer, self._parent = (self.pointer, self._parent), None, None
+        pointers, self.cell.value, self._parent = (self.pointer, self._parent), None, None
         for pointer in filter(None, pointers):
             self.library._bind("ncclCommDestroy" if clean else "ncclCommAbort")(pointer)
 

@@ -328,3 +328,15 @@ def test_a_parent_that_shares_its_abort_flag_is_kept_to_the_end(group):
     comm, gpu = connect(group)
     assert "ncclCommAbort" not in gpu.log
     assert notes(gpu, comm.destroy).count("ncclCommDestroy") == 2
+
+
+@pytest.mark.ranks(2)
+def test_the_short_way_never_uses_a_handle_that_has_been_freed(group):
+    comm, gpu = connect(group, noted=False)
+    backend, tensor = comm._backend, torch.ones(1)
+    comm.all_reduce(tensor)
+    if group.rank == 0:
+        gpu.current_stream_handle = lambda: backend.handle.release(clean=True) or 0
+        assert "NULL" in str(caught(comm.all_reduce, tensor).error)
+    else:
+        caught(group.barrier)

@@ -237,3 +237,43 @@ def test_a_broken_group_ends_its_communicators_but_not_its_parents(group, backen
         assert caught(comm.all_reduce, torch.ones(1)).error.reason == "enough"
         assert caught(comm.synchronize).error.reason == "enough"
     assert outer.all_reduce(torch.ones(1)).item() == 2
+
+
+@pytest.mark.ranks(2)
+def test_ctrl_c_in_a_call_too_short_to_wait_tells_the_peers_too(group, backend):
+    sub = group.subgroup([0, 1])
+    comm, tensor = PyNcclCommunicator(sub, "cpu", backend=backend), torch.zeros(1 << 22)
+
+    def for_ever():
+        if group.rank == 0:
+            comm.all_reduce(tensor)
+            signal.setitimer(signal.ITIMER_REAL, 0.0005)  # less than a call takes
+        while True:
+            comm.all_reduce(tensor)
+
+    def interrupt(number, frame):
+        if frame.f_code is not for_ever.__code__ and frame.f_lineno > frame.f_code.co_firstlineno:
+            raise KeyboardInterrupt
+        signal.setitimer(signal.ITIMER_REAL, 0.0005)  # it came between two calls
+
+    signal.signal(signal.SIGALRM, interrupt)
+    error = caught(for_ever).error
+    assert type(error) is (KeyboardInterrupt, AbortedError)[group.rank]
+    group.barrier(timeout=5)
+
+
+@pytest.mark.ranks(2)
+def test_frequent_signals_do_not_put_a_timeout_off(group, backend):
+    sub = group.subgroup([0, 1])
+    comm = PyNcclCommunicator(sub, "cpu", backend=backend)
+    comm._backend.seconds = 0.3
+    if group.rank == 0:
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        signal.setitimer(signal.ITIMER_REAL, 0.005, 0.005)
+        for outcome in (
+            caught(sub.recv_obj, 1, timeout=0.3),
+            caught(comm.all_reduce, torch.ones(1)),
+        ):
+            assert type(outcome.error) is GroupTimeoutError and outcome.seconds < 1.3
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    group.barrier(timeout=5)

@@ -250,7 +250,7 @@ class NcclBackend(NativeBackend):
         launch: Callable[..., int],
         given: tuple[Any, ...],
     ) -> None:
-        if cause := self.ledger.trouble(peers):
+        if cause := self.closed or self.ledger.trouble(peers):
             raise Failure(cause)
         result = self._by_proxy(call, launch, given) if novel and self.blocking else launch(*given)
         if result:
