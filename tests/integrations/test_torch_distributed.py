@@ -78,6 +78,7 @@ def _beside_the_default_group(rank, port):
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo"}
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     os.environ |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "MASTER_PORT": str(port)}
+    gc.collect()  # earlier tests' garbage holds descriptors too
     world, before = dist.group.WORLD, holdings()
     for _ in range(2):
         pg, store = init(HOST, port, rank, 2, "gloo", return_store=True, timeout=DEADLINE)

@@ -1,3 +1,4 @@
+import gc
 import math
 import os
 import signal
@@ -105,6 +106,7 @@ def test_a_hang_shows_every_ranks_stack_and_leaves_no_process(tmp_path):
         elif group.rank == 2:
             group.recv_obj(0)
 
+    gc.collect()  # earlier tests' garbage holds descriptors too
     before = holdings()
     with pytest.raises(RankError, match="still running after 2 s") as failure:
         run_ranks(sleeps_for_ever, 4, timeout=2)
@@ -130,13 +132,15 @@ def test_ranks_end_when_their_launcher_is_killed(crowd):
     eventually(lambda: not any(map(running, pids)))
 
 
-def test_ranks_can_use_torch_after_the_parent_has_started_its_threads(crowd):
-    def after_parallel_work():
-        torch.set_num_threads(2)
-        torch.ones(1 << 22).sum()
-        return run_ranks(lambda group: torch.ones(1 << 22).sum().item(), 2, timeout=20)
+def _after_parallel_work():
+    torch.set_num_threads(2)
+    torch.ones(1 << 22).sum()
+    return run_ranks(lambda group: torch.ones(1 << 22).sum().item(), 2, timeout=20)
 
-    assert crowd.start(after_parallel_work).result() == [1 << 22] * 2
+
+def test_ranks_can_use_torch_after_the_parent_has_started_its_threads(crowd):
+    # A new interpreter: a fork of this one, which may have used OpenMP, could not use it again.
+    assert crowd.start(_after_parallel_work, start_method="spawn").result(60) == [1 << 22] * 2
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "::1"])
