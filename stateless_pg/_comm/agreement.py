@@ -8,10 +8,10 @@ import os
 import socket
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from stateless_pg._comm.link import refusal
+from stateless_pg._group import process
 from stateless_pg._group.cause import name_ranks
 
 #: One rank's facts, as plain values.
@@ -95,6 +95,6 @@ def _show(values: dict[Any, list[int]]) -> str:
 def _memory_domain() -> str:
     """Equal where ranks can reach and trust each other's abstract Unix sockets."""
     with contextlib.suppress(OSError):
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        boot = process.boot_id()
         return f"{boot} {os.stat('/proc/thread-self/ns/net').st_ino} {os.geteuid()}"
     return f"{socket.gethostname()} {os.geteuid()}"

@@ -54,6 +54,10 @@ class Link:
         #: Those in this set are closed along with the group.
         self.dependents: set[Dependent] = set()
 
+    def departure(self) -> Cause | None:
+        """Why something that needs every rank, such as connecting, cannot finish."""
+        return self.line.cause or next(iter(self.line.left.values()), None)
+
     @staticmethod
     def of_group(group: StatelessProcessGroup) -> Link:
         member = group._member

@@ -44,6 +44,12 @@ class Endpoint(NamedTuple):
         ip = _LOOPBACK_OF_WILDCARD.get(self.ip, self.ip)
         return Endpoint(self.family, (ip, *self.sockaddr[1:]))
 
+    def source(self) -> Endpoint:
+        """This host's address on the way there, from the routing table: nothing is sent."""
+        with socket.socket(self.family, socket.SOCK_DGRAM) as probe:
+            probe.connect(self.sockaddr)
+            return Endpoint(self.family, probe.getsockname())
+
     def numeric_host(self) -> str:
         """The IP address, with its scope if it is link-local."""
         return socket.getnameinfo(self.sockaddr, socket.NI_NUMERICHOST | socket.NI_NUMERICSERV)[0]

@@ -9,7 +9,6 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from stateless_pg._group import auth, process, sockets
@@ -205,7 +204,7 @@ def _open_store(endpoint: Endpoint, lifeline: Lifeline, deadline: Deadline) -> S
 def _introduction(keepalive: float) -> dict[str, Any]:
     host, boot = socket.gethostname(), ""
     with contextlib.suppress(OSError):
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        boot = process.boot_id()
     return {
         "host": host,
         "pid": os.getpid(),

@@ -10,6 +10,7 @@ import multiprocessing.util
 import os
 import secrets
 import threading
+from pathlib import Path
 from typing import Protocol
 
 
@@ -37,6 +38,11 @@ _exit_hooked = False
 def identity() -> str:
     """Tells this process from every other, across hosts and pid namespaces."""
     return _identity
+
+
+def boot_id() -> str:
+    """Equal in all processes of one running kernel. Raises OSError without /proc."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 def track(resource: Resource, stage: int) -> None:

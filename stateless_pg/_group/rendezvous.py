@@ -142,11 +142,7 @@ def _own_endpoint(store: Store, deadline: Deadline) -> Endpoint:
     host, port = tcp_host_of(store) or (socket.gethostname(), 9)
     endpoints = resolve(host, port, deadline)
     endpoint = next((each for each in endpoints if each.family == socket.AF_INET), endpoints[0])
-    if endpoint.is_wildcard:
-        return endpoint
-    with socket.socket(endpoint.family, socket.SOCK_DGRAM) as probe:
-        probe.connect(endpoint.sockaddr)  # only consults the routing table; nothing is sent
-        return Endpoint(endpoint.family, probe.getsockname())
+    return endpoint if endpoint.is_wildcard else endpoint.source()
 
 
 def _wildcard_as(store: Store, deadline: Deadline) -> str:

@@ -15,7 +15,7 @@ from stateless_pg._comm import cuda
 from stateless_pg._comm.backends.gloo.dialer import Dialer, for_torch
 from stateless_pg._comm.link import Exchange, Link, refusal
 from stateless_pg._group.call import Call
-from stateless_pg._group.cause import Cause, Failure, name_ranks
+from stateless_pg._group.cause import Failure, name_ranks
 from stateless_pg._group.deadline import Deadline, Timeout, to_seconds
 from stateless_pg._group.process_group import StatelessProcessGroup
 from stateless_pg._group.store import Store
@@ -156,13 +156,10 @@ def _agree(backend: str, exchange: Exchange, deadline: Deadline) -> str:
 
 
 def _gloo(link: Link, landmark: str, exchange: Exchange, deadline: Deadline) -> c10d.Backend:
-    def departure() -> Cause | None:
-        return link.line.cause or next(iter(link.line.left.values()), None)
-
     link.line.send(["watch"])
     dialer = Dialer(link, deadline.seconds, _GLOO_THREADS)
     try:
-        return dialer.dial(landmark, exchange, deadline, departure)
+        return dialer.dial(landmark, exchange, deadline, link.departure)
     except Failure as failure:
         raise Failure(link.line.fail(failure.cause, 0)) from None
 

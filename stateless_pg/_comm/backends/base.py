@@ -160,10 +160,6 @@ class Backend(abc.ABC):
             if reported:
                 self.line.send(["waited"])
 
-    def departure(self) -> Cause | None:
-        """While the communicator forms, every rank is needed."""
-        return self.line.cause or next(iter(self.line.left.values()), None)
-
     def awaited(self) -> list[int]:
         """The ranks that hold up the pending call, where this rank can tell."""
         return []

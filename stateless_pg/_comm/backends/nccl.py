@@ -68,7 +68,7 @@ class NcclBackend(NativeBackend):
             self.wait(
                 "PyNcclCommunicator()",
                 lambda: self._watchdog.connected.wait(SLICE),
-                lambda: self.failure or self.departure(),
+                lambda: self.failure or self.link.departure(),
                 deadline,
             )
 

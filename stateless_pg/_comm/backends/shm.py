@@ -21,7 +21,7 @@ class ShmBackend(NativeBackend):
     def connect(self, unique_id: UniqueId, deadline: Deadline) -> None:
         def init() -> None:
             result = self.handle.init(unique_id, self.link.rank)
-            self.settle("PyNcclCommunicator()", result, self.departure, deadline)
+            self.settle("PyNcclCommunicator()", result, self.link.departure, deadline)
 
         self.guard(init)
 

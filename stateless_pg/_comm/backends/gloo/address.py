@@ -32,12 +32,8 @@ def choose(landmark: str | None, exchange: Exchange, deadline: Deadline) -> str:
 
 
 def _toward(host: str, deadline: Deadline) -> str:
-    """Connecting a datagram socket only consults the routing table: nothing is sent."""
     try:
-        endpoint = resolve(host, _ANY_PORT, deadline)[0].reachable()
-        with socket.socket(endpoint.family, socket.SOCK_DGRAM) as probe:
-            probe.connect(endpoint.sockaddr)
-            ip = socket.getnameinfo(probe.getsockname(), socket.NI_NUMERICHOST)[0]
+        ip = resolve(host, _ANY_PORT, deadline)[0].reachable().source().numeric_host()
     except OSError:
         return _LOOPBACK
     return ip.removeprefix("::ffff:") if "." in ip else ip

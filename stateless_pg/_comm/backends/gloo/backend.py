@@ -48,7 +48,7 @@ class GlooBackend(Backend):
     def connect(self, landmark: str | None, exchange: Exchange, deadline: Deadline) -> None:
         def dial() -> None:
             self._gloo = self.dialer.dial(
-                landmark, exchange, deadline, lambda: self.closed or self.departure()
+                landmark, exchange, deadline, lambda: self.closed or self.link.departure()
             )
 
         if self.link.world_size > 1:
