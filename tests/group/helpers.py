@@ -108,7 +108,7 @@ def store_of(server):
 def is_listening(port, host=HOST):
     try:
         socket.create_connection((host, port), DEADLINE).close()
-    except ConnectionRefusedError:
+    except (ConnectionRefusedError, ConnectionResetError):  # reset: it closed as we connected
         return False
     return True
 
