@@ -1,0 +1,1 @@
+"""Weight sync: the inside of `stateless_pg.weights`."""
