@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 VLLM := 0.35.0
+# It packs weights in another layout.
+OLDER_VLLM := 0.33.0
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 CXX_FILES := $(shell find csrc -type f \( -name '*.cpp' -o -name '*.h' \))
@@ -21,12 +23,21 @@ test-cxx: $(VENV)/.tools
 	$(BIN)/cmake --build build/test --parallel $(shell nproc)
 	$(BIN)/ctest --test-dir build/test --output-on-failure
 
-test-peers: install peers
+download_vllm = ls build/peers/vllm-$(1)-*.whl >/dev/null 2>&1 \
+	|| $(BIN)/python -m pip download --quiet --no-deps --dest build/peers vllm==$(1)
+
+test-peers: install peers build/peers/server/.installed
+	$(call download_vllm,$(OLDER_VLLM))
 	$(BIN)/python -m pytest tests/peers
 
 peers: $(VENV)/.tools
-	ls build/peers/vllm-$(VLLM)-*.whl >/dev/null 2>&1 \
-		|| $(BIN)/python -m pip download --quiet --no-deps --dest build/peers vllm==$(VLLM)
+	$(call download_vllm,$(VLLM))
+
+# What vLLM's own routes need in order to run.
+build/peers/server/.installed: $(VENV)/.tools
+	$(PIP) --upgrade --target $(@D) fastapi==0.136.3 uvicorn==0.58.0 prometheus_client==0.27.0 \
+		pybase64==1.5.3
+	touch $@
 
 lint: install
 	$(BIN)/ruff check .

@@ -30,14 +30,15 @@ class _Logger(logging.Logger):
     info_once = warning_once = debug_once = logging.Logger.debug
 
 
-def wheel() -> Path:
-    found = sorted(FOLDER.glob("vllm-*.whl"))
+def wheel(version: str = "*") -> Path:
+    """The newest, unless `version` names one."""
+    found = sorted(FOLDER.glob(f"vllm-{version}-*.whl"))
     if not found:
         raise FileNotFoundError(f"vLLM's wheel is not in {FOLDER}; run `make peers`")
     return found[-1]
 
 
-def load(device: torch.device) -> Any:
+def load(device: torch.device, version: str = "*") -> Any:
     """An object with vLLM's `StatelessProcessGroup` and `PyNcclCommunicator`, for `device`."""
     if device.type == "cuda":
         # vLLM keeps the current stream at hand, rather than asking torch on every call.
@@ -47,17 +48,15 @@ def load(device: torch.device) -> Any:
             types.SimpleNamespace, cuda_stream=0, synchronize=lambda: None
         )
     platform = types.SimpleNamespace(is_rocm=lambda: False, fp8_dtype=lambda: torch.float8_e4m3fn)
-    _module("vllm.envs", VLLM_DISABLE_PYNCCL=False, VLLM_USE_NCCL_SYMM_MEM=False)
-    _module("vllm.logger", init_logger=_Logger)
-    _module("vllm.platforms", current_platform=platform)
-    _module("vllm.utils.nccl", find_nccl_library=lambda: "libnccl.so.2")
-    _module("vllm.utils.network_utils", get_tcp_uri=None)
-    _module("vllm.utils.system_utils", suppress_stdout=None)
-    _module("vllm.utils.torch_utils", current_stream=current_stream)
-    with zipfile.ZipFile(wheel()) as archive:
-        for name in _MODULES:
-            path = name.replace(".", "/") + ".py"
-            exec(compile(archive.read(path), path, "exec"), vars(_module(name)))
+    stand_in("vllm.envs", VLLM_DISABLE_PYNCCL=False, VLLM_USE_NCCL_SYMM_MEM=False)
+    stand_in("vllm.logger", init_logger=_Logger)
+    stand_in("vllm.platforms", current_platform=platform)
+    stand_in("vllm.utils.nccl", find_nccl_library=lambda: "libnccl.so.2")
+    stand_in("vllm.utils.network_utils", get_tcp_uri=None)
+    stand_in("vllm.utils.system_utils", suppress_stdout=None)
+    stand_in("vllm.utils.torch_utils", current_stream=current_stream)
+    for name in _MODULES:
+        run(name, version)
     if device.type == "cuda":
         # It refuses an NCCL that cannot suspend, which no benchmark here does.
         library = sys.modules[_MODULES[1]].NCCLLibrary
@@ -66,10 +65,22 @@ def load(device: torch.device) -> Any:
     return sys.modules[_MODULES[-1]]
 
 
-def _module(name: str, **members: Any) -> types.ModuleType:
+def source(name: str, version: str) -> bytes:
+    with zipfile.ZipFile(wheel(version)) as archive:
+        return archive.read(name.replace(".", "/") + ".py")
+
+
+def run(name: str, version: str) -> types.ModuleType:
+    """Import one module from the wheel. What it imports of vLLM must be there already."""
+    module = stand_in(name)
+    exec(compile(source(name, version), name, "exec", dont_inherit=True), vars(module))
+    return module
+
+
+def stand_in(name: str, **members: Any) -> types.ModuleType:
     module = sys.modules.setdefault(name, types.ModuleType(name))
     vars(module).update(members, __path__=[])
     parent, _, child = name.rpartition(".")
     if parent:
-        setattr(_module(parent), child, module)
+        setattr(stand_in(parent), child, module)
     return module

@@ -1,0 +1,142 @@
+"""Cuts a stream of weights into batches, each of which is one request to the server.
+
+The server must be told a batch's names, dtypes and shapes before its data, and a lazy source's
+tensor is valid only until the next. So tensors are copied into one bucket as they come.
+
+vLLM has had two packed layouts. One puts tensors end to end, which fails on a misaligned one, and
+cuts after the tensor that passes its limit. The other, from 0.35, pads them to 16 bytes and cuts at
+the limit itself. We set a limit that is never reached, so that a request is a single broadcast.
+Unless the server is known to pad, a batch also ends where padding would be needed, and then both
+read it alike.
+"""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from stateless_pg._comm import elements, tensors
+from stateless_pg._weights.source import Source, is_lazy, named_tensors
+
+ALIGNMENT = 16
+#: For the server's `packed_buffer_size_bytes`. It allocates what a batch needs, not this.
+NO_LIMIT = 1 << 50
+
+#: Those that vLLM's communicator can broadcast as they are.
+_UNPACKED_DTYPES = {
+    *(torch.int8, torch.uint8, torch.int32, torch.int64),
+    *(torch.float8_e4m3fn, torch.float16, torch.bfloat16, torch.float32, torch.float64),
+}
+
+
+class Layout(enum.Enum):
+    UNPACKED = enum.auto()
+    PADDED = enum.auto()
+    EITHER = enum.auto()
+
+
+@dataclass
+class Batch:
+    """Valid until the next is asked for."""
+
+    names: list[str] = field(default_factory=list)
+    dtype_names: list[str] = field(default_factory=list)
+    shapes: list[list[int]] = field(default_factory=list)
+    broadcasts: list[Tensor] = field(default_factory=list)
+    #: Without padding.
+    nbytes: int = 0
+
+    def announce(self, name: str, tensor: Tensor) -> None:
+        self.names.append(name)
+        self.dtype_names.append(elements.name_of(tensor.dtype))
+        self.shapes.append(list(tensor.shape))
+        self.nbytes += tensor.nbytes
+
+    def update_info(self) -> dict[str, object]:
+        return {"names": self.names, "dtype_names": self.dtype_names, "shapes": self.shapes}
+
+
+def batches(source: Source, layout: Layout, device: torch.device, limit: int) -> Iterator[Batch]:
+    """None is without names, which to the server would mean "the same as last time"."""
+    pairs = named_tensors(source)
+    if layout is Layout.UNPACKED:
+        pairs = map(_receivable_unpacked, pairs)
+    size = limit
+    if not is_lazy(source):
+        known = list(pairs)  # so a bad tensor is refused before any is sent
+        size = min(limit, sum(_aligned(each.nbytes) for _, each in known if each.nbytes <= limit))
+        pairs = iter(known)
+    bucket = _Bucket(torch.empty(size, dtype=torch.uint8, device=device), layout)
+    for name, tensor in pairs:
+        if bucket.batch.names and not bucket.takes(tensor):
+            yield bucket.seal()
+        if bucket.takes(tensor):
+            bucket.add(name, tensor)
+        else:
+            yield from _alone(name, tensor, layout, device)
+        del tensor  # the source may need its memory to make the next
+    if bucket.batch.names:
+        yield bucket.seal()
+
+
+class _Bucket:
+    def __init__(self, memory: Tensor, layout: Layout) -> None:
+        self.batch = Batch()
+        self._memory = memory
+        self._layout = layout
+        self._end = 0
+
+    def takes(self, tensor: Tensor) -> bool:
+        start = _aligned(self._end)
+        if self._layout is Layout.EITHER and start != self._end:
+            return False
+        return start + tensor.nbytes <= len(self._memory)
+
+    def add(self, name: str, tensor: Tensor) -> None:
+        start = _aligned(self._end)
+        place = self._memory[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
+        if tensor.nbytes:  # an empty one is not padded for
+            tensors.copy(place, tensor)
+            self._end = start + tensor.nbytes
+        self.batch.announce(name, tensor)
+        if self._layout is Layout.UNPACKED:
+            self.batch.broadcasts.append(place)
+
+    def seal(self) -> Batch:
+        batch, end = self.batch, self._end
+        self.batch, self._end = Batch(), 0
+        # Only a server that does not pad makes a call for no bytes. To NCCL that is no call at all.
+        if self._layout is Layout.EITHER or (self._layout is Layout.PADDED and end):
+            batch.broadcasts.append(self._memory[:end])
+        return batch
+
+
+def _alone(name: str, tensor: Tensor, layout: Layout, device: torch.device) -> Iterator[Batch]:
+    """A tensor that is larger than the bucket goes from its own memory, if that will do."""
+    data = tensor.detach()
+    if data.device != device or not tensors.is_plain(data):
+        data = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+        tensors.copy(data, tensor)
+    batch = Batch(broadcasts=[data if layout is Layout.UNPACKED else _as_bytes(data)])
+    batch.announce(name, tensor)
+    yield batch
+    batch.broadcasts.clear()  # the caller still has the batch while the source makes the next
+
+
+def _as_bytes(plain: Tensor) -> Tensor:
+    return plain.as_strided([plain.numel()], [1]).view(torch.uint8)
+
+
+def _receivable_unpacked(pair: tuple[str, Tensor]) -> tuple[str, Tensor]:
+    name, tensor = pair
+    if tensor.dtype not in _UNPACKED_DTYPES:
+        raise TypeError(f"{name!r} is {tensor.dtype}, which vLLM receives only with packed=True")
+    return pair
+
+
+def _aligned(offset: int) -> int:
+    return -(-offset // ALIGNMENT) * ALIGNMENT

@@ -1,0 +1,233 @@
+"""`WeightClient`: a trainer's side of a vLLM server's weight updates."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import threading
+from collections.abc import Iterator
+from time import monotonic
+from typing import Literal, NoReturn
+
+from stateless_pg._comm import startup
+from stateless_pg._comm.startup import Device, LibraryPath, Setup
+from stateless_pg._group import arguments, process
+from stateless_pg._group.address import parse_host, parse_port
+from stateless_pg._group.call import Call
+from stateless_pg._group.cause import Cause, Failure
+from stateless_pg._group.deadline import SLICE, Deadline, Timeout, to_seconds
+from stateless_pg._group.member import FORKED
+from stateless_pg._weights.source import Source
+from stateless_pg._weights.summary import Summary, Version
+from stateless_pg.integrations.vllm._batches import ALIGNMENT, batches
+from stateless_pg.integrations.vllm._channel import Channel, StoreAddress
+from stateless_pg.integrations.vllm._connect import DEFAULT_SECONDS
+from stateless_pg.integrations.vllm._http import Server
+
+_log = logging.getLogger("stateless_pg.vllm")
+_CLOSED = Cause("closed", "the client was closed in this process; make a new one")
+_FAREWELL_SECONDS = 5.0
+_PAUSES = ("keep", "wait", "abort", None)
+
+
+class WeightClient:
+    """Pushes weights to all the workers of the vLLM server at `url`, from `device`.
+
+    It waits for the server to listen, and connects. `timeout` bounds each wait. `pause` is vLLM's
+    mode for the requests that are running at a push; None leaves pausing and resuming to the
+    caller. `rendezvous="store"` meets the workers at `host` and `port`, which default to this
+    host's address toward the server and a free port, rather than by sending them a unique id.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        device: Device,
+        library_path: LibraryPath = None,
+        *,
+        timeout: Timeout = DEFAULT_SECONDS,
+        api_key: str | None = None,
+        pause: Literal["keep", "wait", "abort"] | None = "keep",
+        packed: bool = True,
+        bucket_bytes: int = 256 << 20,
+        rendezvous: Literal["id", "store"] = "id",
+        host: str | None = None,
+        port: int | str = 0,
+        bind_host: str | None = None,
+    ) -> None:
+        if pause not in _PAUSES:
+            raise ValueError(f"pause must be 'keep', 'wait', 'abort' or None, not {pause!r}")
+        if arguments.integer(bucket_bytes, "bucket_bytes") < ALIGNMENT:
+            raise ValueError(f"bucket_bytes must be at least {ALIGNMENT}, not {bucket_bytes}")
+        self._pause = pause
+        self._bucket_bytes = int(bucket_bytes) // ALIGNMENT * ALIGNMENT
+        self._store = _store_address(rendezvous, host, port, bind_host)
+        self._setup = Setup(startup.parse_device(device), library_path, to_seconds(timeout))
+        self._server = Server(url, api_key)
+        self._channel = Channel(self._server, self._setup, bool(packed))
+        self._label = f"the vLLM server at {self._server.url}"
+        self._process = process.identity()
+        self._lock = threading.Lock()
+        self._closed = False
+        #: Whether the server still holds open an update that this client gave up on.
+        self._abandoned = False
+        with Call("WeightClient()", self._label):
+            self._connect()
+
+    def push(self, named_tensors: Source, *, version: Version = None) -> Summary:
+        """Replace the server's weights with a module's, a mapping's or an iterable's.
+
+        It returns once every worker has loaded them all. `version` becomes the server's
+        `weight_version`. After a failure the server is left paused, perhaps with mixed weights:
+        push again, which reconnects if need be.
+        """
+        if version is not None and not isinstance(version, str):
+            try:
+                version = arguments.integer(version, "version")
+            except TypeError:
+                raise TypeError(f"version must be an int, a str or None, not {version!r}") from None
+        began = monotonic()
+        with Call("push", self._label), self._turn():
+            if not self._channel.is_open:
+                self._connect()
+            try:
+                count, nbytes = self._update(named_tensors, version)
+            except BaseException as error:
+                self._recover(error)
+                raise
+        return Summary(version, count, nbytes, monotonic() - began)
+
+    def close(self) -> None:
+        """Free the communicator here and in the workers. It ends another thread's push."""
+        if self._closed or self._process != process.identity():
+            return
+        self._closed = True
+        if not self._lock.acquire(False):  # the push closes the channel on its way out
+            self._server.hindrance = _CLOSED
+            self._channel.interrupt(Cause("aborted", _CLOSED.text))
+            return
+        try:
+            if self._channel.is_open and not self._abandoned:  # it is refused during an update
+                seconds = min(self._setup.seconds, _FAREWELL_SECONDS)
+                self._server.post("/shutdown_weight_transfer_engine", seconds)
+        except Failure as failure:
+            _log.warning("%s may still hold its communicator: %s", self._label, failure)
+        finally:
+            self._channel.close()
+            self._lock.release()
+
+    def __enter__(self) -> WeightClient:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a WeightClient cannot be pickled or copied; make it where it is used")
+
+    def __repr__(self) -> str:
+        return f"<WeightClient for {self._server.url}, on {self._setup.device}>"
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        if self._process != process.identity():
+            raise Failure(FORKED)
+        deadline = Deadline(self._setup.seconds)
+        while not self._lock.acquire(timeout=SLICE):
+            if self._closed:
+                raise Failure(_CLOSED)
+            if deadline.passed():
+                text = f"timed out after {deadline.seconds:g} s behind another thread's push"
+                raise Failure(Cause("timeout", text))
+        try:
+            if self._closed:
+                raise Failure(_CLOSED)
+            yield
+        finally:
+            self._lock.release()
+            if self._closed and self._lock.acquire(False):
+                try:
+                    self._channel.close()
+                finally:
+                    self._lock.release()
+
+    def _connect(self) -> None:
+        try:
+            self._channel.open(self._store)
+        except Failure as failure:
+            if failure.cause.kind != "aborted":
+                raise
+            raise Failure(failure.cause._replace(kind="rendezvous")) from None
+
+    def _update(self, source: Source, version: Version) -> tuple[int, int]:
+        channel, count, nbytes = self._channel, 0, 0
+        for batch in batches(source, channel.layout, self._setup.device, self._bucket_bytes):
+            self._server.check()
+            if not count:  # only now, so that a source that fails at once leaves the server alone
+                self._start()
+            channel.send(batch)
+            count, nbytes = count + len(batch.names), nbytes + batch.nbytes
+        if not count:
+            raise ValueError("there are no weights to push; was the iterator used before?")
+        channel.settle()
+        self._server.check()
+        self._abandoned = False
+        label = None if version is None else {"weight_version": str(version)}
+        self._post("/finish_weight_update", label)
+        if self._pause:
+            self._post("/resume")
+        return count, nbytes
+
+    def _start(self) -> None:
+        """The server starts no update while one is open, and has no way to cancel that one.
+
+        So it is finished here, paused and with no version, just before it is overwritten. Where we
+        know of it we do not wait to be refused, which puts a server's workers out of step.
+        """
+        if self._pause:
+            self._post(f"/pause?mode={self._pause}")
+        if self._abandoned:
+            self._post_unless("/finish_weight_update", "without a matching")
+        if not self._post_unless("/start_weight_update", "already active"):
+            _log.warning("%s was left in the middle of an update, which is replaced", self._label)
+            self._post("/finish_weight_update")
+            self._post("/start_weight_update")
+        self._abandoned = True  # until it is finished, or the server ends it
+
+    def _recover(self, error: BaseException) -> None:
+        """After an error of the source's own, the channel is still in step and is kept."""
+        if isinstance(error, Failure):
+            self._abandoned = False
+        elif isinstance(error, Exception):
+            with contextlib.suppress(Failure):
+                self._channel.settle()
+            return
+        self._channel.close()
+
+    def _post(self, route: str, body: object = None) -> None:
+        self._server.post(route, self._setup.seconds, body)
+
+    def _post_unless(self, route: str, excuse: str) -> bool:
+        """Returns False if the server refuses with those words."""
+        try:
+            self._post(route)
+        except Failure as failure:
+            if excuse not in failure.cause.reason:
+                raise
+            return False
+        return True
+
+
+def _store_address(
+    rendezvous: str, host: str | None, port: int | str, bind_host: str | None
+) -> StoreAddress | None:
+    if rendezvous == "store":
+        shown, bound = (each if each is None else parse_host(each) for each in (host, bind_host))
+        if shown in ("0.0.0.0", "::"):
+            shown, bound = None, bound or shown  # the workers cannot dial a wildcard
+        return StoreAddress(shown, parse_port(port), bound)
+    if rendezvous != "id":
+        raise ValueError(f"rendezvous must be 'id' or 'store', not {rendezvous!r}")
+    if host is not None or port != 0 or bind_host is not None:
+        raise ValueError("host, port and bind_host place a store, so they need rendezvous='store'")
+    return None

@@ -1,0 +1,132 @@
+"""Our trainer's side against vLLM's own server code. Run by `make test-peers`."""
+
+import pytest
+import torch
+
+from stateless_pg import AbortedError, PeerLostError, get_unique_id
+from stateless_pg.integrations.vllm import WeightClient, connect
+from tests.comm.conformance import numbers
+from tests.integrations.vllm_weights import awkward, noise, through_one_buffer
+from tests.peers.vllm_server import CPU, VERSIONS, StockServer, load_transfer
+from tests.support import DEADLINE, HOST, await_parent, results, tell
+
+pytestmark = pytest.mark.parametrize("version", VERSIONS)
+
+
+@pytest.mark.parametrize("rendezvous", ["id", "store"])
+@pytest.mark.parametrize("packed", [True, False], ids=["packed", "unpacked"])
+def test_its_workers_receive_our_weights_bit_for_bit(crowd, version, packed, rendezvous):
+    server = StockServer(crowd, version, per_replica=2)
+    options = {"packed": packed, "rendezvous": rendezvous, "timeout": DEADLINE}
+    for bucket_bytes in (1 << 10, 1 << 20):  # the second client takes the first one's place
+        with WeightClient(server.url, CPU, bucket_bytes=bucket_bytes, **options) as client:
+            client.push(awkward(packed), version=1)
+            server.assert_loaded(awkward(packed))
+            client.push(through_one_buffer(awkward(packed, seed=7)), version=2)
+            server.assert_loaded(awkward(packed, seed=7))
+    assert server.get("/weight_info") == {"weight_version": "2"}
+    assert server.get("/is_paused") == {"is_paused": False}
+
+
+def test_a_build_of_unknown_version_receives_them_too(crowd, version):
+    server = StockServer(crowd, version, shown_version="0.34.1rc1.dev9+gabcdef")
+    # On the host library, unlike NCCL, the two layouts differ on a batch that has no bytes.
+    weights = {name: each for name, each in awkward(True).items() if each.numel()}
+    with WeightClient(server.url, CPU, bucket_bytes=1 << 10, timeout=DEADLINE) as client:
+        client.push(weights)
+    server.assert_loaded(weights)
+
+
+def test_data_parallel_replicas_all_receive_a_module(crowd, version):
+    server = StockServer(crowd, version, replicas=2, per_replica=2)
+    model = torch.nn.Sequential(torch.nn.Linear(1500, 1100), torch.nn.BatchNorm1d(1100))
+    with WeightClient(server.url, CPU, timeout=DEADLINE) as client:
+        client.push(model)
+    server.assert_loaded(model.state_dict())
+
+
+def test_a_workers_error_is_the_cause_and_the_next_push_succeeds(crowd, version):
+    server = StockServer(crowd, version, per_replica=2)
+    weights = {name: noise(1, torch.float32, 1 << 20) for name in ("unknown", "a", "b")}
+    for packed in (True, False):
+        with WeightClient(server.url, CPU, packed=packed, timeout=DEADLINE) as client:
+            with pytest.raises(AbortedError, match=r"500.*no parameter named 'unknown'"):
+                client.push(weights, version="bad")
+            assert server.get("/is_paused") == {"is_paused": True}
+            assert server.get("/weight_info") != {"weight_version": "bad"}
+            client.push(awkward(packed))
+            server.assert_loaded(awkward(packed))
+
+
+def _failing_source():
+    yield from awkward(True).items()
+    raise ZeroDivisionError
+
+
+def test_an_update_that_its_source_cut_short_is_replaced_by_the_next(crowd, version):
+    server = StockServer(crowd, version, per_replica=2)
+    with WeightClient(server.url, CPU, bucket_bytes=1 << 10, timeout=DEADLINE) as client:
+        with pytest.raises(ZeroDivisionError):
+            client.push(_failing_source(), version=1)
+        assert all(server.get("/report"))
+        assert server.get("/weight_info") == {"weight_version": None}
+        client.push(awkward(True, seed=3))
+    server.assert_loaded(awkward(True, seed=3))
+
+
+def _stall_in_an_update(url):
+    def source():
+        yield from awkward(True).items()
+        tell()
+        await_parent()
+
+    WeightClient(url, CPU, bucket_bytes=1 << 10).push(source())
+
+
+def test_a_new_trainer_takes_over_from_one_that_was_killed_in_an_update(crowd, version):
+    server = StockServer(crowd, version)
+    trainer = crowd.start(_stall_in_an_update, server.url)
+    trainer.hear()
+    assert all(server.get("/report"))
+    trainer.kill()
+    with WeightClient(server.url, CPU, timeout=DEADLINE) as client:
+        client.push(awkward(True, seed=3))
+    server.assert_loaded(awkward(True, seed=3))
+    assert server.get("/is_paused") == {"is_paused": False}
+
+
+def test_a_front_end_that_dies_is_the_cause(crowd, version):
+    server = StockServer(crowd, version)
+
+    def source():
+        yield from awkward(True).items()
+        server.front.kill()
+        server.front.process.join()
+
+    client = WeightClient(server.url, CPU, bucket_bytes=1 << 10, timeout=DEADLINE)
+    with client, pytest.raises(PeerLostError, match="went away during POST /update_weights"):
+        client.push(source())
+
+
+def _mixed_rank(rank, version, ours, port, unique_id):
+    if rank in ours and unique_id:
+        comm = connect(unique_id=unique_id, rank=rank, world_size=3, device=CPU, timeout=DEADLINE)
+    elif rank in ours:
+        comm = connect(HOST, port, rank, 3, CPU, timeout=DEADLINE)
+    else:
+        load_transfer(version)
+        from vllm.distributed.weight_transfer import nccl_common
+
+        if unique_id:
+            comm = nccl_common.uid_init_process_group(unique_id, rank, 3, CPU)
+        else:
+            comm = nccl_common.stateless_init_process_group(HOST, port, rank, 3, CPU)
+    return comm.all_reduce(numbers(rank, 1000)).tolist()
+
+
+@pytest.mark.parametrize("by", ["id", "store"])
+@pytest.mark.parametrize("ours", [{0}, {1}, {0, 2}, {1, 2}], ids=str)
+def test_connect_takes_any_places_among_its_ranks(crowd, port, version, ours, by):
+    unique_id = bytes(get_unique_id(CPU)) if by == "id" else None
+    summed = results(crowd.ranks(_mixed_rank, 3, version, ours, port, unique_id))
+    assert summed == [sum(numbers(rank, 1000) for rank in range(3)).tolist()] * 3
