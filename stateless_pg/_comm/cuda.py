@@ -96,6 +96,9 @@ class Gpu:
     def current_stream(self) -> Stream:
         return torch.cuda.current_stream(self.index)
 
+    def new_stream(self) -> Stream:
+        return torch.cuda.Stream(self.index)
+
     def current_stream_handle(self) -> int:
         return torch._C._cuda_getCurrentRawStream(
             self.index

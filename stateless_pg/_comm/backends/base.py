@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -42,6 +43,8 @@ class Backend(abc.ABC):
         #: Set once a call, or work that a call enqueued, has failed.
         self.failure: Cause | None = None
         self.lock = threading.Lock()
+        #: While this rank has not arrived, the pending call's clock stands still.
+        self.leader: int | None = None
         link.dependents.add(self)
         process.track(self, process.MEMBERS)
         self.line.send(["watch"])
@@ -92,6 +95,19 @@ class Backend(abc.ABC):
 
     def deregister_window(self, window: int | None) -> None:
         self.guard(_nothing)
+
+    def lead(self) -> None:
+        """Before the collective that the other ranks make under `following`."""
+        return
+
+    @contextlib.contextmanager
+    def following(self, leader: int) -> Iterator[None]:
+        """Around a collective that `leader` may make at any time. The timeout starts then."""
+        self.leader = leader
+        try:
+            yield
+        finally:
+            self.leader = None
 
     def obstacle(self) -> Cause | None:
         """Why no call can be made, as far as is known without asking."""
@@ -148,6 +164,8 @@ class Backend(abc.ABC):
                 checked = now
                 self.line.poll()
                 cause = self.closed or trouble()
+                if self.leader is not None and self.leader in self.awaited():
+                    deadline = Deadline(deadline.seconds)
                 # One more look: a call that has returned on some rank can always finish here.
                 if cause or deadline.passed():
                     if finished():

@@ -26,6 +26,10 @@ class Ledger:
         self._sent = [0] * link.world_size
         self._received = [0] * link.world_size
         self._line.retired[channel] = {}
+        # The coordinator passes any channel's counts on to the peers. A twin of the channel carries
+        # the count of a rank that is about to lead a collective.
+        self._twin = ~channel
+        self._line.retired[self._twin] = {}
 
     def count(self, step: str, peer: int) -> int:
         """Note a step, and return the peer that it needs."""
@@ -43,8 +47,20 @@ class Ledger:
     def retire(self) -> None:
         self._line.send(["retire", self._channel, self.collectives, self._sent, self._received])
 
+    def lead(self) -> None:
+        self._line.send(["retire", self._twin, self.collectives + 1, self._sent, self._received])
+
+    def may_follow(self, leader: int) -> bool:
+        """Whether `leader` is making the next collective, or `trouble` will say why it cannot."""
+        line = self._line
+        led = line.retired.get(self._twin, {}).get(leader, [0])[0]
+        return bool(
+            led > self.collectives or line.cause or line.left or line.retired.get(self._channel)
+        )
+
     def forget(self) -> None:
         self._line.retired.pop(self._channel, None)
+        self._line.retired.pop(self._twin, None)
 
     def trouble(self, peers: Set[int]) -> Cause | None:
         """Why the calls counted so far cannot all finish, given pending work that needs `peers`."""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import math
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from time import monotonic
 from typing import Any
 
@@ -17,7 +18,7 @@ from stateless_pg._comm.backends.native import IN_PROGRESS, NativeBackend
 from stateless_pg._comm.backends.pending import Pending
 from stateless_pg._comm.backends.watchdog import LAST_CHANCE_SECONDS, Watchdog, pause
 from stateless_pg._comm.cuda import Gpu
-from stateless_pg._comm.link import Link
+from stateless_pg._comm.link import Link, NoLifeline
 from stateless_pg._comm.plan import Plan, Step
 from stateless_pg._group import process
 from stateless_pg._group.cause import Cause, Failure, timed_out
@@ -137,6 +138,26 @@ class NcclBackend(NativeBackend):
 
     def deregister_window(self, window: int | None) -> None:
         self._control("ncclCommWindowDeregister", window)
+
+    def lead(self) -> None:
+        self.ledger.lead()
+
+    @contextlib.contextmanager
+    def following(self, leader: int) -> Iterator[None]:
+        """Waits on the lifeline first, so that no kernel spins on the GPU meanwhile.
+
+        Without one, a death would go unseen, so the call keeps its timeout.
+        """
+
+        def ready() -> bool:
+            return bool(self.obstacle()) or self.ledger.may_follow(leader)
+
+        def finished() -> bool:
+            return self.line.wait(ready, monotonic() + SLICE)
+
+        if not (isinstance(self.line, NoLifeline) or ready()):
+            self.wait(f"a wait for rank {leader}", finished, self.obstacle, Deadline(math.inf))
+        yield
 
     def obstacle(self) -> Cause | None:
         return self.closed or self.failure  # `_make` asks the ledger, once the call is counted

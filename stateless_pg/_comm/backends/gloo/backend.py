@@ -63,7 +63,7 @@ class GlooBackend(Backend):
         to_self = zip(work.pop(("send", rank), []), work.pop(("recv", rank), []), strict=True)
         self._active = {key: self._lanes.get(key) or self._new_lane(key) for key in work}
         for key, lane in self._active.items():
-            lane.start(work[key])
+            lane.start(work[key], self.leader)
         self.wait(call, self._finished, self._trouble, Deadline(self.seconds))
         for sent, received in to_self:  # last, so that a mismatch writes nothing
             copy(as_bytes(received.target), as_bytes(sent.source))

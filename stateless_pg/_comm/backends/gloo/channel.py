@@ -13,12 +13,15 @@ Three habits of Gloo shape it:
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from stateless_pg._comm.backends.gloo.dialer import for_torch
 
 #: A rank, and the bytes to send to it or to fill from it.
 Transfer = tuple[int, Tensor]
@@ -27,6 +30,7 @@ Transfer = tuple[int, Tensor]
 WHOLE_BYTES = 1024
 
 _UNUSED_TAG = 0
+_FOR_EVER = for_torch(math.inf)
 _NOTHING = torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
@@ -64,9 +68,9 @@ class Channel:
         except RuntimeError as error:
             raise Disconnected(peer, str(error)) from None
 
-    def take(self) -> None:
-        """Wait for the oldest receive."""
-        del self._receiving[: self._await_oldest()]
+    def take(self, patient: bool = False) -> None:
+        """Wait for the oldest receive: if `patient`, with no timeout."""
+        del self._receiving[: self._await_oldest(patient)]
 
     def swap(self, sends: Iterable[Transfer], receives: Iterable[Transfer]) -> None:
         """Returns once `receives` are filled. The memory of `sends` is in use until `part`."""
@@ -99,11 +103,11 @@ class Channel:
         self._gloo = None
         self._receiving, self._sending, self._farewells = [], [], []
 
-    def _await_oldest(self) -> int:
+    def _await_oldest(self, patient: bool = False) -> int:
         count = 1 if self._receiving[0][2] else 2
         self.awaited = peer = self._receiving[0][0]
         try:
-            self._receiving[count - 1][1].wait(self._timeout)
+            self._receiving[count - 1][1].wait(_FOR_EVER if patient else self._timeout)
         except RuntimeError as error:
             raise Disconnected(peer, str(error)) from None
         return count

@@ -44,12 +44,14 @@ class Lane:
         self._algorithms = algorithms
         self._rank = rank
         self._peers = peers
+        self._leader: int | None = None
         self._news = news
         self._orders: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._headers = {peer: _header("") for peer in peers}
         self._thread = threading.Thread(target=self._live, name="stateless-pg-gloo", daemon=True)
 
-    def start(self, steps: list[Step]) -> None:
+    def start(self, steps: list[Step], leader: int | None) -> None:
+        self._leader = leader
         self.steps, self.idle, self.channel.parting = steps, False, False
         self._orders.put(True)
         if self._thread.ident is None:
@@ -94,12 +96,16 @@ class Lane:
     def _compare(self, step: Step) -> None:
         own = describe(step)
         header = _header(own)[1]
-        rooms = [(peer, room) for peer, (_, room) in self._headers.items()]
+        # A leader is heard first, so that its arrival or its death is seen whoever else is late.
+        order = self._peers
+        if self._leader is not None:
+            order = sorted(order, key=lambda peer: peer != self._leader)
+        rooms = [(peer, self._headers[peer][1]) for peer in order]
         self.channel.post([(peer, header) for peer in self._peers], rooms)
         expected = describe(_counterpart(step, self._rank)) if step.name in TRANSFERS else own
-        for peer, (received, _) in self._headers.items():
-            self.channel.take()
-            theirs = received.rstrip(b"\0").decode(errors="replace")
+        for peer in order:
+            self.channel.take(patient=peer == self._leader)
+            theirs = self._headers[peer][0].rstrip(b"\0").decode(errors="replace")
             if theirs != expected and not self.failure:
                 calls = sorted([(self._rank, own), (peer, printable(theirs))])
                 text = " but ".join(f"rank {rank} called {call}" for rank, call in calls)
