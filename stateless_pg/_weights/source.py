@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+import functools
+from collections.abc import ItemsView, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ _EXPECTED = "a module, a mapping of names to tensors, or an iterable of (name, t
 
 def is_lazy(source: Source) -> bool:
     """Whether its tensors are unknown until they are asked for, and valid only until the next."""
-    return not isinstance(source, Module | Mapping | list | tuple)
+    return not isinstance(source, Module | Mapping | ItemsView | list | tuple)
 
 
 def named_tensors(source: Source) -> Iterator[tuple[str, Tensor]]:
@@ -32,11 +33,10 @@ def named_tensors(source: Source) -> Iterator[tuple[str, Tensor]]:
         source = source.items()
     if isinstance(source, Tensor | str | bytes) or not isinstance(source, Iterable):
         raise TypeError(f"the weights must be {_EXPECTED}, not a {type(source).__name__}")
-    seen: set[str] = set()
-    return map(lambda item: _checked(item, seen), source)
+    return map(functools.partial(_checked, set()), source)
 
 
-def _checked(item: object, seen: set[str]) -> tuple[str, Tensor]:
+def _checked(seen: set[str], item: object) -> tuple[str, Tensor]:
     if not isinstance(item, tuple | list) or len(item) != 2:
         hint = "; use named_parameters(), not parameters()" if isinstance(item, Tensor) else ""
         raise TypeError(

@@ -1,0 +1,104 @@
+"""The communicator as a transfer uses it: flat bytes, buffers, and on CUDA a side stream."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from stateless_pg._comm.backends.nccl import NcclBackend
+from stateless_pg._comm.communicator import PyNcclCommunicator
+from stateless_pg._comm.cuda import Gpu, Stream
+
+
+class Pipe:
+    """On the CPU a call is done when it returns, so one buffer serves."""
+
+    def __init__(self, comm: PyNcclCommunicator, src: int) -> None:
+        self._comm = comm
+        self._src = src
+        self._buffers: list[Tensor | None] = [None]
+
+    def buffer(self, nbytes: int) -> Tensor:
+        """Staging memory that no transfer is using."""
+        if self._buffers[0] is None or len(self._buffers[0]) < nbytes:
+            self._buffers[0] = None
+            # Zeros, because the gaps between packed tensors are sent too.
+            self._buffers[0] = torch.zeros(nbytes, dtype=torch.uint8, device=self._comm.device)
+        return self._buffers[0][:nbytes]
+
+    def send(self, flat: Tensor) -> None:
+        """The memory is in use until `settle`."""
+        self._comm.broadcast(flat, self._src)
+
+    def send_buffer(self, flat: Tensor) -> None:
+        """Send the start of what `buffer` gave last."""
+        self.send(flat)
+
+    def receive(self, flat: Tensor) -> None:
+        self.send(flat)
+        self.settle()
+
+    def settle(self) -> None:
+        """Wait for the transfers, and raise if one failed."""
+
+    def note_stream(self) -> None:
+        """A lazy source, which may change the current stream, has just had a tensor packed."""
+
+    @contextlib.contextmanager
+    def control(self) -> Iterator[None]:
+        """Around small messages that the host reads, once all earlier work is done."""
+        yield
+
+    def release(self) -> None:
+        self._buffers = [None] * len(self._buffers)
+
+
+class CudaPipe(Pipe):
+    """Copies run on the caller's stream, behind whatever made the tensors. Transfers run beside it.
+
+    One buffer at most is in flight, so the other can be packed meanwhile. The host does the waiting
+    for a buffer, in the communicator, where it also hears of failures and of Ctrl-C.
+    """
+
+    def __init__(self, comm: PyNcclCommunicator, src: int, gpu: Gpu) -> None:
+        super().__init__(comm, src)
+        self._buffers = [None, None]
+        self._gpu = gpu
+        self._side = gpu.new_stream()
+        self._packing: dict[int, Stream] = {}
+
+    def send(self, flat: Tensor) -> None:
+        self._follow_copies()
+        self._comm.broadcast(flat, self._src, self._side)
+
+    def send_buffer(self, flat: Tensor) -> None:
+        self.settle()
+        self.send(flat)
+        self._buffers.reverse()
+
+    def settle(self) -> None:
+        self._comm.synchronize()
+
+    def note_stream(self) -> None:
+        if (handle := self._gpu.current_stream_handle()) not in self._packing:
+            self._packing[handle] = self._gpu.current_stream()
+
+    @contextlib.contextmanager
+    def control(self) -> Iterator[None]:
+        self.settle()  # or the copy of a message to the device would block inside CUDA
+        self._follow_copies()
+        with self._gpu.using(self._side):
+            yield
+
+    def _follow_copies(self) -> None:
+        self.note_stream()
+        while self._packing:
+            self._side.wait_stream(self._packing.popitem()[1])
+
+
+def pipe_for(comm: PyNcclCommunicator, src: int) -> Pipe:
+    backend = comm._backend
+    return CudaPipe(comm, src, backend.gpu) if isinstance(backend, NcclBackend) else Pipe(comm, src)

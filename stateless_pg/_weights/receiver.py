@@ -1,0 +1,146 @@
+"""The receiving side of the stream, whatever becomes of the tensors."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import NoReturn
+
+from torch import Tensor
+
+from stateless_pg._comm.tensors import is_plain
+from stateless_pg._weights import copying, description
+from stateless_pg._weights.description import Listing, Malformed
+from stateless_pg._weights.session import Say, Session
+from stateless_pg._weights.summary import Summary
+from stateless_pg._weights.tally import Tally
+
+#: Looks at a listing, which is the whole stream's if the flag is set, and says what is wrong.
+Judge = Callable[[Listing, bool], str | None]
+
+
+class Receiver:
+    def __init__(self, session: Session, judge: Judge, progress: bool) -> None:
+        """Waits for the transfer to begin."""
+        self.listing = Listing()
+        self._session = session
+        self._pipe = session.pipe
+        self._judge = judge
+        self._next = 0
+        self._seen: set[str] = set()
+        message = session.open(None)
+        with self._parsing():
+            if message.say != Say.OPEN:
+                raise Malformed("it has no opening")
+            self.opening = description.decode_opening(message.text)
+        self.tally = Tally(self.opening, session.call, progress)
+        try:
+            if self.opening.listing:
+                self._admit(self.opening.listing, whole=True)
+            else:
+                session.round()
+        except BaseException:
+            self.tally.close()
+            raise
+
+    def next_batch(self) -> range | None:
+        """Its indices in `listing`, or None at the end. `fill` must follow."""
+        say, count, text = self._session.round()
+        lazy = self.opening.listing is None
+        with self._parsing():
+            if say == Say.BATCH and lazy:
+                listing = description.decode_listing(text)
+                if listing.ties or not self._seen.isdisjoint(listing.names):
+                    raise Malformed("a batch repeats or ties a name")
+                self._seen.update(listing.names)
+                self._admit(listing, whole=False)
+            left = len(self.listing.names) - self._next
+            if say == Say.END and not left:
+                return None
+            if say != Say.BATCH or not 0 < count <= left or (lazy and count != left):
+                raise Malformed("its batches do not add up to its listing")
+        self._session.between = False
+        self._next += count
+        return range(self._next - count, self._next)
+
+    def fill(
+        self, indices: range, rooms: Mapping[int, Tensor], expected: Mapping[int, Tensor]
+    ) -> list[int]:
+        """Receive the batch into `rooms`. Any other tensor's data is dropped.
+
+        Returns those of `expected` whose data differs from the tensor given there.
+        """
+        with self._parsing():
+            batch = description.lay_out(self.opening, self.listing, indices)
+        forms, differing = self.listing.forms, []
+        with self._session.moving():
+            if batch.packed:
+                bucket = self._pipe.buffer(batch.packed_bytes)
+                self._pipe.receive(bucket)
+                copying.unpack(bucket, [(rooms[i], at) for i, at in batch.packed if i in rooms])
+                for index, at in batch.packed if expected else ():
+                    flat = bucket[at : at + forms[index].nbytes] if index in expected else None
+                    if flat is not None and not copying.holds(flat, expected[index], 0):
+                        differing.append(index)
+                self.tally.moved(batch.nbytes - sum(forms[i].nbytes for i in batch.direct))
+            for index in batch.direct:
+                if not self._fill_direct(
+                    forms[index].nbytes, rooms.get(index), expected.get(index)
+                ):
+                    differing.append(index)
+        self.tally.tensors += len(indices)
+        return differing
+
+    def pieces_of(self, tensor: Tensor) -> Iterator[tuple[Tensor, int]]:
+        """Its bytes, a bucket at a time, each with its offset."""
+        for start, size in self._pieces(tensor.nbytes):
+            piece = self._pipe.buffer(size)
+            copying.read(piece, tensor, start)
+            yield piece, start
+
+    def refuse(self, problem: str) -> NoReturn:
+        if count := self.tally.tensors:
+            outcome = f"The update is half done: {count} tensors had arrived by then"
+        else:
+            outcome = "No weight was changed"
+        self._session.refuse(f"{problem}. {outcome}")
+
+    def commit(self) -> Summary:
+        """Say that this rank has everything, and hear that every other has."""
+        self._session.round()
+        self._session.close()
+        return self.tally.close()
+
+    def _admit(self, listing: Listing, whole: bool) -> None:
+        if problem := self._judge(listing, whole):
+            self.refuse(problem)
+        self._session.round()
+        self.listing, self._next = listing, 0
+
+    def _fill_direct(self, nbytes: int, room: Tensor | None, expected: Tensor | None) -> bool:
+        flat, same = None, True
+        if room is not None and room.device == self._session.comm.device and is_plain(room):
+            flat = copying.as_bytes(room)
+        for start, size in self._pieces(nbytes):
+            piece = self._pipe.buffer(size) if flat is None else flat[start : start + size]
+            self._pipe.receive(piece)
+            if room is not None and flat is None:
+                copying.write(piece, room, start)
+            if expected is not None:
+                same = same and copying.holds(piece, expected, start)
+            self.tally.moved(size)
+        return same
+
+    def _pieces(self, nbytes: int) -> Iterator[tuple[int, int]]:
+        step = self.opening.bucket_bytes
+        return ((start, min(step, nbytes - start)) for start in range(0, nbytes, step))
+
+    @contextlib.contextmanager
+    def _parsing(self) -> Iterator[None]:
+        try:
+            yield
+        except Malformed as error:
+            problem = str(error)
+        else:
+            return
+        self._session.corrupt(problem, self._session.src)

@@ -1,0 +1,148 @@
+"""`recv_weights`."""
+
+from __future__ import annotations
+
+from collections import deque
+from types import TracebackType
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from stateless_pg._comm.communicator import PyNcclCommunicator
+from stateless_pg._group.cause import abort_reason, describe_exception
+from stateless_pg._weights.receiver import Receiver
+from stateless_pg._weights.session import Session
+from stateless_pg._weights.summary import Summary, Version
+
+
+def recv_weights(comm: PyNcclCommunicator, src: int = 0, *, progress: bool = False) -> WeightStream:
+    """Wait, however long, for `src` to send weights, and return an iterator over them.
+
+    Use it as `with recv_weights(comm) as weights:`, so that the sender hears of any exception.
+    """
+    session = Session(comm, "recv_weights", src)
+    try:
+        return WeightStream(session, Receiver(session, lambda listing, whole: None, progress))
+    except BaseException as error:
+        session.give_up(f"recv_weights failed: {describe_exception(error)}", error)
+        raise
+
+
+class WeightStream:
+    """The `(name, tensor)` pairs of one transfer, in the order sent. `recv_weights` makes it.
+
+    Each tensor has memory of its own, on the communicator's device. Tied names give one tensor.
+    The sender is told of success at the end of the `with` block, or without one, of the iteration.
+    """
+
+    def __init__(self, session: Session, receiver: Receiver) -> None:
+        self._session = session
+        self._receiver = receiver
+        self._ready: deque[tuple[str, Tensor]] = deque()
+        #: For each tensor that comes again under other names, the index of the last of them.
+        self._last_tie = {first: index for index, first in sorted(receiver.listing.ties.items())}
+        self._tied: dict[int, Tensor] = {}
+        self._name: str | None = None
+        self._in_block = False
+        self._ended = False
+        self._error: BaseException | None = None
+        self._summary: Summary | None = None
+
+    @property
+    def version(self) -> Version:
+        """The sender's label for these weights."""
+        return self._receiver.opening.version
+
+    @property
+    def summary(self) -> Summary | None:
+        """None unless the transfer has finished, on every rank."""
+        return self._summary
+
+    def __iter__(self) -> WeightStream:
+        return self
+
+    def __next__(self) -> tuple[str, Tensor]:
+        if not self._ready:
+            self._advance(commit=not self._in_block)
+            if not self._ready:
+                raise StopIteration
+        pair = self._ready.popleft()
+        self._name = pair[0]
+        return pair
+
+    def __enter__(self) -> WeightStream:
+        self._in_block = True
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        self._in_block = False
+        if error is not None:
+            how = "failed" if abort_reason(error) else "stopped early"
+            self._give_up(f"{how} {self._place()}: {describe_exception(error)}", error)
+            return
+        if not self._ready:  # the caller may have taken the last tensor without asking for more
+            self._advance(commit=True)
+        if self._ready:
+            raise self._give_up(f"stopped early {self._place()}, with {self._ready[0][0]!r} next")
+
+    def __del__(self) -> None:
+        how = "by a break, a return or an exception"
+        self._give_up(f"was dropped unfinished {self._place()}, {how}")
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a stream of weights cannot be pickled or copied")
+
+    def _advance(self, commit: bool) -> None:
+        if self._error is not None:
+            raise self._error
+        try:
+            if not self._ended:
+                self._ended = not self._receive_batch()
+            if self._ended and commit and self._summary is None:
+                self._summary = self._receiver.commit()
+        except BaseException as error:
+            self._give_up(f"failed {self._place()}: {describe_exception(error)}", error)
+            if isinstance(error, Exception):
+                self._error = error
+            raise
+
+    def _receive_batch(self) -> bool:
+        indices = self._receiver.next_batch()
+        if indices is None:
+            return False
+        listing, device = self._receiver.listing, self._session.comm.device
+        rooms, pairs = {}, []
+        for index in indices:
+            if (first := listing.ties.get(index)) is not None:
+                last = self._last_tie[first] == index
+                tensor = self._tied.pop(first) if last else self._tied[first]
+            else:
+                dtype, shape, _ = listing.forms[index]
+                tensor = rooms[index] = torch.empty(size=shape, dtype=dtype, device=device)
+                if index in self._last_tie:
+                    self._tied[index] = tensor
+            pairs.append((listing.names[index], tensor))
+        self._receiver.fill(indices, rooms, {})
+        self._ready.extend(pairs)
+        return True
+
+    def _place(self) -> str:
+        if self._name is None:
+            return "before its first tensor"
+        return f"after its last tensor, {self._name!r}" if self._ended else f"at {self._name!r}"
+
+    def _give_up(self, what: str, error: BaseException | None = None) -> BaseException:
+        """Does nothing to a transfer that is over."""
+        self._ready.clear()
+        self._tied.clear()
+        self._receiver.tally.close()
+        failure = self._session.give_up(f"recv_weights {what}", error)
+        if self._summary is None and self._error is None:
+            self._error = failure
+        return failure
