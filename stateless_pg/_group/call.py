@@ -23,9 +23,14 @@ class Call:
             raise public_error(cause, self.name, self.label)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if error is not None:
+            self.failed(error)
+
+    def failed(self, error: BaseException) -> None:
+        """For an `except` clause, which unlike `with` costs a call nothing until it fails."""
         if isinstance(error, Failure):
             raise public_error(error.cause, self.name, self.label) from error.__cause__
-        if error and self.member and not isinstance(error, Exception):
+        if self.member and not isinstance(error, Exception):
             self.member.abort(describe_exception(error))
 
 

@@ -54,6 +54,19 @@ class Connection:
     def queue(self, message: Message) -> None:
         self.unsent += wire.frame(message)
 
+    def send(self, data: bytes) -> bool:
+        """Whether it all went at once. What did not is left for `flush`."""
+        sent = 0
+        if not self.unsent:
+            try:
+                sent = self.socket.send(data, AT_ONCE)
+            except OSError:
+                sent = 0
+            if sent == len(data):
+                return True
+        self.unsent += data[sent:]
+        return False
+
     def flush(self) -> None:
         """Send what fits. The next read finds any failure, after the peer's last words."""
         try:

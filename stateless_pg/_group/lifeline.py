@@ -13,16 +13,20 @@ import socket
 import threading
 from collections.abc import Callable
 from time import monotonic
-from typing import Any
+from typing import Any, Literal
 
 from stateless_pg._group import wire
 from stateless_pg._group.cause import Cause, Failure, clip, name_ranks
-from stateless_pg._group.coordinator.parties import JOIN_REQUEST
+from stateless_pg._group.coordinator.parties import COLLECTIVE, GO, GO_FRAME, JOIN_REQUEST
 from stateless_pg._group.deadline import GRACE, SLICE, Deadline
 from stateless_pg._group.sockets import AT_ONCE, WITH_THE_NEXT, Socket, is_network_trouble
 from stateless_pg._group.wire import Message, ProtocolError
 
+#: To an arrival: the collective's value, None to go on, or False to confirm and arrive again.
+Answer = bytes | Literal[False] | None
+
 _LEAST_GRACE = 0.25
+_OK = GO[:2]
 
 
 class Lifeline:
@@ -43,9 +47,12 @@ class Lifeline:
         #: Handshake and status messages.
         self.mail: list[Message] = []
         self._socket = connected
+        poller = select.poll()
+        poller.register(connected, select.POLLIN)
+        self._readable = poller.poll  # used only under `_reading`
         self._parser = wire.Parser()
         self._unsent = wire.PREAMBLE
-        self._numbers = itertools.count(JOIN_REQUEST + 1)
+        self._numbers = itertools.count(COLLECTIVE + 1)
         self._answers: dict[int, Message | None] = {JOIN_REQUEST: None}
         self._sending = threading.RLock()
         self._reading = threading.Lock()
@@ -62,18 +69,33 @@ class Lifeline:
         number = next(self._numbers)
         self._answers[number] = None
         self.send([kind, number, *fields])
-        # Usually this thread is alone, and the next thing to come is its answer.
+        return self.answer(number, deadline)
+
+    def meet(self, arrival: bytes, deadline: Deadline) -> Answer:
+        """Send the frame of an arrival, and wait for its answer.
+
+        With more ranks than cores, each wakes to cold caches, and every function that it passes
+        through costs microseconds. So the usual case is written out: this thread is alone, and
+        the next thing to come is its answer.
+        """
+        answers = self._answers
+        answers[COLLECTIVE] = None
+        with self._sending:
+            self._flush(arrival, AT_ONCE)
         if deadline.seconds > SLICE and self._reading.acquire(False):
             try:
-                if self._answers[number] is None and not self.cause:
-                    self._read(SLICE)
+                if answers[COLLECTIVE] is None and not (self.cause or self._unsent):
+                    data = self._receive(SLICE)
+                    if data == GO_FRAME and self._parser.between_frames:
+                        return None
+                    if data is not None:
+                        message = self._parser.single(data)
+                        if message and len(message) == 3 and message[:2] == _OK:
+                            return message[2]  # type: ignore[no-any-return]
+                        self._take(data)
             finally:
                 self._stop_reading()
-            answer = self._answers[number]
-            if answer and answer[0] == "ok":
-                del self._answers[number]
-                return answer[1]
-        return self.answer(number, deadline)
+        return self.answer(COLLECTIVE, deadline)  # type: ignore[no-any-return]
 
     def answer(self, number: int, deadline: Deadline) -> Any:
         """Wait for a request's answer. One that came before the group broke still stands."""
@@ -197,23 +219,25 @@ class Lifeline:
         if self._unsent and self._unsent != wire.PREAMBLE:
             with self._sending:
                 self._flush(b"", AT_ONCE)
-        while not self.lost:
-            try:
-                if seconds and not self._socket.ready(select.POLLIN, seconds):
-                    return
-                data = self._socket.recv(1 << 16)
-            except BlockingIOError:
-                return
-            except ConnectionResetError:
-                data = b""
-            except OSError as error:
-                if not is_network_trouble(error):
-                    raise
-                self._end("stopped answering, so its host or the network is down")
-                return
+        while not self.lost and (data := self._receive(seconds)) is not None:
             self._take(data)
             if seconds:
                 return
+
+    def _receive(self, seconds: float) -> bytes | None:
+        try:
+            if seconds and not self._readable(seconds * 1000):
+                return None
+            return self._socket.recv(1 << 16)
+        except BlockingIOError:
+            return None
+        except ConnectionResetError:
+            return b""
+        except OSError as error:
+            if not is_network_trouble(error):
+                raise
+            self._end("stopped answering, so its host or the network is down")
+            return None
 
     def _take(self, data: bytes) -> None:
         if not data:
@@ -227,7 +251,7 @@ class Lifeline:
 
     def _note(self, message: Message) -> None:
         match message:
-            case ["ok", int(number), value]:
+            case ["ok", number, value] if type(number) is int:
                 self._keep(number, ["ok", value])
             case ["error", int(number), fields]:
                 self._keep(number, ["error", Cause.from_wire(fields)])

@@ -7,6 +7,7 @@ Larger messages follow in chunk keys. So an all-gather of small objects is one r
 
 from __future__ import annotations
 
+import contextlib
 import hmac
 import struct
 from collections.abc import Iterator, Mapping, Sequence
@@ -31,6 +32,8 @@ class Mailbox:
     ) -> None:
         self.endpoint = endpoint
         self._idle = [client]
+        #: The connection of the last `post`, as only that one can confirm it.
+        self._posting: StoreClient | None = None
         self._closed = False
         self._prefix = group_id + "/"
         self._rank = rank
@@ -39,9 +42,8 @@ class Mailbox:
 
     def write(self, messages: Mapping[str, Sequence[Buffer]], check: Check) -> list[str]:
         """Store a message in each slot, and return the keys used."""
-        client = self._borrow(check)
         keys = list(messages)
-        try:
+        with self._connection(check) as client:
             for slot, parts in messages.items():
                 size = sum(map(len, parts))
                 record: list[Buffer] = [_HEADER.pack(self._rank, size)]
@@ -55,30 +57,65 @@ class Mailbox:
                         client.append(self._prefix + keys[-1], chunk, check)
                 client.append(self._prefix + slot, record, check)
             client.flush(check)
-        except BaseException:
-            client.close()
-            raise
-        self._give_back(client)
         return keys
+
+    def post(self, slot: str, parts: Sequence[Buffer], room: int, check: Check) -> int:
+        """Send a record off without waiting for the store, and return its size.
+
+        One that is over `room` is not sent, and 0 returned. Otherwise `end_post` must follow.
+        """
+        size = sum(map(len, parts))
+        if _HEADER.size + self._signature_bytes + size > room:
+            return 0
+        signature = self._sign(slot, self._rank, parts) if self._key else b""
+        record = b"".join([_HEADER.pack(self._rank, size), signature, *parts])
+        self._posting = self._borrow(check)
+        self._posting.post(self._prefix + slot, record, check)
+        return len(record)
+
+    def confirm_post(self, check: Check) -> None:
+        if self._posting:
+            self._posting.flush(check)
+
+    def end_post(self, in_step: bool) -> None:
+        client, self._posting = self._posting, None
+        if client and in_step:
+            self._give_back(client)
+        elif client:
+            client.close()
 
     def read(
         self, slot: str, writers: Sequence[int], skip: int | None, check: Check
     ) -> dict[int, Buffer]:
         """The message of each of `writers` but `skip`, verified."""
-        client = self._borrow(check)
-        try:
-            most = len(writers) * (_HEADER.size + self._signature_bytes + _INLINE_BYTES)
+        most = len(writers) * (_HEADER.size + self._signature_bytes + _INLINE_BYTES)
+        with self._connection(check) as client:
             value = client.get(self._prefix + slot, most, check)
-            messages = self._open(client, slot, value, skip, check)
-            if sorted(messages) != list(writers):
-                raise ValueSizeError
-            messages.pop(-1 if skip is None else skip, None)
-        except BaseException as error:
-            client.close()
-            if isinstance(error, ValueSizeError):
-                raise _tampered("an object is missing from the store, or was altered") from None
-            raise
-        self._give_back(client)
+        return self.open(slot, value, writers, skip, check)
+
+    def open(
+        self, slot: str, value: Buffer, writers: Sequence[int], skip: int | None, check: Check
+    ) -> dict[int, Buffer]:
+        """The same, from the slot's value."""
+        messages: dict[int, Buffer] = {}
+        at, head, length = 0, _HEADER.size + self._signature_bytes, len(value)
+        while at + head <= length:
+            writer, size = _HEADER.unpack_from(value, at)
+            start = at + head
+            at = start + size if size <= _INLINE_BYTES else start
+            if at > length or size > MAX_MESSAGE_BYTES or writer in messages:
+                raise _altered()
+            body = value[start:at]
+            if size > _INLINE_BYTES and writer != skip:
+                body = self._read_chunks(slot, writer, size, check)
+            if self._key and writer != skip:
+                signature = value[start - _SIGNATURE_BYTES : start]
+                if not hmac.compare_digest(signature, self._sign(slot, writer, [body])):
+                    raise _tampered(f"the object from rank {writer} has a wrong signature")
+            messages[writer] = body
+        if at != length or sorted(messages) != list(writers):
+            raise _altered()
+        messages.pop(-1 if skip is None else skip, None)
         return messages
 
     def close(self) -> None:
@@ -87,37 +124,13 @@ class Mailbox:
         for client in idle:
             client.close()
 
-    def _open(
-        self, client: StoreClient, slot: str, value: Buffer, skip: int | None, check: Check
-    ) -> dict[int, Buffer]:
-        messages: dict[int, Buffer] = {}
-        at, head, length = 0, _HEADER.size + self._signature_bytes, len(value)
-        while at + head <= length:
-            writer, size = _HEADER.unpack_from(value, at)
-            start = at + head
-            at = start + size if size <= _INLINE_BYTES else start
-            if at > length or size > MAX_MESSAGE_BYTES or writer in messages:
-                raise ValueSizeError
-            body = value[start:at]
-            if size > _INLINE_BYTES and writer != skip:
-                body = self._read_chunks(client, slot, writer, size, check)
-            if self._key and writer != skip:
-                signature = value[start - _SIGNATURE_BYTES : start]
-                if not hmac.compare_digest(signature, self._sign(slot, writer, [body])):
-                    raise _tampered(f"the object from rank {writer} has a wrong signature")
-            messages[writer] = body
-        if at != length:
-            raise ValueSizeError
-        return messages
-
-    def _read_chunks(
-        self, client: StoreClient, slot: str, writer: int, size: int, check: Check
-    ) -> memoryview:
+    def _read_chunks(self, slot: str, writer: int, size: int, check: Check) -> memoryview:
         body = allocate(size)
-        for index, start in enumerate(range(0, size, _CHUNK_BYTES)):
-            check()
-            key = self._prefix + _chunk_key(slot, writer, index)
-            client.get_into(key, body[start : start + _CHUNK_BYTES], check)
+        with self._connection(check) as client:
+            for index, start in enumerate(range(0, size, _CHUNK_BYTES)):
+                check()
+                key = self._prefix + _chunk_key(slot, writer, index)
+                client.get_into(key, body[start : start + _CHUNK_BYTES], check)
         return body
 
     def _sign(self, slot: str, writer: int, parts: Sequence[Buffer]) -> bytes:
@@ -129,6 +142,18 @@ class Mailbox:
             for part in chunk:
                 signature.update(part)
         return signature.digest()
+
+    @contextlib.contextmanager
+    def _connection(self, check: Check) -> Iterator[StoreClient]:
+        client = self._borrow(check)
+        try:
+            yield client
+        except BaseException as error:
+            client.close()
+            if isinstance(error, ValueSizeError):
+                raise _altered() from None
+            raise
+        self._give_back(client)
 
     def _borrow(self, check: Check) -> StoreClient:
         try:
@@ -160,6 +185,10 @@ def _chunks(parts: Sequence[Buffer]) -> Iterator[list[memoryview]]:
                 chunk, room = [], _CHUNK_BYTES
     if chunk:
         yield chunk
+
+
+def _altered() -> Failure:
+    return _tampered("an object is missing from the store, or was altered")
 
 
 def _tampered(what: str) -> Failure:

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from stateless_pg._group import auth, process
+from stateless_pg._group import auth, process, wire
 from stateless_pg._group.cause import Cause, Failure, abort_reason, aborted, describe_exception
+from stateless_pg._group.coordinator.parties import HANDED_BYTES
 from stateless_pg._group.deadline import GRACE, Deadline
 from stateless_pg._group.joining import Entry
+from stateless_pg._group.lifeline import Answer
 from stateless_pg._group.mailbox import Mailbox
 from stateless_pg._group.server import servers_at
 from stateless_pg._group.sockets import Check, is_network_trouble
@@ -53,7 +56,8 @@ class Member:
         self._collectives = 0
         self._sent: Counter[int] = Counter()
         self._received: Counter[int] = Counter()
-        self._turns: dict[tuple[str, int], threading.Lock] = {}
+        self._collective_turn = threading.Lock()
+        self._turns = {("collective", 0): self._collective_turn}
         process.track(self, process.MEMBERS)
 
     def check(self) -> None:
@@ -67,31 +71,70 @@ class Member:
         messages: Mapping[str, Sequence[Buffer]],
         writers: Sequence[int] = (),
         slot: str = "",
+        crowd: int = 1,
     ) -> dict[int, Buffer]:
-        """Write `messages` by slot, wait for every rank, and read what `writers` put in `slot`."""
-        turn = self._take_turn("collective", 0, deadline)
+        """Write `messages` by slot, wait for every rank, and read what `writers` put in `slot`.
+
+        `crowd` is how many ranks write to the slot "".
+        """
+        line, turn = self.lifeline, self._collective_turn
+        if line.cause or not turn.acquire(False):
+            self._take_turn("collective", 0, deadline)
         try:
             self._collectives += 1
-            stem = f"c{self._collectives}"
-            keys = []
+            reads = bool(writers)
             if messages:
-                keys = self._write({stem + name: m for name, m in messages.items()}, deadline)
-            self.lifeline.request("arrive", deadline, call, bool(writers), keys)
+                value = self._write_and_arrive(call, deadline, messages, reads, crowd)
+            else:
+                frame = _bare_arrival(call, reads)
+                if (value := line.meet(frame, deadline)) is False:
+                    value = line.meet(frame, deadline)
             if not writers:
                 return {}
-            received = self._read(stem + slot, writers, self.rank, deadline)
-            self.lifeline.send(["read"], urgent=sum(map(len, received.values())) > _SMALL_BYTES)
+            slot = f"c{self._collectives}{slot}"
+            check = self._store_check(deadline, writing=False)
+            if value:
+                return self.mailbox.open(slot, value, writers, self.rank, check)
+            received = self.mailbox.read(slot, writers, self.rank, check)
+            line.send(["read"], urgent=sum(map(len, received.values())) > _SMALL_BYTES)
             return received
         except BaseException as error:
             raise self._break(error) from None
         finally:
             turn.release()
 
+    def _write_and_arrive(
+        self,
+        call: str,
+        deadline: Deadline,
+        messages: Mapping[str, Sequence[Buffer]],
+        reads: bool,
+        crowd: int,
+    ) -> Answer:
+        stem, mailbox = f"c{self._collectives}", self.mailbox
+        check = self._store_check(deadline, writing=True)
+        in_step = False
+        try:
+            keys, posted = [stem], 0
+            if "" in messages:
+                posted = mailbox.post(stem, messages[""], HANDED_BYTES // crowd, check)
+            if not posted:
+                keys = mailbox.write({stem + name: m for name, m in messages.items()}, check)
+            value = self.lifeline.meet(wire.frame(["arrive", call, reads, keys, posted]), deadline)
+            if value is False:
+                mailbox.confirm_post(check)
+                value = self.lifeline.meet(wire.frame(["arrive", call, reads, keys, 0]), deadline)
+            in_step = True
+            return value
+        finally:
+            mailbox.end_post(in_step)
+
     def send(self, parts: Sequence[Buffer], dst: int, deadline: Deadline) -> None:
         turn = self._take_turn("send", dst, deadline)
         try:
             self._sent[dst] += 1
-            keys = self._write({f"m{self.rank}>{dst}#{self._sent[dst]}": parts}, deadline)
+            slot = f"m{self.rank}>{dst}#{self._sent[dst]}"
+            keys = self.mailbox.write({slot: parts}, self._store_check(deadline, writing=True))
             self.lifeline.request("send", deadline, dst, keys)
         except BaseException as error:
             # A departed receiver harms nobody else. Anything else leaves the message in doubt.
@@ -106,7 +149,8 @@ class Member:
         try:
             self.lifeline.request("recv", deadline, src)
             slot = f"m{src}>{self.rank}#{self._received[src] + 1}"
-            message = self._read(slot, [src], None, deadline)[src]
+            check = self._store_check(deadline, writing=False)
+            message = self.mailbox.read(slot, [src], None, check)[src]
             self._received[src] += 1
             self.lifeline.send(["took", src])
             return message
@@ -163,27 +207,16 @@ class Member:
         return turn
 
     def _break(self, error: BaseException) -> BaseException:
+        # The lifeline deals with its own socket's errors, so this is the store's.
+        if isinstance(error, OSError) and is_network_trouble(error):
+            text = f"rank {self.rank} lost its connection to the store: {error}"
+            cause = self.lifeline.await_cause(GRACE)
+            error = Failure(cause or Cause("lost", text, self.lifeline.hosts))
         if isinstance(error, Failure):
             # Whatever the coordinator could say, it has had its time to say.
             return Failure(self.lifeline.fail(error.cause, patience=0))
         self.abort(describe_exception(error))
         return error
-
-    def _write(self, messages: Mapping[str, Sequence[Buffer]], deadline: Deadline) -> list[str]:
-        try:
-            return self.mailbox.write(messages, self._store_check(deadline, writing=True))
-        except OSError as error:
-            raise self._store_failure(error) from None
-
-    def _read(
-        self, slot: str, writers: Sequence[int], skip: int | None, deadline: Deadline
-    ) -> dict[int, Buffer]:
-        try:
-            return self.mailbox.read(
-                slot, writers, skip, self._store_check(deadline, writing=False)
-            )
-        except OSError as error:
-            raise self._store_failure(error) from None
 
     def _store_check(self, deadline: Deadline, writing: bool) -> Check:
         def check() -> None:
@@ -196,12 +229,10 @@ class Member:
 
         return check
 
-    def _store_failure(self, error: OSError) -> BaseException:
-        if not is_network_trouble(error):
-            return error
-        cause = self.lifeline.await_cause(GRACE)
-        text = f"rank {self.rank} lost its connection to the store: {error}"
-        return Failure(cause or self.lifeline.fail(Cause("lost", text, self.lifeline.hosts), 0))
+
+@functools.lru_cache(maxsize=1024)
+def _bare_arrival(call: str, reads: bool) -> bytes:
+    return wire.frame(["arrive", call, reads, [], 0])
 
 
 def describe_group(name: str, address: str) -> str:

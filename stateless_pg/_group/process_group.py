@@ -227,13 +227,20 @@ class StatelessProcessGroup(StoreTensors):
 
     def broadcast_obj(self, obj: Any, src: int, *, timeout: Timeout | None = None) -> Any:
         """Return `src`'s `obj` on every rank. The other ranks' `obj` is ignored."""
-        src = arguments.rank(src, self.world_size, "src")
+        member, pickles = self._member, self._allow_pickle
+        if type(src) is not int or not 0 <= src < member.world_size:
+            src = arguments.rank(src, member.world_size, "src")
         call, deadline = f"broadcast_obj(src={src})", self._deadline(timeout)
-        with self._call(call):
-            if src != self.rank:
-                return self._decode(self._member.collective(call, deadline, {}, [src])[src])
-            self._member.collective(call, deadline, {"": self._encode(obj)})
+        try:
+            if src != member.rank:
+                received = member.collective(call, deadline, {}, [src])
+                return codec.decode(received[src], allow_pickle=pickles)
+            member.check()
+            member.collective(call, deadline, {"": codec.encode(obj, allow_pickle=pickles)})
             return obj
+        except BaseException as error:
+            self._call(call).failed(error)
+            raise
 
     def all_gather_obj(self, obj: Any, *, timeout: Timeout | None = None) -> list[Any]:
         """Return every rank's `obj`, in rank order."""
@@ -245,7 +252,9 @@ class StatelessProcessGroup(StoreTensors):
         call, deadline = f"gather_obj(dst={dst})", self._deadline(timeout)
         with self._call(call):
             if dst != self.rank:
-                self._member.collective(call, deadline, {"": self._encode(obj)})
+                self._member.collective(
+                    call, deadline, {"": self._encode(obj)}, crowd=self.world_size
+                )
                 return None
             others = [rank for rank in range(self.world_size) if rank != dst]
             return self._in_order(obj, self._member.collective(call, deadline, {}, others))
@@ -357,8 +366,11 @@ class StatelessProcessGroup(StoreTensors):
         return codec.decode(message, allow_pickle=self._allow_pickle)
 
     def _meet(self, call: str, deadline: Deadline) -> None:
-        with self._call(call):
+        try:
             self._member.collective(call, deadline, {})
+        except BaseException as error:
+            self._call(call).failed(error)
+            raise
 
     def _meet_or_close(
         self, call: str, deadline: Deadline, new: StatelessProcessGroup | None
@@ -378,14 +390,15 @@ class StatelessProcessGroup(StoreTensors):
 
     def _gather_everywhere(self, call: str, obj: Any, deadline: Deadline) -> list[Any]:
         messages, everyone = {"": self._encode(obj)}, range(self.world_size)
-        return self._in_order(obj, self._member.collective(call, deadline, messages, everyone))
+        received = self._member.collective(call, deadline, messages, everyone, "", len(everyone))
+        return self._in_order(obj, received)
 
     def _in_order(self, own: Any, received: dict[int, Buffer]) -> list[Any]:
-        rank, pickles, decode = self.rank, self._allow_pickle, codec.decode
-        return [
-            own if r == rank else decode(received.pop(r), allow_pickle=pickles)
-            for r in range(self.world_size)
-        ]
+        objects = codec.decode_all(
+            [received[rank] for rank in sorted(received)], self._allow_pickle
+        )
+        objects.insert(self._member.rank, own)
+        return objects
 
     def _derive(self: _G, kind: str, deadline: Deadline, *fields: Any) -> _G:
         member = self._member

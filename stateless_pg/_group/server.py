@@ -167,7 +167,7 @@ class Server:
                 # Under the lock, so that whoever fails to hold it finds its port free.
                 self._board.stop_listening()
                 self._listening = False
-        if not self._listening and not self._board.coordinator.undelivered():
+        if not (self._listening or self._board.coordinator.undelivered() or self._board.sending()):
             self._stopping = True
 
 

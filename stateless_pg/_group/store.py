@@ -16,7 +16,7 @@ from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 from stateless_pg._group import process
 from stateless_pg._group.address import Endpoint
 from stateless_pg._group.sockets import Socket
-from stateless_pg._group.store_client import StoreClient
+from stateless_pg._group.store_client import LocalClient
 
 __all__ = ["Store", "StoreHost", "open_client", "tcp_host_of"]
 
@@ -32,7 +32,7 @@ class StoreHost:
         self._listener = listener
         self.endpoint = listener.local
         self._store: TCPStore | None = None
-        self._client: StoreClient | None = None
+        self._client: LocalClient | None = None
 
     def start(self) -> None:
         """May stall on torch's reverse DNS look-up, so it runs on the server's own thread."""
@@ -48,11 +48,15 @@ class StoreHost:
             master_listen_fd=descriptor,
             use_libuv=True,
         )
-        self._client = StoreClient(self.endpoint.reachable(), _keep_waiting)
+        self._client = LocalClient(self.endpoint.reachable())
+
+    def fetch(self, key: str, size: int) -> bytes | None:
+        assert self._client is not None
+        return self._client.fetch(key, size)
 
     def delete(self, keys: Sequence[str]) -> None:
         assert self._client is not None
-        self._client.delete(keys, _keep_waiting)
+        self._client.delete(keys)
 
     def delete_under(self, prefixes: tuple[str, ...]) -> None:
         """Also finds keys that nobody told us of. torch can list keys from version 2.10."""
@@ -72,10 +76,6 @@ class StoreHost:
         # Its destructor would join a thread that a forked child does not have, and abort.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._store))
         _blank_sockets_at(self.endpoint)
-
-
-def _keep_waiting() -> None:
-    """The store's thread is in this process, so it cannot be frozen while ours runs."""
 
 
 def _blank_sockets_at(endpoint: Endpoint) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 
 from stateless_pg._group import sockets
 from stateless_pg._group.address import Endpoint
-from stateless_pg._group.sockets import Check
+from stateless_pg._group.sockets import AT_ONCE, Check
 
 Buffer = bytes | bytearray | memoryview
 
@@ -22,6 +22,8 @@ VALIDATE, GET, DELETE_KEY, APPEND, PING = 0, 3, 8, 9, 13
 VALIDATION_MAGIC = 0x3C85F7CE
 
 _SIZE = struct.Struct("=Q")
+_GREETING = struct.pack("=BI", VALIDATE, VALIDATION_MAGIC)
+_REQUEST = struct.Struct("=BQ")
 _NONCE = b"ping"
 _BATCH_BYTES = 1 << 16
 _DELETES_AT_ONCE = 512
@@ -41,7 +43,7 @@ class StoreClient:
 
     def __init__(self, endpoint: Endpoint, check: Check) -> None:
         self._socket = sockets.connect(endpoint, check)
-        self._unsent = bytearray(struct.pack("=BI", VALIDATE, VALIDATION_MAGIC))
+        self._unsent = bytearray(_GREETING)
         try:
             self.flush(check)
         except BaseException:
@@ -58,6 +60,10 @@ class StoreClient:
                 self._send(check)
             if len(part) >= _BATCH_BYTES:
                 self._socket.write(part, check)
+
+    def post(self, key: str, value: bytes, check: Check) -> None:
+        """Append a small value at once, with no word of when the server has applied it."""
+        self._socket.write(_request(APPEND, key) + _SIZE.pack(len(value)) + value, check)
 
     def flush(self, check: Check) -> None:
         """Return once the server has applied every append, so that others may be told of them."""
@@ -85,13 +91,6 @@ class StoreClient:
             raise ValueSizeError
         self._fill(value, head, check)
 
-    def delete(self, keys: Sequence[str], check: Check) -> None:
-        """In few round trips, but never so many at once that the answers could fill the socket."""
-        for start in range(0, len(keys), _DELETES_AT_ONCE):
-            batch = keys[start : start + _DELETES_AT_ONCE]
-            self._socket.write(b"".join([_request(DELETE_KEY, key) for key in batch]), check)
-            self._socket.read_into(memoryview(bytearray(_SIZE.size * len(batch))), check)
-
     def close(self) -> None:
         self._socket.close()
 
@@ -112,6 +111,47 @@ class StoreClient:
         self._socket.write(unsent, check)
 
 
+class LocalClient:
+    """The server's connection to its own store, which cannot be frozen alone. So it blocks."""
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._socket = sockets.connect(endpoint, _keep_waiting)
+        self._socket.setblocking(True)
+        self._socket.sendall(_GREETING, AT_ONCE)
+
+    def fetch(self, key: str, size: int) -> bytes | None:
+        """A small value, or None if it has another size."""
+        self._socket.sendall(_request(GET, key), AT_ONCE)
+        answer = self._socket.recv(_SIZE.size + size)
+        if len(answer) < _SIZE.size:
+            answer += self._read(_SIZE.size - len(answer))
+        found, value = _SIZE.unpack_from(answer)[0], answer[_SIZE.size :]
+        if found == size:
+            return value if len(value) == size else value + self._read(size - len(value))
+        for unread in range(found - len(value), 0, -_BATCH_BYTES):
+            self._read(min(unread, _BATCH_BYTES))
+        return None
+
+    def delete(self, keys: Sequence[str]) -> None:
+        """In few round trips, but never so many at once that the answers could fill the socket."""
+        for start in range(0, len(keys), _DELETES_AT_ONCE):
+            batch = keys[start : start + _DELETES_AT_ONCE]
+            self._socket.sendall(b"".join([_request(DELETE_KEY, key) for key in batch]), AT_ONCE)
+            self._read(_SIZE.size * len(batch))
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _read(self, size: int) -> bytes:
+        data = bytearray(size)
+        self._socket.read_into(memoryview(data), _keep_waiting)
+        return bytes(data)
+
+
+def _keep_waiting() -> None:
+    """A `Check` that never gives up."""
+
+
 def _request(kind: int, key: str) -> bytes:
     name = b"/" + key.encode()  # torch's client puts a slash before every key
-    return bytes([kind]) + _SIZE.pack(len(name)) + name
+    return _REQUEST.pack(kind, len(name)) + name

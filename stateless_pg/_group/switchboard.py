@@ -12,6 +12,7 @@ from stateless_pg._group import wire
 from stateless_pg._group.cause import printable
 from stateless_pg._group.connection import MAX_UNSENT_BYTES, Connection
 from stateless_pg._group.coordinator import Coordinator, Peer
+from stateless_pg._group.coordinator.parties import GO, GO_FRAME
 from stateless_pg._group.sockets import Socket
 from stateless_pg._group.store import StoreHost
 from stateless_pg._group.wire import Message
@@ -22,6 +23,8 @@ HANDSHAKE_SECONDS = 10.0
 _RETRY_ACCEPT_SECONDS = 0.1
 #: Spent keys are deleted together, this long after the first of them.
 _TICK_SECONDS = 0.02
+_EVENTS_AT_ONCE = 1024
+_ROOM = select.EPOLLOUT
 _log = logging.getLogger("stateless_pg.server")
 
 
@@ -30,7 +33,7 @@ class Switchboard:
         """`bell` is a descriptor that ends `turn` when it becomes readable."""
         limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         limit = limit if limit > 0 else sys.maxsize
-        self.coordinator = Coordinator(limit)
+        self.coordinator = Coordinator(limit, store.fetch)
         # Strangers must not be able to take the descriptors that members need.
         self._most_handshakes = min(MAX_HANDSHAKES, limit // 4)
         #: Set when a peer has come or gone, or may have. The owner clears it.
@@ -44,6 +47,8 @@ class Switchboard:
         self._accept_again_at: float | None = None
         self._delete_at: float | None = None
         self._now = monotonic()
+        self._last_frame = b""
+        self._last_message: Message = []
         self._connections: dict[int, Connection] = {}
         self._of_peer: dict[Peer, Connection] = {}
         # When each connection that is in no group yet must be gone, oldest first.
@@ -52,20 +57,28 @@ class Switchboard:
     def turn(self) -> None:
         """Wait for something to happen, and deal with it."""
         timed = self._handshakes or self._accept_again_at or self._delete_at
-        polled_at = monotonic()
-        ready = self._poller.poll(_TICK_SECONDS if timed else -1)
+        polled_at = self._now
+        ready = self._poller.poll(_TICK_SECONDS if timed else -1, _EVENTS_AT_ONCE)
         self._now = monotonic()
         for descriptor, events in ready:
             if connection := self._connections.get(descriptor):
-                if events & select.EPOLLOUT:
+                if events & _ROOM:
                     self._flush(connection)
-                if events & ~select.EPOLLOUT and descriptor in self._connections:
+                if events != _ROOM and descriptor in self._connections:
                     self._read(connection)
             elif descriptor == self._listener.fileno():
                 self._accept()
-        if timed:
+        if self._handshakes or self._accept_again_at:
             self._mind_timers(polled_at)
-        self._apply_effects()
+        out = self.coordinator.out
+        if out.messages:
+            self._send_answers()
+        if out.spent_prefixes or (out.spent_keys and self._now >= (self._delete_at or 0)):
+            self._delete_spent()
+
+    def sending(self) -> bool:
+        """Whether an answer, which may hold an object, has yet to fit into a member's socket."""
+        return any(connection.unsent for connection in self._connections.values())
 
     def stop_listening(self) -> None:
         if self._listener.fileno() >= 0:
@@ -105,10 +118,6 @@ class Switchboard:
         self._flush(connection)
 
     def _mind_timers(self, now: float) -> None:
-        if self._delete_at and now >= self._delete_at:
-            self._delete_at = None
-            self._store.delete(self.coordinator.out.spent_keys)
-            self.coordinator.out.spent_keys.clear()
         if self._accept_again_at and now >= self._accept_again_at:
             self._accept_again_at = None
             self._poller.register(self._listener, select.EPOLLIN)
@@ -129,7 +138,16 @@ class Switchboard:
             self._drop(connection, "died")
             return
         try:
-            for message in connection.parser.feed(data):
+            peer, parser = connection.peer, connection.parser
+            if peer and connection not in self._handshakes:
+                # The members of a group mostly say the same, which need not be parsed each time.
+                known = data == self._last_frame and parser.between_frames
+                message = self._last_message if known else parser.single(data)
+                if message and message[0] != "bye":
+                    self._last_frame, self._last_message = data, message
+                    self.coordinator.receive(peer, message, self._now)
+                    return
+            for message in parser.feed(data):
                 if message and message[0] == "bye":
                     self._drop(connection, printable(str(message[-1])[:1000]))
                     return
@@ -151,28 +169,33 @@ class Switchboard:
         if self.coordinator.is_placed(connection.peer):
             del self._handshakes[connection]
 
-    def _apply_effects(self) -> None:
+    def _send_answers(self) -> None:
         out = self.coordinator.out
         while out.messages:  # dropping a peer that does not read can make more
             messages, out.messages = out.messages, []
-            touched: dict[Connection, None] = {}
-            last, framed = None, b""
+            last, framed = GO, GO_FRAME
             for peer, message in messages:
-                if connection := self._of_peer.get(peer):
-                    if message != last:  # the members of a group are mostly told the same
-                        last, framed = message, wire.frame(message)
-                    connection.unsent += framed
-                    touched[connection] = None
-                    if message[0] == "error" and not self.coordinator.is_placed(peer):
-                        self.changed = True
-                        self._handshakes.setdefault(connection, monotonic() + HANDSHAKE_SECONDS)
-            for connection in touched:
-                self._flush(connection)
-        if out.spent_keys and not self._delete_at:
-            self._delete_at = monotonic() + _TICK_SECONDS
+                if not (connection := self._of_peer.get(peer)):
+                    continue
+                if message is not last:  # the members of a group are mostly told the same
+                    last, framed = message, GO_FRAME if message is GO else wire.frame(message)
+                if not connection.send(framed):
+                    self._flush(connection)
+                if message[0] == "error" and not self.coordinator.is_placed(peer):
+                    self.changed = True
+                    self._handshakes.setdefault(connection, monotonic() + HANDSHAKE_SECONDS)
+
+    def _delete_spent(self) -> None:
+        out = self.coordinator.out
         if out.spent_prefixes:
             self._store.delete_under(tuple(out.spent_prefixes))
             out.spent_prefixes.clear()
+        if out.spent_keys and not self._delete_at:
+            self._delete_at = self._now + _TICK_SECONDS
+        elif self._delete_at and self._now >= self._delete_at:
+            self._delete_at = None
+            self._store.delete(out.spent_keys)
+            out.spent_keys.clear()
 
     def _flush(self, connection: Connection) -> None:
         connection.flush()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import msgpack
@@ -22,6 +22,10 @@ MAX_WORLD_SIZE = 16384
 Message = list[Any]
 
 _LENGTH = struct.Struct("!I")
+_MOST_ITEMS = 1 << 17
+_MALFORMED = (ValueError, TypeError, msgpack.UnpackException)
+_read_length = _LENGTH.unpack_from
+_unpack = msgpack.unpackb
 
 
 class ProtocolError(ValueError):
@@ -55,18 +59,26 @@ class Parser:
         self.limit = limit
         self._buffer = bytearray()
         self._greeted = False
+        #: Whether the next byte begins a frame.
+        self.between_frames = False
 
-    def feed(self, data: bytes) -> Iterable[Message]:
+    def single(self, data: bytes) -> Message | None:
+        """The usual case: `data` is exactly one sound frame. Anything else must go to `feed`."""
+        length = len(data) - 4
+        if self.between_frames and 0 < length <= self.limit and _read_length(data)[0] == length:
+            try:
+                message = _unpack(data[4:], max_array_len=min(length, _MOST_ITEMS))
+            except _MALFORMED:
+                return None
+            if type(message) is list:
+                return message
+        return None
+
+    def feed(self, data: bytes) -> Iterator[Message]:
         """Messages are parsed as they are taken, so that `limit` can change between two."""
-        length = len(data) - _LENGTH.size
-        whole = self._greeted and not self._buffer and 0 < length <= self.limit
-        if whole and _LENGTH.unpack_from(data)[0] == length:  # the usual case: exactly one frame
-            return (_parse(data[_LENGTH.size :]),)
-        return self._split(data)
-
-    def _split(self, data: bytes) -> Iterator[Message]:
         buffer = self._buffer
         buffer += data
+        self.between_frames = False
         if not self._greeted and not self._take_preamble():
             return
         while len(buffer) >= _LENGTH.size:
@@ -79,6 +91,7 @@ class Parser:
             body = buffer[_LENGTH.size : end]
             del buffer[:end]
             yield _parse(body)
+        self.between_frames = not buffer
 
     def _take_preamble(self) -> bool:
         head = bytes(self._buffer[: len(PREAMBLE)])
@@ -95,10 +108,10 @@ class Parser:
         return True
 
 
-def _parse(body: bytes | bytearray) -> Message:
+def _parse(body: bytearray) -> Message:
     try:
-        message = msgpack.unpackb(body, max_array_len=min(len(body), 1 << 17))
-    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        message = _unpack(body, max_array_len=min(len(body), _MOST_ITEMS))
+    except _MALFORMED as error:
         raise ProtocolError("a frame is not valid msgpack") from error
     if type(message) is not list:
         raise ProtocolError("a frame does not hold a list")

@@ -17,7 +17,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as np_st
 
-from stateless_pg._group.codec import decode, encode
+from stateless_pg._group.codec import decode, decode_all, encode
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # from making the samples
 
@@ -317,3 +317,16 @@ _objects = st.recursive(
 @given(_objects)
 def test_generated_objects_arrive_unchanged(obj):
     assert_survives(obj)
+
+
+@pytest.mark.parametrize(
+    "odd", [1, {"plain": [1.5]}, ("tagged",), "\ud800", "x" * 600, list(range(300)), {1: b"2"}]
+)
+@pytest.mark.parametrize("count", [0, 1, 255, 256])
+def test_many_messages_decode_together_as_they_do_alone(odd, count):
+    objects = [*({"rank": rank} for rank in range(count)), odd]
+    messages = [b"".join(encode(obj)) for obj in objects]
+    assert decode_all(messages, allow_pickle=False) == objects
+    for spoilt in (messages[-1][:-1], messages[-1] + b"\x01", b""):
+        with pytest.raises(ValueError, match="malformed"):
+            decode_all([spoilt, *messages], allow_pickle=False)

@@ -25,7 +25,7 @@ class Client:
     inbox: deque = field(default_factory=deque)
     #: Unanswered requests by number: ("join",), ("arrive", call), ("send" or "recv", rank).
     waiting: dict = field(default_factory=lambda: {0: ("join",)})
-    asked: int = 0
+    asked: int = 1
     terms: dict | None = None
     broken: list | None = None
     alive: bool = True
@@ -39,18 +39,29 @@ class Client:
         self.waiting[self.asked] = kind, detail
         self.outbox.append([kind, self.asked, detail, *fields])
 
+    def arrive(self, call, keys, posted):
+        self.waiting[1] = "arrive", call
+        self.outbox.append(["arrive", call, call == "gather", keys, posted])
+
     def is_in(self, kind, detail=None):
         return any(w[0] == kind and detail in (None, w[-1]) for w in self.waiting.values())
 
 
 class World:
     def __init__(self):
-        self.coordinator = Coordinator(descriptor_limit=10**6)
+        self.coordinator = Coordinator(10**6, self.fetch)
         self.clients = {}
         self.seats = {}
         self.shrunk = {}
         self.keys = set()
         self.seen = Counter()
+        self.fetches = 0
+
+    def fetch(self, key, size):
+        """Every third time, an arrival has overtaken its write."""
+        self.fetches += 1
+        assert key in self.keys
+        return bytes(size) if self.fetches % 3 else None
 
     def connect(self, request, parent=None):
         client = Client(request, parent)
@@ -126,8 +137,13 @@ class World:
         if request[0] == "arrive":
             for each in fellows.values():
                 assert each.arrivals[client.completed :][:1] == [request[1]], "released too early"
+            if value is False:
+                self.seen["again"] += 1
+                client.arrive(request[1], self.write(client, f"c{client.completed + 1}"), 0)
+                return
             client.completed += 1
-            if request[1] != "barrier":
+            self.seen["handed"] += value is not None
+            if request[1] != "barrier" and value is None:
                 assert self.key(client, f"c{client.completed}") in self.keys, "deleted unread"
                 client.outbox.append(["read"])
         elif request[0] == "recv":
@@ -170,7 +186,8 @@ class World:
         elif action in ("barrier", "gather") and not client.is_in("arrive"):
             client.arrivals.append(action)
             keys = self.write(client, f"c{len(client.arrivals)}") if action == "gather" else []
-            client.ask("arrive", action, action == "gather", keys)
+            large = number == 0 or number == rank
+            client.arrive(action, keys, 0 if large or not keys else 100)
         elif action == "send" and not client.is_in("send", other):
             client.sent[other] += 1
             client.ask("send", other, self.write(client, f"m{rank}>{other}#{client.sent[other]}"))
@@ -268,7 +285,7 @@ def test_every_waiter_gets_exactly_one_answer_and_survivors_agree():
 
     check()
     wanted = {f"broken: {kind}" for kind in ("lost", "timeout", "mismatch", "aborted")}
-    wanted |= {"arrive: ok", "shrunk to fewer"}
+    wanted |= {"arrive: ok", "again", "handed", "shrunk to fewer"}
     for call in ("join", "subgroup", "shrink", "send", "recv"):
         wanted |= {f"{call}: ok", f"{call}: error"}
     assert wanted <= set(+seen), "the generated orders no longer reach every outcome"

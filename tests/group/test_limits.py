@@ -77,7 +77,7 @@ _FIELDS = {
 _SHAPES = {
     "join": (str, int, int),
     "subgroup": (str, int, list),
-    "arrive": (int, str, bool, list),
+    "arrive": (str, bool, list, int),
     "read": (),
     "send": (int, int, list),
     "recv": (int, int),

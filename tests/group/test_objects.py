@@ -14,8 +14,9 @@ import pytest
 import torch
 
 from stateless_pg import GroupTimeoutError
+from stateless_pg._group.store_client import StoreClient
 from tests.group.helpers import create, fails, in_threads
-from tests.support import results
+from tests.support import eventually, results
 
 
 def value_of(rank, size=8):
@@ -49,6 +50,29 @@ def test_every_size_around_the_stores_record_and_chunk_limits_arrives_whole(grou
     noise = random.Random(0).randbytes(4 << 20)
     for size in [limit - short for limit in (1 << 16, 1 << 21, 1 << 22) for short in range(40)]:
         assert group.all_gather_obj(noise[: size >> group.rank])[0] == noise[:size]
+
+
+@pytest.mark.ranks(2)
+def test_every_size_around_what_comes_with_the_answer_arrives_whole(group):
+    noise = random.Random(0).randbytes(1 << 14)
+    for size in [limit - short for limit in (1 << 13, 1 << 14) for short in range(40)]:
+        assert group.broadcast_obj(noise[:size], 1) == noise[:size]
+        assert group.all_gather_obj(noise[:size]) == [noise[:size]] * 2
+        assert group.all_gather_obj(noise[: size * group.rank]) == [b"", noise[:size]]
+
+
+def test_an_arrival_that_overtakes_its_write_loses_nothing(port, monkeypatch):
+    def post_late(client, key, value, check):
+        client.append(key, [value], check)  # which stays in the client until it next sends
+
+    def use(rank):
+        with create(port, rank, 3) as group:
+            use_every_collective(group)
+            eventually(lambda: group.store.num_keys() == 0)
+            group.barrier()
+
+    monkeypatch.setattr(StoreClient, "post", post_late)
+    in_threads(use, 3)
 
 
 @pytest.mark.ranks(2)

@@ -37,3 +37,16 @@ def test_it_and_torchs_client_read_each_others_values():
         assert ours.get("theirs", 200_000, check) == b"xy" * 100_000
         assert ours.get("absent", 10, check) == b""
         ours.close()
+
+
+def test_the_server_stays_in_step_with_its_store_whatever_size_it_finds():
+    with RendezvousServer() as server:
+        theirs = store_of(server)
+        ours = store_client.LocalClient(server._server.store.endpoint)
+        for size in (0, 1, 9, 10, 11, 300_000):
+            theirs.set("key", b"x" * size)
+            assert theirs.check(["key"])
+            assert ours.fetch("key", 10) == (b"x" * 10 if size == 10 else None)
+            assert ours.fetch("absent", 10) is None
+        assert ours.fetch("key", 300_000) == b"x" * 300_000
+        ours.close()

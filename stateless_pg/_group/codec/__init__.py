@@ -1,8 +1,8 @@
 """Turns objects into bytes and back, type for type. docs/objects.md describes the format."""
 
-from .decoder import decode
+from .decoder import decode, decode_all
 from .encoder import encode
 from .registry import register_type
 from .wire import MAX_DEPTH, MAX_MESSAGE_BYTES
 
-__all__ = ["MAX_DEPTH", "MAX_MESSAGE_BYTES", "decode", "encode", "register_type"]
+__all__ = ["MAX_DEPTH", "MAX_MESSAGE_BYTES", "decode", "decode_all", "encode", "register_type"]

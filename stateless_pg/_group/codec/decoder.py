@@ -2,7 +2,7 @@
 
 import pickle
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgpack
@@ -21,6 +21,7 @@ from .wire import (
 
 _TAGS = {int(tag): tag for tag in Tag}
 _UNCHECKED_BODY_BYTES = 512
+_MOST_AT_ONCE = _UNCHECKED_BODY_BYTES // 2
 
 
 def decode(data: bytes | bytearray | memoryview, *, allow_pickle: bool = False) -> Any:
@@ -54,6 +55,29 @@ def decode(data: bytes | bytearray | memoryview, *, allow_pickle: bool = False) 
     except Exception as error:
         problem = str(error)[:300] or type(error).__name__  # the text may quote the message
         raise ValueError(f"malformed message: {problem}") from error
+
+
+def decode_all(messages: Sequence[bytes | bytearray | memoryview], allow_pickle: bool) -> list[Any]:
+    """`decode` of each. Small plain messages, as an all-gather's mostly are, take one pass."""
+    count = len(messages)
+    if 1 < count <= _MOST_AT_ONCE and max(map(len, messages)) <= _UNCHECKED_BODY_BYTES:
+        # A plain message's first byte is msgpack too, so end to end they are an array of pairs.
+        # One that is malformed puts the pairs out of step, and is then found below.
+        array = b"".join([b"\xdc", (2 * count).to_bytes(2, "big"), *messages])
+        try:
+            items = msgpack.unpackb(
+                array,
+                ext_hook=_refuse_marker,
+                max_ext_len=0,
+                max_array_len=_UNCHECKED_BODY_BYTES,
+                max_map_len=_UNCHECKED_BODY_BYTES,
+                strict_map_key=False,
+            )
+            if items[::2] == [PLAIN] * count:
+                return list(items[1::2])
+        except (ValueError, TypeError, msgpack.UnpackException):
+            pass
+    return [decode(message, allow_pickle=allow_pickle) for message in messages]
 
 
 def _unpack(

@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 from stateless_pg._group.cause import Cause, aborted, name_ranks, printable
 from stateless_pg._group.coordinator.forming import Forming, Named, Shrink, Subgroup
 from stateless_pg._group.coordinator.group import Group
-from stateless_pg._group.coordinator.parties import JOIN_REQUEST, Effects, Peer
+from stateless_pg._group.coordinator.parties import JOIN_REQUEST, Effects, Fetch, Peer
 from stateless_pg._group.wire import MAX_NAME_LENGTH, MAX_WORLD_SIZE, Message, ProtocolError
 
 MAX_GROUPS = 4096
@@ -26,8 +26,9 @@ class _Refusal(Exception):
 
 
 class Coordinator:
-    def __init__(self, descriptor_limit: int) -> None:
+    def __init__(self, descriptor_limit: int, fetch: Fetch) -> None:
         self.out = Effects()
+        self._fetch = fetch
         self._descriptor_limit = descriptor_limit
         self._forming: dict[Hashable, Forming] = {}
         self._groups: dict[str, Group] = {}
@@ -198,7 +199,7 @@ class Coordinator:
 
     def _form(self, forming: Forming) -> None:
         # A random prefix: no key of an earlier group, on any server, can ever be read as ours.
-        group = Group(secrets.token_hex(12), forming.name, forming.members(), self.out)
+        group = Group(secrets.token_hex(12), forming.name, forming.members(), self.out, self._fetch)
         self._groups[group.id] = group
         _log.info("group %r formed with %d members", group.name, len(group.peers))
         if isinstance(forming, Shrink):

@@ -8,12 +8,20 @@ from __future__ import annotations
 import logging
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from math import isfinite
 from typing import Any, NamedTuple
 
 from stateless_pg._group.cause import Cause, clip, name_ranks, printable, timed_out
-from stateless_pg._group.coordinator.parties import Effects, Peer
+from stateless_pg._group.coordinator.parties import (
+    AGAIN,
+    COLLECTIVE,
+    GO,
+    HANDED_BYTES,
+    Effects,
+    Fetch,
+    Peer,
+)
 from stateless_pg._group.wire import Message, ProtocolError
 
 #: The mark of a rank that has destroyed its communicator: nobody can be waiting for it to catch up.
@@ -34,16 +42,24 @@ class _TensorWait(NamedTuple):
     missing: list[int]
 
 
-@dataclass
 class _Collective:
-    call: str
-    waits: dict[int, _Wait] = field(default_factory=dict)
-    readers: set[int] = field(default_factory=set)
-    keys: set[str] = field(default_factory=set)
+    __slots__ = ("arrived", "call", "confirmed", "keys", "posted", "readers")
+
+    def __init__(self, call: str) -> None:
+        self.call = call
+        #: When each rank came.
+        self.arrived: dict[int, float] = {}
+        self.readers: set[int] = set()
+        self.keys: set[str] = set()
+        #: The bytes whose writers did not wait for the store, and whether any writer did wait.
+        self.posted = 0
+        self.confirmed = False
 
 
 class Group:
-    def __init__(self, group_id: str, name: str, peers: Sequence[Peer], out: Effects) -> None:
+    def __init__(
+        self, group_id: str, name: str, peers: Sequence[Peer], out: Effects, fetch: Fetch
+    ) -> None:
         self.id = group_id
         self.name = name
         self.peers = peers
@@ -54,6 +70,7 @@ class Group:
         #: The ranks that `shrink` kept, once that is settled.
         self.survivors: list[int] | None = None
         self._out = out
+        self._fetch = fetch
         # The host is answered last: its waking takes the GIL from the thread that sends answers.
         self._order = sorted(range(len(peers)), key=lambda rank: peers[rank].hosting)
         self._gathering: _Collective | None = None
@@ -70,8 +87,10 @@ class Group:
 
     def handle(self, rank: int, message: Message, now: float) -> None:
         match message:
-            case ["arrive", int(request), str(call), bool(reads), list(keys)]:
-                self._arrive(rank, _Wait(request, call, now), reads, keys and self._own(keys))
+            case ["arrive", call, reads, keys, posted] if (
+                type(call) is str and type(keys) is list and type(posted) is int and posted >= 0
+            ):  # class patterns would cost as much as the rest of this, the commonest message
+                self._arrive(rank, call, reads, keys and self._own(keys), posted, now)
             case ["read"]:
                 self._has_read(rank)
             case ["send", int(request), int(dst), list(keys)] if self._is_rank(dst):
@@ -181,38 +200,64 @@ class Group:
     def _waits(self) -> list[tuple[int, _Wait | _TensorWait]]:
         waits: list[tuple[int, _Wait | _TensorWait]] = list(self._tensor_waits.items())
         waits += [(dst, wait) for (_, dst), wait in self._receives.items()]
-        return [*waits, *(self._gathering.waits.items() if self._gathering else ())]
+        if gathering := self._gathering:
+            arrivals = gathering.arrived.items()
+            waits += [(rank, _Wait(COLLECTIVE, gathering.call, since)) for rank, since in arrivals]
+        return waits
 
-    def _arrive(self, rank: int, wait: _Wait, reads: bool, keys: list[str]) -> None:
+    def _arrive(
+        self, rank: int, call: str, reads: bool, keys: list[str], posted: int, now: float
+    ) -> None:
         if self.cause:
             self._out.spent_keys += keys
             return
-        collective = self._gathering = self._gathering or _Collective(wait.call)
-        if rank in collective.waits or (self._reading and rank in self._reading.readers):
+        collective = self._gathering = self._gathering or _Collective(call)
+        arrived = collective.arrived
+        if rank in arrived or (self._reading and rank in self._reading.readers):
             raise ProtocolError("a member began a collective before it had finished the last")
-        collective.keys.update(keys)
+        if keys:
+            collective.keys.update(keys)
+            collective.posted += posted
+            collective.confirmed |= not posted
         if self.gone:
             self.fail(self.loss(sorted(self.gone)))
             return
-        if wait.call != collective.call:
-            other = next(iter(collective.waits))
+        if call != collective.call:
+            other = next(iter(arrived))
             text = (
-                f"rank {other} called {collective.call} but rank {rank} called {wait.call}; "
+                f"rank {other} called {collective.call} but rank {rank} called {call}; "
                 "every rank must make the same collective calls in the same order"
             )
             self.fail(Cause("mismatch", text, sorted((other, rank))))
             return
-        collective.waits[rank] = wait
+        arrived[rank] = now
         if reads:
             collective.readers.add(rank)
-        if len(collective.waits) == len(self.peers):
+        if len(arrived) == len(self.peers):
             self._gathering = None
-            if collective.readers:
-                self._reading = collective
-            else:
-                self._out.spent_keys += collective.keys
-            waits, peers = collective.waits, self.peers
-            self._out.messages += [(peers[r], ["ok", waits[r].request, None]) for r in self._order]
+            self._release(collective)
+
+    def _release(self, collective: _Collective) -> None:
+        keys, readers = collective.keys, collective.readers
+        to_readers = to_others = GO
+        if not collective.posted:
+            self._reading = collective if readers else None
+        elif value := self._posted_value(collective):
+            to_readers = ["ok", COLLECTIVE, value]
+        else:
+            to_readers = to_others = AGAIN
+        if not self._reading and to_others is GO:
+            self._out.spent_keys += keys
+        peers = self.peers
+        self._out.messages += [
+            (peers[rank], to_readers if rank in readers else to_others) for rank in self._order
+        ]
+
+    def _posted_value(self, collective: _Collective) -> bytes | None:
+        """None if some of it is large, or if an arrival has overtaken its write."""
+        if collective.confirmed or len(collective.keys) > 1 or collective.posted > HANDED_BYTES:
+            return None
+        return self._fetch(min(collective.keys), collective.posted)
 
     def _has_read(self, rank: int) -> None:
         if self._reading:
@@ -248,7 +293,7 @@ class Group:
     def _expire(self, rank: int, request: int, seconds: float) -> None:
         """A request that is no longer waiting was answered, and the answer is on its way."""
         collective = self._gathering
-        if collective and rank in collective.waits and collective.waits[rank].request == request:
+        if collective and request == COLLECTIVE and rank in collective.arrived:
             self.fail(self._timed_out(rank, collective.call, seconds, self._absent(collective)))
         for (src, dst), wait in list(self._receives.items()):
             if dst == rank and wait.request == request:
@@ -291,7 +336,7 @@ class Group:
         self.fail(self._timed_out(rank, call, seconds, behind))
 
     def _absent(self, collective: _Collective) -> list[int]:
-        return [rank for rank in range(len(self.peers)) if rank not in collective.waits]
+        return [rank for rank in range(len(self.peers)) if rank not in collective.arrived]
 
     def _announce(self, message: Message) -> None:
         self._out.messages += [(p, message) for r, p in enumerate(self.peers) if r not in self.gone]

@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from stateless_pg._group.cause import Cause
-from stateless_pg._group.wire import Message
+from stateless_pg._group.wire import Message, frame
 
 #: The request number under which a connection's one request to join is answered.
 JOIN_REQUEST = 0
+#: The number of every collective. A member is in one at a time, and one that fails is its last.
+COLLECTIVE = 1
+#: The answers to it, apart from the value itself: go on, or confirm any write and arrive again.
+GO: Message = ["ok", COLLECTIVE, None]
+GO_FRAME = frame(GO)
+AGAIN: Message = ["ok", COLLECTIVE, False]
+#: A collective's value of up to this size is read from the store once, and comes with the answer.
+HANDED_BYTES = 1 << 14
+
+#: Returns a store key's value, if that has exactly the given size.
+Fetch = Callable[[str, int], bytes | None]
 
 
 @dataclass(eq=False)
