@@ -101,7 +101,11 @@ class Request:
         given = copy, method, server.prefix + route, payload
         self._thread = threading.Thread(target=self._run, args=given, name="stateless-pg-http")
         self._thread.daemon = True
-        self._thread.start()
+        try:
+            self._thread.start()
+        except BaseException:  # `start` waits for the thread, so Ctrl-C can well land here
+            self.close()
+            raise
 
     def answer(self) -> dict[str, Any]:
         """The clock starts now: until the caller has done its part, the server cannot answer."""
@@ -130,7 +134,8 @@ class Request:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
-        self._thread.join()
+        if self._thread.is_alive():
+            self._thread.join()
 
     def _run(self, plain: socket.socket, method: str, path: str, payload: bytes | None) -> None:
         cause: Cause | None

@@ -51,7 +51,7 @@ class Noticeboard:
 
     def __init__(self, listener: Socket) -> None:
         self._host = StoreHost(listener)
-        self._started: Future[None] | None = None
+        self._started: Future[None] = Future()
         self.endpoint = self._host.endpoint
         process.track(self, process.SERVERS)
 
@@ -61,9 +61,9 @@ class Noticeboard:
                 text = f"the store did not start in {deadline.seconds:g} s; is DNS answering?"
                 raise Failure(Cause("timeout", text))
 
-        started = self._started = Future()
-        thread = threading.Thread(target=self._start, args=(started,), name="stateless-pg-store")
-        thread.daemon = True
+        started = self._started
+        # On a thread, as torch may stall in a reverse DNS look-up.
+        thread = threading.Thread(target=self._start, name="stateless-pg-store", daemon=True)
         thread.start()
         while not wait([started], SLICE).done:
             check()
@@ -77,10 +77,8 @@ class Noticeboard:
 
     def close(self) -> None:
         """Now, or as soon as a start that has stalled comes to an end."""
-        if self._started:
-            self._started.add_done_callback(lambda _: self._stop())
-        else:
-            self._stop()
+        self._started.cancel()
+        self._started.add_done_callback(lambda _: self._stop())
 
     def close_at_exit(self) -> None:
         """Its owner is a call that is still running, and closes it."""
@@ -88,7 +86,10 @@ class Noticeboard:
     def disown(self) -> None:
         self._host.disown()
 
-    def _start(self, started: Future[None]) -> None:
+    def _start(self) -> None:
+        started = self._started
+        if not started.set_running_or_notify_cancel():
+            return
         try:
             self._host.start()
         except Exception as error:
