@@ -1,0 +1,248 @@
+"""Weights that do not fit, calls that do not agree, bad arguments and malformed streams."""
+
+import msgpack
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from stateless_pg import MismatchError, StatelessError
+from stateless_pg._weights import description, session
+from stateless_pg._weights.session import Say, Session
+from stateless_pg.weights import recv_weights, recv_weights_into, send_weights
+from tests.support import caught
+from tests.weights.support import KINDS, assert_same, connect, layers, lazily, noise, push_works
+
+
+def misfits():
+    """A target, and what the refusal must say of it."""
+    blank = layers(value=0.0)
+    yield blank | {"w9": torch.zeros(8, 8)}, "'w9' is float32 [8, 8] but is sent as float32 [64]"
+    yield blank | {"w9": torch.zeros(64).half()}, "'w9' is float16 [64] but is sent as float32 [64]"
+    yield layers(11, value=0.0), "the target has no 'w11'"
+    yield layers(13, value=0.0), "nothing is sent for 'w12'"
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_misfit_is_refused_on_every_rank_before_any_weight_changes(group, kind):
+    comm = connect(group, kind)
+    for target, complaint in misfits():
+        own = target if comm.rank == 2 else layers(value=comm.rank + 1.0)
+        before = {name: tensor.clone() for name, tensor in own.items()}
+        if comm.rank == 0:
+            error = caught(send_weights, comm, own, bucket_bytes=512).error
+        else:
+            error = caught(recv_weights_into, comm, own).error
+        assert type(error) is MismatchError and error.ranks == [2]
+        assert f"rank 2 refused the weights. There, {complaint}. No weight was" in str(error)
+        assert_same(own, before)
+    assert push_works(comm)
+
+
+@pytest.mark.ranks(3)
+def test_a_misfit_in_a_lazy_stream_is_refused_when_it_comes_and_no_rank_reports_success(group):
+    comm = connect(group, "shm")
+    for target, complaint in misfits():
+        if comm.rank == 0:
+            error = caught(send_weights, comm, lazily(layers()), bucket_bytes=512).error
+        elif comm.rank == 1:
+            stream = recv_weights(comm)
+            error = caught(list, stream).error
+            assert stream.summary is None and caught(next, stream).error is error
+        else:
+            error = caught(recv_weights_into, comm, target).error
+        assert type(error) is MismatchError and error.ranks == [2]
+        assert f"{complaint}. The update is half done" in str(error)
+    assert push_works(comm)
+
+
+@pytest.mark.ranks(3)
+def test_a_refusal_by_many_names_them_all_and_a_few_of_the_tensors(group):
+    comm = connect(group, "shm")
+    error = caught(
+        recv_weights_into if comm.rank else send_weights, comm, layers(12 * (not comm.rank))
+    )
+    assert error.error.ranks == [1, 2]
+    assert "On rank 1, the target has no 'w0', 'w1', 'w2', 'w3', 'w4' and 7 more" in str(
+        error.error
+    )
+
+
+def tied(pattern, size, seed):
+    """Names a, b and c. Those with one digit are one tensor, and '-' leaves a name out."""
+    tensors = {digit: noise((size,), torch.float32, seed + int(digit)) for digit in "012"}
+    return {n: tensors[digit] for n, digit in zip("abc", pattern, strict=True) if digit != "-"}
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("size", [5, 1001], ids=["packed", "in pieces"])
+def test_ties_on_either_side_give_the_senders_values_or_a_refusal(group, size):
+    comm, patterns = connect(group, "shm"), ["012", "001", "010", "011", "000"]
+    forms = {"listed": dict, "lazy": lazily, "copies": lambda w: {n: w[n].clone() for n in w}}
+    for theirs, ours, form in ((a, b, c) for a in patterns for b in patterns for c in forms):
+        sent, target = tied(theirs, size, 0), tied(ours, size, 10)
+        possible = len(set(zip(ours, theirs, strict=True))) == len(set(ours))
+        if comm.rank == 0:
+            call, own = (lambda c, w: send_weights(c, w, bucket_bytes=1024)), forms[form](sent)
+        else:
+            call, own = recv_weights_into, target
+        if possible:
+            distinct = len(set(theirs)) if form == "listed" else 3
+            assert call(comm, own).bytes == distinct * size * 4
+            assert_same(target if comm.rank else sent, sent)
+        else:
+            error = caught(call, comm, own).error
+            assert type(error) is MismatchError and "is tied to another tensor" in str(error)
+
+
+@pytest.mark.ranks(2)
+def test_a_name_need_not_be_sent_if_it_is_tied_to_one_that_is(group):
+    comm = connect(group, "shm")
+    for form in (dict, lazily):
+        if comm.rank == 0:
+            send_weights(comm, form(tied("01-", 5, 0)))
+        else:
+            recv_weights_into(comm, target := tied("010", 5, 10))
+            assert_same(target, tied("010", 5, 0))
+
+
+@pytest.mark.ranks(2)
+def test_without_strict_only_the_shared_names_are_written_but_they_must_fit(group):
+    comm = connect(group, "shm")
+    for size, form in ((5, dict), (1001, dict), (5, lazily), (1001, lazily)):
+        sent, kept = tied("010", size, 0), torch.ones(2)
+        if comm.rank == 0:
+            send_weights(comm, form(sent), bucket_bytes=1024)
+        else:
+            target = tied("--0", size, 10) | {"d": kept.clone()}
+            assert recv_weights_into(comm, target, strict=False).tensors == 3
+            assert_same(target, {"c": sent["c"], "d": kept})
+    own = {"a": torch.ones(comm.rank + 1)}
+    call = (comm, own) if comm.rank else (comm, own | {"b": kept})
+    outcome = (
+        caught(recv_weights_into, *call, strict=False) if comm.rank else caught(send_weights, *call)
+    )
+    assert type(outcome.error) is MismatchError
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("kind", ["shm", "gloo"])
+def test_ranks_that_disagree_on_the_sender_or_the_format_are_told_and_can_go_on(group, kind):
+    comm = connect(group, kind)
+    for sources, complaint in [
+        ((0, 0, 1), "rank 0 sends but rank 2 receives from 1"),
+        ((0, 1, 0), "rank 0 sends but rank 1 sends"),
+        ((1, 0, 0), "rank 0 receives from 1 but rank 1 receives from 0"),
+        ((0, 0, 0), "rank 0 speaks format 1 and rank 1 2"),
+    ]:
+        session.FORMAT = 1 + ("format" in complaint and comm.rank == 1)
+        if (src := sources[comm.rank]) == comm.rank:
+            error = caught(send_weights, comm, layers()).error
+        else:
+            error = caught(recv_weights, comm, src).error
+        assert type(error) is MismatchError and complaint in str(error)
+    session.FORMAT = 1
+    assert push_works(comm)
+
+
+@pytest.mark.ranks(2)
+def test_a_bad_argument_raises_on_its_rank_alone_and_sends_nothing(group):
+    comm, one = connect(group, "shm"), torch.ones(1)
+    peer, copying = 1 - comm.rank, torch.nn.Linear(1, 1)
+    copying.register_state_dict_post_hook(lambda _, state, *__: state.update(bias=one))
+    for kind, text, call, *arguments, options in [
+        (TypeError, "must be a module, a mapping", send_weights, one, {}),
+        (TypeError, "use named_parameters", send_weights, [one], {}),
+        (TypeError, "not a string", send_weights, {0: one}, {}),
+        (TypeError, "'a' must be a torch.Tensor", send_weights, {"a": 1.0}, {}),
+        (TypeError, "'a' is sparse", send_weights, {"a": one.to_sparse()}, {}),
+        (ValueError, "'a' has no values", send_weights, {"a": one.to("meta")}, {}),
+        (ValueError, "name 'a' twice", send_weights, [("a", one), ("a", one)], {}),
+        (ValueError, "bucket_bytes must be", send_weights, {}, {"bucket_bytes": 0}),
+        (TypeError, "bucket_bytes", send_weights, {}, {"bucket_bytes": "1M"}),
+        (TypeError, "version must be", send_weights, {}, {"version": 1.5}),
+        (ValueError, "64 bits", send_weights, {}, {"version": 1 << 63}),
+        (ValueError, "src must be from 0 to 1", recv_weights, 2, {}),
+        (TypeError, "a module or a mapping", recv_weights_into, [("a", one)], peer, {}),
+        (ValueError, "'a' share one address", recv_weights_into, {"a": one.expand(2)}, peer, {}),
+        (ValueError, "'bias' in the module's state_dict", recv_weights_into, copying, peer, {}),
+    ]:
+        with pytest.raises(kind, match=text):
+            call(comm, *arguments, **options)
+    with pytest.raises(TypeError, match="must be a PyNcclCommunicator"):
+        recv_weights(group)
+    with pytest.raises(ValueError, match="group_start"), comm.grouped():
+        send_weights(comm, {})
+    comm.suspend()
+    with pytest.raises(ValueError, match="suspended"):
+        send_weights(comm, {})
+    comm.resume()
+    assert push_works(comm)
+
+
+def opening(names=("a",), numbers=(0,), table=(("int8", [4]),), ties=(), sizes=(64, 64)):
+    return msgpack.packb([None, *sizes, [names, numbers, table, ties]])
+
+
+MALFORMED = [
+    b"",
+    b"\xdd\x7f\xff\xff\xff",
+    b"\x91" * 5000,
+    opening() + b"\0",
+    opening(sizes=(1 << 60, 64)),
+    opening(sizes=(100, 64)),
+    opening(sizes=(64, 0)),
+    opening(names=[1]),
+    opening(names=["a", "a"], numbers=[0, 0]),
+    opening(numbers=[-1]),
+    opening(numbers=[]),
+    opening(table=[["Tensor", [1]]]),
+    opening(table=[["qint8", [1]]]),
+    opening(table=[["int8", [-1]]]),
+    opening(table=[["int8", [1 << 40, 1 << 40]]]),
+    opening(ties=[[0, 0]]),
+    opening(["a", "b"], [0, 1], [["int8", [1]], ["int8", [2]]], [[1, 0]]),
+    opening(["a", "b", "c"], [0, 0, 0], ties=[[1, 0], [2, 1]]),
+]
+
+
+def test_a_malformed_description_is_refused():
+    assert description.decode_opening(opening()).listing.forms == [(torch.int8, (4,), 4)]
+    for raw in MALFORMED:
+        with pytest.raises(description.Malformed):
+            description.decode_opening(raw)
+
+
+@given(st.integers(0, len(opening()) - 1), st.binary(max_size=5))
+def test_a_damaged_description_is_refused_or_is_one_that_could_be_sent(at, damage):
+    try:
+        decoded = description.decode_opening(opening()[:at] + damage + opening()[at + 1 :])
+    except description.Malformed:
+        return
+    assert description.decode_opening(description.encode_opening(decoded)) == decoded
+
+
+@pytest.mark.ranks(2)
+def test_a_malformed_stream_gets_our_error_on_both_sides(group):
+    two = opening(["a", "b"], [0, 0])
+    for text, then, complaint in [
+        (b"\xc1", [], "is not MessagePack"),
+        (two, [(Say.READY,), (Say.BATCH, 3)], "do not add up"),
+        (two, [(Say.READY,), (Say.END,)], "do not add up"),
+        (two, [(Say.READY,), (Say.BATCH, 2)], "overflows its bucket"),
+        (None, [], "no transfer of weights"),
+    ]:
+        comm = connect(group, "shm")
+        if comm.rank == 0:
+            sender = Session(comm, "send_weights", None)
+            if text is None:
+                comm.all_gather(torch.empty(128, dtype=torch.uint8), torch.ones(64).byte())
+            else:
+                sender.open(text)
+            for arguments in then:
+                sender.round(*arguments)
+            error = caught(sender.round).error
+        else:
+            error = caught(lambda comm=comm: list(recv_weights(comm))).error
+        assert type(error) is StatelessError and error.ranks == [0] and complaint in str(error)
