@@ -16,19 +16,7 @@ __all__ = ["main"]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="stateless-pg", description="Process groups with no global state."
-    )
-    parser.add_argument(
-        "--version", action="version", version=importlib.metadata.version("stateless-pg")
-    )
-    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for module in (_demo, _bench, _serve, _status, _doctor):
-        name, summary = module.__name__.rpartition("._")[2], (module.__doc__ or "").splitlines()[0]
-        command = commands.add_parser(name, help=summary, description=module.__doc__)
-        module.add_arguments(command)
-        command.set_defaults(run=module.run, parser=command)
-    options = parser.parse_args(argv)
+    options = _parser().parse_args(argv)
     try:
         return int(options.run(options))
     except (ValueError, TypeError) as error:
@@ -41,3 +29,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     return 1
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="stateless-pg", description="Process groups with no global state."
+    )
+    parser.add_argument(
+        "--version", action="version", version=importlib.metadata.version("stateless-pg")
+    )
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    for module in (_demo, _bench, _serve, _status, _doctor):
+        name, summary = module.__name__.rpartition("._")[2], (module.__doc__ or "").splitlines()[0]
+        command = commands.add_parser(name, help=summary, description=module.__doc__)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run, parser=command)
+    return parser

@@ -1,0 +1,184 @@
+"""The examples of groups and tensors run as printed, on a host that has their address."""
+
+import contextlib
+import dataclasses
+import enum
+import io
+import os
+import re
+import shlex
+import signal
+import sys
+
+import pytest
+import torch
+from torch.distributed import HashStore, PrefixStore
+
+import stateless_pg
+from stateless_pg import PyNcclCommunicator, StatelessProcessGroup
+from stateless_pg.cli import main
+from stateless_pg.testing import run_ranks
+from tests.docs.pages import block, run
+from tests.group.helpers import in_threads
+from tests.namespaces import Network
+from tests.support import eventually, results, tell
+
+
+@pytest.fixture
+def host():
+    with Network(1) as (only,):
+        only._namespace.ip("address add 10.0.0.5/32 dev lo")
+        yield only
+
+
+def printed(function, *args, **kwargs):
+    with contextlib.redirect_stdout(io.StringIO()) as out:
+        function(*args, **kwargs)
+    return out.getvalue().splitlines()
+
+
+def command(console):
+    """The arguments of a console block's command, and the lines that it shows."""
+    first, *shown = console.splitlines()
+    return shlex.split(first.removeprefix("$ stateless-pg")), shown
+
+
+def test_the_readmes_example(crowd, host, code=block("README.md", "sys.argv")):
+    def script(rank):
+        sys.argv = ["example.py", str(rank)]
+        return printed(run, code)
+
+    promised = re.findall(r"print\(.*\)  # (.*)", code)
+    assert results([crowd.start(host.run, script, rank) for rank in (0, 1)]) == [promised] * 2
+
+
+def test_create(crowd, host, code=block("rendezvous.md", ".create(")):
+    def member(rank):
+        return run(code, rank=rank, world_size=2)["group"].all_gather_obj(rank)
+
+    assert results([crowd.start(host.run, member, rank) for rank in (0, 1)]) == [[0, 1]] * 2
+
+
+def test_serve_and_join(
+    crowd,
+    host,
+    console=block("rendezvous.md", "stateless-pg serve"),
+    code=block("rendezvous.md", ".join("),
+):
+    arguments, shown = command(console)
+    server = crowd.start(host.run, printed, main, arguments)
+    members = crowd.start(host.run, in_threads, lambda _: run(code)["group"].rank, 8)
+    assert sorted(members.result()) == list(range(8))
+    server.signal(signal.SIGTERM)
+    assert server.result() == shown
+
+
+def test_status(crowd, host, console=block("rendezvous.md", "stateless-pg status")):
+    def member(rank):
+        group = StatelessProcessGroup.join("10.0.0.5:29500", "rollout", 3, rank)
+        if rank == 2:
+            eventually(lambda: str(printed(main, arguments)).count("in barrier") == 2)
+            tell(printed(main, arguments))
+        group.barrier()
+
+    def job():
+        with stateless_pg.RendezvousServer("10.0.0.5", 29500):
+            in_threads(member, 3)
+
+    def form(lines):
+        return [re.sub(r"\s+", " ", re.sub(r"(node|host)\d|[\d.]{2,}", "_", x)) for x in lines]
+
+    arguments, shown = command(console)
+    assert form(crowd.start(host.run, job).hear()) == form(shown)
+
+
+def test_from_env(crowd, port, code=block("rendezvous.md", ".from_env(")):
+    def member(rank):
+        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+        os.environ.update(place, RANK=str(rank), WORLD_SIZE="2")
+        return run(code)["group"].all_gather_obj(rank)
+
+    assert results(crowd.ranks(member, 2)) == [[0, 1]] * 2
+
+
+def test_over_a_store(crowd, host, code=block("rendezvous.md", "PrefixStore")):
+    def member(rank):
+        names = {"PrefixStore": PrefixStore, "store": store, "world_size": 2}
+        return run(code, rank=rank, **names)["group"].all_gather_obj(rank)
+
+    store = HashStore()
+    assert crowd.start(host.run, in_threads, member, 2).result() == [[0, 1]] * 2
+
+
+def test_subgroups(code=block("rendezvous.md", ".subgroup(")):
+    def member(group):
+        lines = code.splitlines()[group.rank not in (1, 3) :]
+        names = run("\n".join(lines), group=group)
+        return "pair" in names and names["pair"].rank, names["row"].parent_ranks
+
+    pairs, rows = zip(*run_ranks(member, 8), strict=True)
+    assert (pairs[3], pairs[1]) == (0, 1) and rows == ([0, 1, 2, 3],) * 4 + ([4, 5, 6, 7],) * 4
+
+
+def test_going_on_after_a_failure(code=block("rendezvous.md", ".shrink(")):
+    def member(group):
+        return group.close() if group.rank == 1 else printed(run, code, group=group)
+
+    assert run_ranks(member, 3) == [["[0, 2]"], None, ["[0, 2]"]]
+
+
+def test_sending_objects(code=block("objects.md", "broadcast_obj")):
+    def member(group):
+        return run(f"got = {code}", group=group)["got"]
+
+    sent, got = run_ranks(member, 2)
+    assert torch.equal(got.pop("bias"), sent.pop("bias")) and got == sent
+
+
+def test_registering_classes_and_the_refusal(
+    code=block("objects.md", "@stateless_pg.register_type"),
+    refusal=block("objects.md", "cannot send"),
+):
+    def member(group):
+        unknown = dataclasses.make_dataclass("Job", [])
+        unknown.__module__ = "app"
+        with pytest.raises(TypeError) as refused:
+            group.broadcast_obj({"jobs": [1, unknown()]}, group.rank)
+        assert str(refused.value).split() == refusal.split()
+        mode = enum.Enum("Mode", "TRAIN SERVE")
+        job = run(code, dataclasses=dataclasses, Mode=mode)["Job"]
+        got = group.broadcast_obj([job(group.rank, torch.ones(1)), mode.SERVE], 1)
+        assert got == [job(1, torch.ones(1)), mode.SERVE]
+
+    run_ranks(member, 2)
+
+
+def test_tensors(
+    first=block("tensors.md", "comm.all_reduce"), ring=block("tensors.md", "comm.grouped")
+):
+    def member(group):
+        gradients, weights, outgoing, incoming = torch.full((4, 1), group.rank + 1)
+        run(first, group=group, device="cpu", gradients=gradients, weights=weights)
+        run(ring, comm=PyNcclCommunicator(group, "cpu"), outgoing=outgoing, incoming=incoming)
+        return gradients.item(), weights.item(), incoming.item()
+
+    assert run_ranks(member, 3) == [(6, 1, 3), (6, 1, 1), (6, 1, 2)]
+
+
+def test_the_import_that_replaces_vllms(code=block("migrating.md", "from stateless_pg import")):
+    assert run(code, StatelessProcessGroup=None)["StatelessProcessGroup"] is StatelessProcessGroup
+
+
+def test_devices(crowd, code=block("devices.md", "set_numa_affinity")):
+    count, message = crowd.start(printed, run, code).result()
+    assert int(count) == torch.cuda.device_count() and ("CPU" in message)
+
+
+def test_run_ranks(code=block("testing.md", "assert run_ranks")):
+    assert "work" in run(code)
+
+
+def test_the_pytest_plugin(pytester, code=block("testing.md", "pytest.mark.ranks")):
+    pytester.makepyfile(code)
+    skipped = int(torch.cuda.device_count() < 2)
+    pytester.runpytest().assert_outcomes(passed=3 - skipped, skipped=skipped)

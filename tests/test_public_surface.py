@@ -1,0 +1,30 @@
+"""What a release offered stays. To add to it: python -m tests.surface > tests/surface.txt"""
+
+from pathlib import Path
+
+from stateless_pg.devices import set_numa_affinity
+from tests import surface
+from tests.docs.pages import PAGES
+
+PINNED = Path(__file__).with_name("surface.txt").read_text().splitlines()
+
+
+def test_no_public_name_signature_or_flag_has_changed_or_gone():
+    present = set(surface.lines())
+    assert [line for line in PINNED if line not in present] == []
+
+
+def test_nothing_has_become_public_unnoticed():
+    assert [line for line in surface.lines() if line not in PINNED] == []
+
+
+def test_the_fields_of_an_affinity(crowd):
+    fields = crowd.start(lambda: set_numa_affinity()._fields).result()
+    assert fields == ("pinned", "device", "cpus", "message")
+
+
+def test_the_docs_mention_every_public_name():
+    docs = "".join(path.read_text() for path in PAGES.values())
+    python = [line.partition("(")[0].split()[0] for line in PINNED if "stateless-pg" not in line]
+    names = {name.lstrip("$").rpartition(".")[2] for name in python}
+    assert sorted(name for name in names if name[0] != "_" and name not in docs) == []
