@@ -116,3 +116,18 @@ class Network(contextlib.ExitStack):
                 print(f"{ip} {name}\n::ffff:{ip} {name}-mapped", file=names, flush=True)
             self.push(cleanup.pop_all())
         return hosts
+
+
+def sealed(command):
+    """`command`, wrapped to run with loopback alone, and so that no process of its outlives it.
+
+    Skips the test where namespaces cannot be made.
+    """
+    unshare = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    # The shell stays as process 1, to reap orphans.
+    wrapper = [*unshare, "sh", "-c", 'ip link set lo up && "$@"; exit $?', "sh"]
+    try:
+        subprocess.run([*wrapper, "true"], check=True, capture_output=True, timeout=30)
+    except (OSError, subprocess.CalledProcessError) as error:
+        pytest.skip(f"cannot make namespaces, which takes root, `unshare` and `ip`: {error}")
+    return [*wrapper, *command]

@@ -1,0 +1,155 @@
+"""A backend for `ray.util.collective`, and Ray's direct tensor transport over it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+import ray
+import torch
+from ray.experimental import register_tensor_transport
+from ray.experimental.rdt.collective_tensor_transport import CollectiveTensorTransport
+from ray.util.collective import is_backend_available
+from ray.util.collective.backend_registry import register_collective_backend
+from ray.util.collective.collective_group.base_collective_group import BaseGroup
+from torch import Tensor
+from torch.distributed import ReduceOp
+
+from stateless_pg._group import arguments
+from stateless_pg._group.deadline import Deadline
+from stateless_pg._group.reductions import Op
+from stateless_pg.integrations.ray import _meeting, _node, _venue
+from stateless_pg.integrations.ray._venue import Place
+
+NAME = "STATELESS_PG"
+
+_SECONDS = 300.0
+_lock = threading.Lock()
+
+
+def register_backend() -> None:
+    """Make "stateless_pg" a backend of `ray.util.collective`, and a tensor transport.
+
+    Call it on the driver and in every actor. Calling it again does nothing.
+    """
+    with _lock:
+        if is_backend_available(NAME):
+            return
+        register_collective_backend(NAME, CollectiveGroup)
+        try:
+            register_tensor_transport(NAME, ["cpu", "cuda"], TensorTransport, Tensor)
+        except ValueError:  # Ray copies the driver's transports into actors by itself
+            return
+
+
+def reduction(op: Any) -> Op:
+    """By name, since Ray's two enums give MIN and MAX different numbers."""
+    return cast(Op, getattr(ReduceOp, op.name) if hasattr(op, "name") else op)
+
+
+class TensorTransport(CollectiveTensorTransport):
+    def tensor_transport_backend(self) -> str:
+        return NAME
+
+
+class CollectiveGroup(BaseGroup):
+    """Ray wraps each argument in a list that has an item for each of the process's GPUs."""
+
+    def __init__(self, world_size: int, rank: int, group_name: str) -> None:
+        super().__init__(world_size, rank, group_name)
+        place = Place(arguments.group_name(group_name), world_size, rank)
+        device = _node.choose_device(None)
+        # As with Ray's own backends, jobs in different namespaces may each have a "default".
+        key = f"collective/{ray.get_runtime_context().namespace}/{group_name}"
+        self._group = _meeting.meet(key, place, Deadline(_SECONDS), _SECONDS)
+        self._comm = _venue.communicator_owning(self._group, device)
+
+    @classmethod
+    def backend(cls) -> str:
+        return NAME
+
+    @classmethod
+    def check_backend_availability(cls) -> bool:
+        return True
+
+    def destroy_group(self) -> None:
+        self._comm.destroy()
+
+    def barrier(self, barrier_options: Any = None) -> None:
+        self._comm.synchronize()
+        self._group.barrier()
+
+    def allreduce(self, tensor: Any, allreduce_options: Any = None) -> None:
+        self._comm.all_reduce(_output(_only(tensor)), op=_op_in(allreduce_options))
+
+    def reduce(self, tensor: Any, reduce_options: Any = None) -> None:
+        root = getattr(reduce_options, "root_rank", 0)
+        own = (_output if root == self.rank else _input)(_only(tensor))
+        self._comm.reduce(own, own, root, _op_in(reduce_options))
+
+    def broadcast(self, tensor: Any, broadcast_options: Any = None) -> None:
+        root = getattr(broadcast_options, "root_rank", 0)
+        self._comm.broadcast((_input if root == self.rank else _output)(_only(tensor)), root)
+
+    def allgather(self, tensor_list: Any, tensor: Any, allgather_options: Any = None) -> None:
+        own, outputs = _input(_only(tensor)), [_output(each) for each in _only(tensor_list)]
+        _check_alike(outputs, own)
+        rows = own.new_empty((self.world_size, *own.shape))
+        self._comm.all_gather(rows, own)
+        for output, row in zip(outputs, rows, strict=True):
+            output.detach().copy_(row)
+
+    def reducescatter(
+        self, tensor: Any, tensor_list: Any, reducescatter_options: Any = None
+    ) -> None:
+        own, inputs = _output(_only(tensor)), [_input(each) for each in _only(tensor_list)]
+        _check_alike(inputs, own)
+        self._comm.reduce_scatter(own, torch.stack(inputs), _op_in(reducescatter_options))
+
+    def send(self, tensor: Any, send_options: Any) -> None:
+        self._comm.send(_first(_input(_only(tensor)), send_options), send_options.dst_rank)
+
+    def recv(self, tensor: Any, recv_options: Any) -> None:
+        self._comm.recv(_first(_output(_only(tensor)), recv_options), recv_options.src_rank)
+
+
+def _only(items: Sequence[Any]) -> Any:
+    if len(items) != 1:
+        raise ValueError(f"this backend drives one device for each actor, not {len(items)}")
+    return items[0]
+
+
+def _op_in(options: Any) -> Op:
+    return "sum" if options is None else reduction(options.reduceOp)
+
+
+def _first(tensor: Tensor, options: Any) -> Tensor:
+    return tensor.view(-1)[: options.n_elements] if options.n_elements else tensor
+
+
+def _input(array: Any) -> Tensor:
+    """Arrays from Ray's object store are read-only, which a tensor cannot be."""
+    read_only = isinstance(array, np.ndarray) and not array.flags.writeable
+    return _output(array.copy() if read_only else array)
+
+
+def _output(array: Any) -> Tensor:
+    """The same memory as a tensor."""
+    if isinstance(array, Tensor):
+        return array
+    if not isinstance(array, np.ndarray):
+        return torch.from_dlpack(array)  # type: ignore[attr-defined,unused-ignore]
+    if not array.flags.writeable:
+        raise ValueError("a read-only array cannot take a result; copy it first")
+    return torch.from_numpy(array)
+
+
+def _check_alike(tensors: Sequence[Tensor], own: Tensor) -> None:
+    for each in tensors:
+        if (each.shape, each.dtype) != (own.shape, own.dtype):
+            raise ValueError(
+                f"each of tensor_list must be {own.dtype} of shape {tuple(own.shape)}, "
+                f"not {each.dtype} of shape {tuple(each.shape)}"
+            )

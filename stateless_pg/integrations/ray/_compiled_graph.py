@@ -1,0 +1,163 @@
+"""The communicator interface of Ray's compiled graphs."""
+
+from __future__ import annotations
+
+import contextlib
+import secrets
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+import ray
+import torch
+from ray.exceptions import RayChannelError
+from ray.experimental.channel.communicator import Communicator
+from ray.experimental.channel.cpu_communicator import CPUCommunicator
+from ray.experimental.util.types import ReduceOp
+from torch import Tensor
+
+from stateless_pg._comm import cuda
+from stateless_pg._comm.communicator import PyNcclCommunicator
+from stateless_pg._group import arguments
+from stateless_pg._group.deadline import Deadline, Timeout, to_seconds
+from stateless_pg.errors import ClosedError, StatelessError
+from stateless_pg.integrations.ray import _meeting, _node, _surroundings, _venue
+from stateless_pg.integrations.ray._actor_group import ActorGroup
+from stateless_pg.integrations.ray._collective import reduction
+from stateless_pg.integrations.ray._venue import Place
+
+_SECONDS_TO_DESTROY = 15.0
+
+# Ray keeps each actor's copy to itself, and often never destroys it. This is how the driver can.
+_initialized: list[CompiledGraphCommunicator] = []
+_lock = threading.Lock()
+
+
+class CompiledGraphCommunicator(Communicator):
+    """Give it to a compiled graph as `transport=`. The actors' ranks are their positions.
+
+    It runs on their GPUs if all have one, and otherwise on the CPU. Ray sends each actor a copy,
+    which connects in `initialize`. Call `destroy` on the driver when the graph is done with.
+    """
+
+    def __init__(self, actors: Iterable[Any], *, timeout: Timeout = 300) -> None:
+        group = ActorGroup(actors, timeout=timeout)
+        locations = group._ask("CompiledGraphCommunicator()", _surroundings.locate)
+        self._on_gpus = all(location.gpus for location in locations)
+        self._actors = list(group)
+        self._seconds = to_seconds(timeout)
+        self._name = self.generate_communicator_id()
+        self._comm: PyNcclCommunicator | None = None
+        self._streams: list[AbstractContextManager[Any]] = [contextlib.nullcontext()] * 2
+
+    @classmethod
+    def generate_communicator_id(cls) -> str:
+        return f"graph-{secrets.token_hex(8)}"
+
+    def initialize(self, rank: int) -> None:
+        size = self.get_world_size()
+        place = Place(self._name, size, arguments.rank(rank, size))
+        device = _node.choose_device(None if self._on_gpus else "cpu")
+        group = _meeting.meet(self._name, place, Deadline(self._seconds), self._seconds)
+        self._comm = _venue.communicator_owning(group, device)
+        with _lock:
+            _initialized.append(self)
+        if self._on_gpus:
+            self._streams = [torch.Stream(device), torch.Stream(device)]
+
+    def get_actor_handles(self) -> list[Any]:
+        return list(self._actors)
+
+    def get_rank(self, actor: Any) -> int:
+        if actor not in self._actors:
+            raise ValueError(f"{actor} is not one of this communicator's actors")
+        return self._actors.index(actor)
+
+    def get_self_rank(self) -> int | None:
+        return self._comm.rank if self._comm else None
+
+    def get_world_size(self) -> int:
+        return len(self._actors)
+
+    def get_transport_name(self) -> str:
+        return "accelerator" if self._on_gpus else "cpu"
+
+    @property
+    def send_stream(self) -> AbstractContextManager[Any]:
+        return self._streams[0]
+
+    @property
+    def recv_stream(self) -> AbstractContextManager[Any]:
+        return self._streams[1]
+
+    def send(self, value: Tensor, peer_rank: int) -> None:
+        with self._using() as comm:
+            comm.send(value, peer_rank)
+            if self._on_gpus:  # Ray may have made `send_stream` the current one
+                gpu = cuda.Gpu(comm.device.index)
+                gpu.keep_until_done([value], gpu.current_stream())
+
+    def recv(
+        self,
+        shape: tuple[int, ...],
+        dtype: torch.dtype,
+        peer_rank: int,
+        allocator: Callable[..., Tensor] | None = None,
+    ) -> Tensor:
+        with self._using() as comm:
+            if allocator is None:
+                tensor = torch.empty(shape, dtype=dtype, device=comm.device)
+            else:
+                tensor = allocator(shape, dtype)
+            comm.recv(tensor, peer_rank)
+            comm.synchronize()
+        return tensor
+
+    def allgather(self, send_buf: Tensor, recv_buf: Tensor) -> None:
+        with self._using() as comm:
+            comm.all_gather(recv_buf, send_buf)
+            comm.synchronize()
+
+    def allreduce(self, send_buf: Tensor, recv_buf: Tensor, op: ReduceOp = ReduceOp.SUM) -> None:
+        with self._using() as comm:
+            comm.all_reduce(send_buf, recv_buf, reduction(op))
+            comm.synchronize()
+
+    def reducescatter(
+        self, send_buf: Tensor, recv_buf: Tensor, op: ReduceOp = ReduceOp.SUM
+    ) -> None:
+        with self._using() as comm:
+            comm.reduce_scatter(recv_buf, send_buf, reduction(op))
+            comm.synchronize()
+
+    def destroy(self) -> None:
+        """In an actor, free its copy. On the driver, free every actor's, and end their waits."""
+        if self._comm:
+            with _lock:
+                _initialized[:] = [each for each in _initialized if each is not self]
+            self._comm.destroy()
+        elif ray.is_initialized():
+            refs = [actor.__ray_call__.remote(_destroy_all, self._name) for actor in self._actors]
+            # A dead actor's error is of no interest: it holds nothing.
+            ray.wait(refs, num_returns=len(refs), timeout=min(self._seconds, _SECONDS_TO_DESTROY))
+
+    @contextlib.contextmanager
+    def _using(self) -> Iterator[PyNcclCommunicator]:
+        """A graph winds down on Ray's own error, and would take ours for a crash."""
+        try:
+            if self._comm is None:
+                raise ClosedError("this copy of the communicator has not been initialized")
+            yield self._comm
+        except StatelessError as error:
+            raise RayChannelError(f"{type(error).__name__}: {error}") from error
+
+
+# Ray lets no other kind of communicator into actors that have no GPU.
+CPUCommunicator.register(CompiledGraphCommunicator)
+
+
+def _destroy_all(actor: object, name: str) -> None:
+    for each in list(_initialized):
+        if each._name == name:
+            each.destroy()

@@ -1,0 +1,69 @@
+"""The driver's side of `ActorGroup.connect`: a server for each named group.
+
+The server is here rather than in an actor so that the group outlasts any one of them, and so that
+closing it ends the waits of actors that are too busy to be asked.
+"""
+
+from __future__ import annotations
+
+import atexit
+import concurrent.futures
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from stateless_pg.integrations.ray import _memberships, _node, _venue
+
+#: How long an actor has to leave or abort a group, before its server is closed instead.
+PATIENCE = 1.0
+
+# An actor may be in several `ActorGroup`s, and its failure in any one concerns all of its groups.
+_open: list[Connection] = []
+_lock = threading.RLock()
+
+
+class Connection:
+    def __init__(self, name: str, actors: Sequence[Any]) -> None:
+        self.name = name
+        self.actors = frozenset(actors)
+        self.session = _node.session()
+        with _lock:
+            end(each for each in _open if each.session != self.session)
+            if any(each.name == name for each in involving(actors)):
+                raise ValueError(
+                    f"some of these actors are in a group named {name!r} already; "
+                    "disconnect it first, or choose another name"
+                )
+            self.server, self.venue = _venue.open_server()
+            _open.append(self)
+            # Registered last, so it runs while Ray is up, and before servers wait for their groups.
+            atexit.unregister(_end_all)
+            atexit.register(_end_all)
+
+
+def involving(actors: Iterable[Any]) -> list[Connection]:
+    wanted = set(actors)
+    with _lock:
+        return [each for each in _open if not wanted.isdisjoint(each.actors)]
+
+
+def end(connections: Iterable[Connection], patience: float = PATIENCE) -> None:
+    """An actor that is busy lets go of its communicator when it is next free."""
+    with _lock:
+        ending = [each for each in connections if each in _open]
+        _open[:] = [each for each in _open if each not in ending]
+    try:
+        leaving = [
+            actor.__ray_call__.remote(_memberships.leave, each.name, each.venue.token).future()
+            for each in ending
+            if each.session == _node.session()
+            for actor in each.actors
+        ]
+        concurrent.futures.wait(leaving, patience)
+    finally:
+        for each in ending:
+            each.server.close()
+
+
+def _end_all() -> None:
+    end(_open)

@@ -1,0 +1,62 @@
+"""An actor's side of `ActorGroup.connect`: the communicators that it has, by name.
+
+Functions that take the actor first are run in it by the driver.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Collection
+
+from stateless_pg._comm.communicator import PyNcclCommunicator
+from stateless_pg._comm.startup import Device
+from stateless_pg._group import process
+from stateless_pg._group.deadline import Deadline
+from stateless_pg._group.member import Member
+from stateless_pg.integrations.ray import _node, _venue
+from stateless_pg.integrations.ray._venue import Place, Venue
+
+# A name is used again after a rebuild, so late requests say which group they mean by its token.
+_held: dict[str, tuple[bytes, PyNcclCommunicator]] = {}
+_lock = threading.Lock()
+
+
+def get_communicator(name: str) -> PyNcclCommunicator:
+    """In an actor: its communicator in the group that `ActorGroup.connect` made under `name`."""
+    with _lock:
+        if name not in _held:
+            raise ValueError(
+                f"this actor is in no group named {name!r}, but in {sorted(_held)}; "
+                "call ActorGroup.connect on the driver first"
+            )
+        return _held[name][1]
+
+
+def join(actor: object, venue: Venue, place: Place, device: Device | None, seconds: float) -> None:
+    chosen = _node.choose_device(device)
+    group = _venue.enter(venue, place, Deadline(seconds), seconds)
+    comm = _venue.communicator_owning(group, chosen)
+    with _lock:
+        former = _held.get(place.name)
+        _held[place.name] = venue.token, comm
+    if former:
+        former[1].destroy()
+
+
+def leave(actor: object, name: str, token: bytes) -> None:
+    with _lock:
+        held = _held.pop(name) if name in _held and _held[name][0] == token else None
+    if held:
+        held[1].destroy()
+    for member in _members([token]):
+        member.close()
+
+
+def abort(actor: object, tokens: Collection[bytes], reason: str) -> None:
+    for member in _members(tokens):
+        member.abort(reason)
+
+
+def _members(tokens: Collection[bytes]) -> list[Member]:
+    """This process's places in those groups, and in any that were split off them."""
+    return [each for each in process.tracked() if isinstance(each, Member) and each.token in tokens]

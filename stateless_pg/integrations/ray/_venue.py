@@ -1,0 +1,70 @@
+"""A server whose address and token are passed round through Ray, and the way into it."""
+
+from __future__ import annotations
+
+import secrets
+from typing import NamedTuple
+
+import torch
+
+from stateless_pg._comm.communicator import PyNcclCommunicator
+from stateless_pg._group import joining
+from stateless_pg._group.address import parse_address, resolve
+from stateless_pg._group.call import Call
+from stateless_pg._group.cause import describe_exception
+from stateless_pg._group.deadline import Deadline
+from stateless_pg._group.member import describe_group
+from stateless_pg._group.process_group import StatelessProcessGroup
+from stateless_pg._group.rendezvous_server import RendezvousServer
+from stateless_pg.integrations.ray import _node
+
+
+class Venue(NamedTuple):
+    address: str
+    token: bytes
+
+
+class Place(NamedTuple):
+    name: str
+    world_size: int
+    rank: int
+
+
+def open_server() -> tuple[RendezvousServer, Venue]:
+    token = secrets.token_bytes(32)
+    server = RendezvousServer(_node.address(), token=token)
+    return server, Venue(server.address, token)
+
+
+def enter(
+    venue: Venue,
+    place: Place,
+    deadline: Deadline,
+    seconds: float,
+    *,
+    hosts: tuple[int, ...] = (),
+    allow_pickle: bool = False,
+) -> StatelessProcessGroup:
+    """`join`, except that the server is known to have started, so its absence is not waited out.
+
+    That is a `PeerLostError` which blames `hosts`. `seconds` is the group's timeout from then on.
+    """
+    with Call("join", describe_group(place.name, venue.address)):
+        found = resolve(*parse_address(venue.address), deadline), ["join", *place]
+        entry = joining.enter(
+            lambda: found, venue.token, deadline, place.rank, hosts, patient=False
+        )
+    group = StatelessProcessGroup.__new__(StatelessProcessGroup)
+    return group._take_place(entry, venue.address, venue.token, seconds, allow_pickle)
+
+
+def communicator_owning(group: StatelessProcessGroup, device: torch.device) -> PyNcclCommunicator:
+    """The group is closed when the communicator is destroyed, or if it cannot be made."""
+    try:
+        comm = PyNcclCommunicator(group, device)
+    except BaseException as error:
+        group.abort(describe_exception(error))
+        group.close()
+        raise
+    comm._owns_group = True
+    return comm

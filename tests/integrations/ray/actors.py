@@ -1,0 +1,78 @@
+"""The actors that the tests use, and short ways to run things in them."""
+
+import ray
+import torch
+
+from stateless_pg.integrations.ray import get_communicator, register_backend
+from tests.support import DEADLINE
+
+NODES = ["127.0.0.1", "127.0.0.2"]
+
+
+class Plain:
+    def __init__(self, label=None):
+        self.label = label
+
+    def describe(self, prefix="", *, suffix=""):
+        return f"{prefix}{self.label}{suffix}"
+
+    def add_up(self, name, failing=None):
+        """The group's sum of rank + 1, unless this is the rank that is to fail."""
+        comm = get_communicator(name)
+        if comm.rank == failing:
+            raise KeyError("lost my batch")
+        return comm.all_reduce(torch.tensor([comm.rank + 1], device=comm.device)).item()
+
+
+class Worker(Plain):
+    def __init__(self):
+        super().__init__("sync")
+        register_backend()
+
+    def scaled(self, factor):
+        return torch.arange(1.0, 5.0) * factor
+
+    def listed(self, tensor):
+        return tensor.tolist()
+
+
+class AsyncWorker(Worker):
+    async def describe(self, prefix="", *, suffix=""):
+        return f"{prefix}async{suffix}"
+
+
+def run(actor, function, *args, **kwargs):
+    return actor.__ray_call__.remote(function, *args, **kwargs)
+
+
+def get(refs):
+    return ray.get(refs, timeout=DEADLINE)
+
+
+def on_ranks(actors, function, *args):
+    """`function(actor, rank, *args)` in each."""
+    return get([run(actor, function, rank, *args) for rank, actor in enumerate(actors)])
+
+
+def calls_made(comm):
+    """Counts the tensor calls that reach `comm` from now on, and lets them through."""
+    names = []
+
+    def counted(name, method):
+        def call(*args, **kwargs):
+            names.append(name)
+            return method(*args, **kwargs)
+
+        return call
+
+    for name in (
+        "all_reduce",
+        "all_gather",
+        "reduce_scatter",
+        "reduce",
+        "broadcast",
+        "send",
+        "recv",
+    ):
+        setattr(comm, name, counted(name, getattr(comm, name)))
+    return names

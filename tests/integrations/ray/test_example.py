@@ -1,0 +1,23 @@
+import os
+import subprocess
+import sys
+
+import numpy as np
+
+from tests.integrations.ray.harness import ROOT, on_ray
+
+
+@on_ray
+def test_the_replicas_answer_with_the_trainers_latest_weights(cluster):
+    command = [sys.executable, ROOT / "examples" / "ray_weight_sync.py"]
+    variables = os.environ | {"RAY_ADDRESS": cluster.address}
+    printed = subprocess.check_output(command, env=variables, text=True, timeout=90)
+    weights = [np.array([8, 16]) * (1 - 0.5 ** (step + 1)) for step in range(2)]
+    assert [line for line in printed.splitlines() if line.startswith(("first", "replica"))] == [
+        "first ranks: [0, 1, 3]",
+        *(
+            f"replica {number}: version {step} answers {weights[step] @ [1, number + 1]:g}"
+            for step in range(2)
+            for number in range(2)
+        ),
+    ]
