@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 
-import torch
 from torch import Tensor
 
 from stateless_pg._comm.backends.nccl import NcclBackend
 from stateless_pg._comm.communicator import PyNcclCommunicator
 from stateless_pg._comm.cuda import Gpu, Stream
+from stateless_pg._weights import memory
 
 
 class Pipe:
@@ -26,7 +26,7 @@ class Pipe:
         if self._buffers[0] is None or len(self._buffers[0]) < nbytes:
             self._buffers[0] = None
             # Zeros, because the gaps between packed tensors are sent too.
-            self._buffers[0] = torch.zeros(nbytes, dtype=torch.uint8, device=self._comm.device)
+            self._buffers[0] = memory.zeros(nbytes, self._comm.device)
         return self._buffers[0][:nbytes]
 
     def send(self, flat: Tensor) -> None:

@@ -19,7 +19,7 @@ from stateless_pg._weights.tally import Tally
 
 #: For each backend, a bucket's default size, and the size from which a tensor goes by itself
 #: because packing it would cost more than one more call does.
-_SIZES = {"shm": (8 << 20, 128 << 10), "gloo": (32 << 20, 1 << 20), "nccl": (128 << 20, 16 << 20)}
+_SIZES = {"shm": (32 << 20, 128 << 10), "gloo": (32 << 20, 4 << 20), "nccl": (128 << 20, 16 << 20)}
 #: Of a lazy source's tensors, so that no batch's description grows without limit.
 _MOST_IN_A_BATCH = 1 << 14
 

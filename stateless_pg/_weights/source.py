@@ -37,7 +37,7 @@ def named_tensors(source: Source) -> Iterator[tuple[str, Tensor]]:
 
 
 def _checked(seen: set[str], item: object) -> tuple[str, Tensor]:
-    if not isinstance(item, tuple | list) or len(item) != 2:
+    if not isinstance(item, (tuple, list)) or len(item) != 2:
         hint = "; use named_parameters(), not parameters()" if isinstance(item, Tensor) else ""
         raise TypeError(
             f"item {len(seen)} of the weights is a {type(item).__name__}, "

@@ -6,11 +6,11 @@ from collections import deque
 from types import TracebackType
 from typing import NoReturn
 
-import torch
 from torch import Tensor
 
 from stateless_pg._comm.communicator import PyNcclCommunicator
 from stateless_pg._group.cause import abort_reason, describe_exception
+from stateless_pg._weights import memory
 from stateless_pg._weights.receiver import Receiver
 from stateless_pg._weights.session import Session
 from stateless_pg._weights.summary import Summary, Version
@@ -123,8 +123,7 @@ class WeightStream:
                 last = self._last_tie[first] == index
                 tensor = self._tied.pop(first) if last else self._tied[first]
             else:
-                dtype, shape, _ = listing.forms[index]
-                tensor = rooms[index] = torch.empty(size=shape, dtype=dtype, device=device)
+                tensor = rooms[index] = memory.empty(listing.forms[index], device)
                 if index in self._last_tie:
                     self._tied[index] = tensor
             pairs.append((listing.names[index], tensor))

@@ -1,0 +1,39 @@
+"""Fresh memory. On the CPU, faulting it in a small page at a time costs more than the transfer."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+
+import torch
+from torch import Tensor
+
+from stateless_pg._weights.description import Form
+
+_HUGE_FROM_BYTES = 4 << 20
+
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+def empty(form: Form, device: torch.device) -> Tensor:
+    tensor = torch.empty(size=form.shape, dtype=form.dtype, device=device)
+    if form.nbytes >= _HUGE_FROM_BYTES and tensor.is_cpu:
+        _ask_for_huge_pages(tensor)
+    return tensor
+
+
+def zeros(nbytes: int, device: torch.device) -> Tensor:
+    """On the CPU, a large one costs only as much as is used of it."""
+    if nbytes < _HUGE_FROM_BYTES or device.type != "cpu":
+        return torch.zeros(nbytes, dtype=torch.uint8, device=device)
+    tensor = torch.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE), dtype=torch.uint8)
+    _ask_for_huge_pages(tensor)
+    return tensor
+
+
+def _ask_for_huge_pages(tensor: Tensor) -> None:
+    """Only advice: a kernel that has none refuses it, and nothing is lost."""
+    lead = -tensor.data_ptr() % mmap.PAGESIZE
+    length = (tensor.nbytes - lead) & -mmap.PAGESIZE
+    _madvise(tensor.data_ptr() + lead, length, mmap.MADV_HUGEPAGE)
