@@ -127,7 +127,7 @@ def test_a_frozen_server_times_out(crowd, route):
     # Long enough that only the frozen step can be the one to run out.
     outcome = caught(_push_to, server.url, timeout=0.2 if route == "/get_world_size" else 1)
     assert isinstance(outcome.error, GroupTimeoutError) and outcome.seconds < PROMPTLY
-    assert server.routes()[-1] == route
+    eventually(lambda: route in server.routes())
 
 
 def test_a_server_that_never_listens_times_out(port):

@@ -30,8 +30,8 @@ def assert_holds_no_more_than(before):
 
 
 class Engine:
-    def __init__(self, workers, version):
-        self.workers, self.version = workers, version
+    def __init__(self, workers, version, device):
+        self.workers, self.version, self.device = workers, version, device
         self.comms, self.info, self.active = [], None, False
         self.loaded = [[] for _ in range(workers)]
 
@@ -68,7 +68,7 @@ class Engine:
             unique_id = base64.b64decode(info["nccl_unique_id_b64"], validate=True)
         else:
             unique_id = read_id(info["master_address"], info["master_port"], info["world_size"])
-        return stock_rank(unique_id, info["rank_offset"] + worker, info["world_size"])
+        return stock_rank(unique_id, info["rank_offset"] + worker, info["world_size"], self.device)
 
     def receive(self, worker, names, dtype_names, shapes):
         comm, dtypes = self.comms[worker], [getattr(torch, name) for name in dtype_names]
@@ -81,14 +81,17 @@ class Engine:
                 spans.append(slice(start, start + size) if size or not pads else slice(0, 0))
                 end = start + size if size else end
             assert end < self.info["packed_buffer_size_bytes"]
-            packed = torch.empty(end, dtype=torch.uint8)
+            packed = torch.empty(end, dtype=torch.uint8, device=self.device)
             if end or not pads:
                 comm.broadcast(packed, 0)
             received = [packed[at].view(d).view(s) for at, (s, d) in zip(spans, specs, strict=True)]
         else:
-            received = [torch.empty(shape, dtype=dtype) for shape, dtype in specs]
+            received = [
+                torch.empty(shape, dtype=dtype, device=self.device) for shape, dtype in specs
+            ]
             for tensor in received:
                 comm.broadcast(tensor, 0)
+        comm.synchronize()
         assert "unknown" not in names, "the model has no such parameter"
         self.loaded[worker] += fingerprints(zip(names, received, strict=True))
 
@@ -99,10 +102,11 @@ def read_id(host, port, world_size):
     return next(value for value in values if isinstance(value, bytes))
 
 
-def stock_rank(unique_id, rank, world_size):
+def stock_rank(unique_id, rank, world_size, device="cpu"):
     place = unique_id, rank, world_size
-    comm = PyNcclCommunicator.from_unique_id_bytes(*place, "cpu", timeout=DEADLINE)
-    comm.all_reduce(torch.zeros(1))
+    comm = PyNcclCommunicator.from_unique_id_bytes(*place, device, timeout=DEADLINE)
+    comm.all_reduce(torch.zeros(1, device=device))
+    comm.synchronize()
     return comm
 
 
@@ -140,7 +144,7 @@ class Handler(BaseHTTPRequestHandler):
         """Keep the tests' output clean."""
 
 
-def _serve(listener, workers, version, prefix, key, certificate, late):
+def _serve(listener, workers, version, prefix, key, certificate, late, find_device):
     if late:
         await_parent()
     listener.listen()
@@ -150,7 +154,8 @@ def _serve(listener, workers, version, prefix, key, certificate, late):
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(*certificate)
         server.socket = context.wrap_socket(listener, server_side=True)
-    server.engine, server.prefix, server.key = Engine(workers, version), prefix, key
+    server.engine = Engine(workers, version, find_device() if find_device else "cpu")
+    server.prefix, server.key = prefix, key
     server.requests, server.faults = [], {}
     threading.Thread(target=server.serve_forever, daemon=True).start()
     while True:
@@ -182,13 +187,15 @@ class StandIn:
         certificate=None,
         late=False,
         faults=None,
+        find_device=None,
     ):
         with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             listener.bind((host, port))
             self.port, self.workers = listener.getsockname()[1], workers
-            given = listener, workers, version, prefix, key, certificate, late
-            self.process = crowd.start(_serve, *given)
+            given = listener, workers, version, prefix, key, certificate, late, find_device
+            start_method = "spawn" if find_device else "fork"
+            self.process = crowd.start(_serve, *given, start_method=start_method)
         self.url = f"http://{HOST}:{self.port}"
         if not late:
             self.fail(faults or {})

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from stateless_pg._comm import elements, tensors
+from stateless_pg._weights.copying import as_bytes
 from stateless_pg._weights.source import Source, is_lazy, named_tensors
 
 ALIGNMENT = 16
@@ -121,14 +122,10 @@ def _alone(name: str, tensor: Tensor, layout: Layout, device: torch.device) -> I
     if data.device != device or not tensors.is_plain(data):
         data = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
         tensors.copy(data, tensor)
-    batch = Batch(broadcasts=[data if layout is Layout.UNPACKED else _as_bytes(data)])
+    batch = Batch(broadcasts=[data if layout is Layout.UNPACKED else as_bytes(data)])
     batch.announce(name, tensor)
     yield batch
     batch.broadcasts.clear()  # the caller still has the batch while the source makes the next
-
-
-def _as_bytes(plain: Tensor) -> Tensor:
-    return plain.as_strided([plain.numel()], [1]).view(torch.uint8)
 
 
 def _receivable_unpacked(pair: tuple[str, Tensor]) -> tuple[str, Tensor]:

@@ -1,0 +1,63 @@
+"""`WeightClient` over the real NCCL, against the stand-in for vLLM's server."""
+
+import functools
+
+import pytest
+
+from stateless_pg import AbortedError, PeerLostError
+from stateless_pg.integrations.vllm import WeightClient
+from tests.gpu.support import SECONDS, take_gpu
+from tests.integrations.vllm_stand_in import UPDATE, StandIn
+from tests.integrations.vllm_weights import awkward, through_one_buffer
+from tests.support import await_parent, caught, tell
+
+
+def _train(options):
+    device = take_gpu(0, 2)
+    weights = awkward(options["packed"])
+    on_gpu = {name: tensor.detach().to(device) for name, tensor in weights.items()}
+    tell()
+    url = await_parent()
+    with WeightClient(url, device, bucket_bytes=1 << 10, timeout=SECONDS, **options) as client:
+        while what := await_parent():
+            if what == "fail":
+                outcome = caught(client.push, on_gpu)
+                tell((type(outcome.error), outcome.seconds))
+                continue
+            client.push({"gpu": on_gpu, "cpu": weights, "lazy": through_one_buffer(weights)}[what])
+            tell()
+
+
+def _start(crowd, **options):
+    trainer = crowd.start(_train, options, start_method="spawn")
+    server = StandIn(crowd, 1, find_device=functools.partial(take_gpu, 1, 2))
+    trainer.hear(SECONDS)
+    trainer.resume(server.url)
+    return trainer, server
+
+
+def _order(trainer, what):
+    trainer.resume(what)
+    return trainer.hear(SECONDS)
+
+
+@pytest.mark.parametrize(("packed", "rendezvous"), [(True, "id"), (False, "store")])
+def test_weights_from_any_device_arrive_bit_for_bit(crowd, packed, rendezvous):
+    trainer, server = _start(crowd, packed=packed, rendezvous=rendezvous)
+    for what in ("gpu", "cpu", "lazy"):
+        _order(trainer, what)
+        server.assert_loaded(awkward(packed))
+    trainer.resume(None)
+    trainer.result()
+
+
+def test_an_http_error_or_a_death_ends_the_wait_in_nccl(crowd):
+    trainer, server = _start(crowd, packed=True)
+    for fault, expected in [((500, "out of memory"), AbortedError), ("die", PeerLostError)]:
+        _order(trainer, "gpu")  # the second time, it reconnects
+        server.assert_loaded(awkward(True))
+        server.fail({UPDATE: fault})
+        kind, seconds = _order(trainer, "fail")
+        assert kind is expected and seconds < SECONDS / 10
+    trainer.resume(None)
+    trainer.result()
