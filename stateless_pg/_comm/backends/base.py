@@ -76,8 +76,7 @@ class Backend(abc.ABC):
         return
 
     def synchronize(self) -> None:
-        self.await_turn()
-        self.lock.release()
+        self.in_turn(_nothing)
         # A host that left once the work was done has spoilt nothing.
         cause = self.closed or self.failure or self.line.poll()
         if cause and (cause is self.failure or cause is self.closed or cause is not self.line.lost):
@@ -113,16 +112,29 @@ class Backend(abc.ABC):
         """Why no call can be made, as far as is known without asking."""
         return self.closed or self.failure or self.line.cause
 
-    def await_turn(self) -> None:
+    def in_turn(self, work: Callable[..., _T], *arguments: Any) -> _T:
+        """Run `work` under the lock, which a Ctrl-C at no moment leaves held."""
         if self.closed:  # before the lock, which a fork may have copied while it was held
             raise Failure(self.closed)
-        if not self.lock.acquire(False) and not Deadline(self.seconds).acquire(self.lock):
-            text = f"timed out after {self.seconds:g} s behind another thread's call"
-            raise Failure(Cause("timeout", text, (self.link.rank,)))
+        held: list[bool] = []
+        try:
+            # Through `map`, as a signal's handler could run between a call and its assignment.
+            held += map(self.lock.acquire, (False,))
+            if not held[-1]:
+                held += map(self.lock.acquire, (True,), (min(self.seconds, threading.TIMEOUT_MAX),))
+            if not held[-1]:
+                text = f"timed out after {self.seconds:g} s behind another thread's call"
+                raise Failure(Cause("timeout", text, (self.link.rank,)))
+            return work(*arguments)
+        finally:
+            if True in held:
+                self.lock.release()
 
     def guard(self, work: Callable[..., _T], *arguments: Any) -> _T:
         """Run `work` as one call: alone, and so that its failure reaches every rank."""
-        self.await_turn()
+        return self.in_turn(self._as_one_call, work, arguments)
+
+    def _as_one_call(self, work: Callable[..., _T], arguments: Sequence[Any]) -> _T:
         try:
             if cause := self.obstacle():
                 raise Failure(cause)
@@ -132,7 +144,6 @@ class Backend(abc.ABC):
         finally:
             if self.closed:
                 self.release(clean=True)
-            self.lock.release()
 
     def fail(self, error: BaseException) -> BaseException:
         """The peers hear the cause first, and only then see the communicator go."""
@@ -193,18 +204,20 @@ class Backend(abc.ABC):
         self._release_when_free(clean=False)
 
     def close(self, cause: Cause, block: bool) -> None:
-        if self.closed:
-            return
-        self.closed = cause
-        self._release_when_free(clean=True)
-        self.link.dependents.discard(self)
-        process.forget(self)
+        if not self.closed:
+            self.closed = cause
+            process.see_through(self._let_go, block)
 
     def close_at_exit(self) -> None:
         self.close(DESTROYED, block=True)
 
     def disown(self) -> None:
         self.closed = FORKED
+
+    def _let_go(self, block: bool) -> None:
+        self._release_when_free(clean=True)
+        self.link.dependents.discard(self)
+        process.forget(self)
 
     def _release_when_free(self, clean: bool) -> None:
         # A pending call sees the change within two slices, and then releases on its way out. That

@@ -103,8 +103,7 @@ class NcclBackend(NativeBackend):
         self.guard(self._mark, "copying a result into place", frozenset())
 
     def synchronize(self) -> None:
-        self.await_turn()  # another thread's call may not be enqueued yet
-        self.lock.release()
+        self.in_turn(lambda: None)  # another thread's call may not be enqueued yet
         with self.gpu.guard():
             if self.gpu.is_capturing():
                 raise ValueError("synchronize() cannot be called while a graph is captured")
