@@ -97,7 +97,8 @@ def lay_out(opening: Opening, listing: Listing, indices: Iterable[int]) -> Batch
         else:
             packed.append((index, offset))
             offset += padded(nbytes)
-    if offset > opening.bucket_bytes:
+    largest = max((forms[index].nbytes for index in direct), default=0)
+    if max(offset, total - largest) > opening.bucket_bytes:
         raise Malformed("a batch overflows its bucket")
     return Batch(packed, offset, direct, total)
 

@@ -4,16 +4,26 @@ from __future__ import annotations
 
 import ctypes
 import mmap
+import os
 
 import torch
 from torch import Tensor
 
-from stateless_pg._weights.description import Form
+from stateless_pg._weights.description import Form, Listing
 
 _HUGE_FROM_BYTES = 4 << 20
 
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
+
+
+def too_large(listing: Listing, device: torch.device) -> str | None:
+    """A GPU refuses what it cannot hold, but Linux may promise it and then kill the process."""
+    most = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
+    for name, form in zip(listing.names, listing.forms, strict=True):
+        if form.nbytes > most and device.type == "cpu":
+            return f"{name!r}, {form}, is larger than the host's memory"
+    return None
 
 
 def empty(form: Form, device: torch.device) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from stateless_pg._comm.tensors import is_plain
 from stateless_pg._weights import copying, description
-from stateless_pg._weights.description import Listing, Malformed
+from stateless_pg._weights.description import Batch, Listing, Malformed
 from stateless_pg._weights.session import Say, Session
 from stateless_pg._weights.summary import Summary
 from stateless_pg._weights.tally import Tally
@@ -27,6 +27,7 @@ class Receiver:
         self._pipe = session.pipe
         self._judge = judge
         self._next = 0
+        self._batch = Batch([], 0, [], 0)
         self._seen: set[str] = set()
         message = session.open(None)
         with self._parsing():
@@ -59,9 +60,11 @@ class Receiver:
                 return None
             if say != Say.BATCH or not 0 < count <= left or (lazy and count != left):
                 raise Malformed("its batches do not add up to its listing")
+            indices = range(self._next, self._next + count)
+            self._batch = description.lay_out(self.opening, self.listing, indices)
         self._session.between = False
         self._next += count
-        return range(self._next - count, self._next)
+        return indices
 
     def fill(
         self, indices: range, rooms: Mapping[int, Tensor], expected: Mapping[int, Tensor]
@@ -70,9 +73,7 @@ class Receiver:
 
         Returns those of `expected` whose data differs from the tensor given there.
         """
-        with self._parsing():
-            batch = description.lay_out(self.opening, self.listing, indices)
-        forms, differing = self.listing.forms, []
+        batch, forms, differing = self._batch, self.listing.forms, []
         with self._session.moving():
             if batch.packed:
                 bucket = self._pipe.buffer(batch.packed_bytes)

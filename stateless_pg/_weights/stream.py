@@ -23,7 +23,8 @@ def recv_weights(comm: PyNcclCommunicator, src: int = 0, *, progress: bool = Fal
     """
     session = Session(comm, "recv_weights", src)
     try:
-        return WeightStream(session, Receiver(session, lambda listing, whole: None, progress))
+        receiver = Receiver(session, lambda got, _: memory.too_large(got, comm.device), progress)
+        return WeightStream(session, receiver)
     except BaseException as error:
         session.give_up(f"recv_weights failed: {describe_exception(error)}", error)
         raise

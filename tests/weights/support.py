@@ -9,8 +9,8 @@ from stateless_pg.integrations.torch_distributed import to_process_group
 from stateless_pg.weights import recv_weights, recv_weights_into, send_weights
 from tests.comm import test_cuda_order as stand_in
 
-WITH_LIFELINE = ["shm", "gloo", "stand-in"]
-KINDS = [*WITH_LIFELINE, "unique id", "torch group"]
+#: The stand-in is the NCCL backend on the host library. The last two have no lifeline.
+KINDS = ["shm", "gloo", "stand-in", "unique id", "torch group"]
 
 
 class Stream(stand_in.Stream):

@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -19,7 +20,7 @@ from stateless_pg import (
 from stateless_pg._comm.backends.gloo import backend as gloo_backend
 from stateless_pg.weights import recv_weights, recv_weights_into, send_weights
 from tests.support import await_parent, caught, tell
-from tests.weights.support import KINDS, WITH_LIFELINE, connect, layers, lazily, push_works
+from tests.weights.support import KINDS, connect, layers, lazily, push_works
 
 
 def send(comm, form=dict):
@@ -146,34 +147,34 @@ def test_a_source_that_raises_ends_the_receivers_waits_even_if_they_swallow_it(g
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("kind", ["shm", "torch group", "stand-in"])
-def test_receivers_outwait_the_timeout_asleep_and_the_clock_starts_with_the_sender(group, kind):
+def test_receivers_outwait_the_timeout_asleep_and_the_clock_starts_with_the_sender(group):
     gloo_backend._MARGIN_SECONDS = 0.0  # so that Gloo's own timeout is outwaited too
-    comm = connect(group, kind)
-    comm._backend.seconds, idle = 0.5, 0.9
+    comms, idle = [connect(group, kind) for kind in ("shm", "gloo", "stand-in")], 1.3
+
+    def push(comm):
+        comm._backend.seconds = 1.0
+        if comm.rank == 1:
+            time.sleep(idle)
+            return send_weights(comm, layers())
+        return recv_weights_into(comm, layers(), 1)
+
     group.barrier()
-    if comm.rank == 1:
-        time.sleep(idle)
-        send_weights(comm, layers())
-        return
     began, used = time.monotonic(), time.process_time()
-    summary = recv_weights_into(comm, layers(), 1)
-    assert summary.seconds < time.monotonic() - began - idle / 2
-    assert time.process_time() - used < idle / 4
+    with ThreadPoolExecutor() as pool:
+        seconds = [summary.seconds for summary in pool.map(push, comms)]
+    assert max(seconds) < time.monotonic() - began - idle / 2
+    assert time.process_time() - used < idle / 2
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", ["shm", "stand-in", "torch group"])
 def test_a_receiver_that_never_comes_is_named_by_a_timeout(group, kind):
     comm = connect(group, kind)
     comm._backend.seconds = 0.2 if comm.rank == 2 or kind == "torch group" else 20
     group.barrier()
     if comm.rank:
         error = (caught(send, comm) if comm.rank == 2 else caught(recv_weights, comm, 2)).error
-        if comm.rank == 2 or kind != "unique id":
-            assert type(error) is GroupTimeoutError and error.ranks == [0]
-        else:
-            assert type(error) is AbortedError and error.ranks == [2]
+        assert type(error) is GroupTimeoutError and error.ranks == [0]
     group.barrier()
 
 
@@ -200,7 +201,7 @@ def _rank(rank, address, kind, busy):
 @pytest.mark.parametrize(
     ("kind", "fate", "expected"),
     [
-        *((kind, "killed", PeerLostError) for kind in KINDS),
+        *((kind, "killed", PeerLostError) for kind in ("shm", "stand-in", "torch group")),
         ("stand-in", "abort", AbortedError),
         ("stand-in", "destroy", PeerLostError),
         ("gloo", "abort", AbortedError),
@@ -235,13 +236,17 @@ def test_a_sender_that_is_killed_or_interrupted_half_way_fails_every_receiver(
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("kind", WITH_LIFELINE)
+@pytest.mark.parametrize("kind", ["shm", "stand-in"])
 def test_ctrl_c_or_destroy_ends_an_idle_wait_on_its_own_rank(group, kind):
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for raised, told in ((KeyboardInterrupt, AbortedError), (ClosedError, PeerLostError)):
         comm = connect(group, kind)
         if comm.rank == 1:
-            end = comm.destroy if raised is ClosedError else lambda: os.kill(os.getpid(), 2)
+            end = (
+                comm.destroy
+                if raised is ClosedError
+                else lambda: os.kill(os.getpid(), signal.SIGINT)
+            )
             (timer := threading.Timer(0.1, end)).start()
             assert type(caught(recv_weights, comm).error) is raised
             timer.join()

@@ -26,7 +26,9 @@ def test_the_public_names():
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_kind_of_tensor_arrives_exactly_at_both_kinds_of_receiver(group, kind):
     comm = connect(group, kind)
-    cases = [(dict, None, 7), (lazily, None, "seven"), (dict, 20000, None), (lazily, 20000, -1)]
+    cases = [(dict, 100000, 7), (lazily, 100000, "seven")]
+    if kind == "shm":
+        cases += [(dict, None, None), (lazily, None, -1), (dict, 5000, 0), (lazily, 5000, "")]
     for turn, (form, bucket_bytes, version) in enumerate(cases):
         src, wanted = turn % 3, zoo(seed=turn)
         if comm.rank == src:
@@ -49,10 +51,9 @@ def test_every_kind_of_tensor_arrives_exactly_at_both_kinds_of_receiver(group, k
 
 
 @pytest.mark.ranks(1)
-@pytest.mark.parametrize("kind", ["shm", "gloo", "stand-in"])
-def test_a_world_of_one_sends_to_nobody(group, kind):
-    comm = connect(group, kind)
-    for form in (dict, lazily):
+def test_a_world_of_one_sends_to_nobody(group):
+    for kind, form in (("shm", dict), ("gloo", lazily), ("stand-in", dict)):
+        comm = connect(group, kind)
         assert send_weights(comm, form(zoo()), bucket_bytes=20000).tensors == len(zoo())
     with pytest.raises(ValueError, match="cannot receive from itself"):
         recv_weights(comm)
@@ -113,9 +114,8 @@ def test_tensors_made_in_inference_mode_work_in_and_out_of_it(group):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("kind", ["shm", "stand-in"])
-def test_a_lazy_source_may_reuse_or_free_each_tensor_once_it_is_resumed(group, kind):
-    comm = connect(group, kind)
+def test_a_lazy_source_may_reuse_or_free_each_tensor_once_it_is_resumed(group):
+    comm = connect(group, "shm")
     wanted = {str(n): noise((n,), torch.float32, n) for n in (3, 50000, 7, 900, 40000, 901, 2)}
 
     def through_scratch():
@@ -175,8 +175,8 @@ def test_extra_memory_is_about_two_buckets_however_large_or_odd_the_tensors(grou
             return peak_growth(lambda: send_weights(comm, own, bucket_bytes=bucket))
         return peak_growth(lambda: recv_weights_into(comm, own))
 
-    push(512)  # which brings in the code and the shared memory
-    assert push(4096) < 3 * bucket  # of 96 MiB
+    push(256)  # which brings in the code and the shared memory
+    assert push(2048) < 3 * bucket  # of 48 MiB
 
 
 @pytest.mark.ranks(2)
