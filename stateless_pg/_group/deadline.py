@@ -15,6 +15,8 @@ Timeout = float | timedelta
 SLICE = 0.05
 #: How long past a deadline the coordinator has to say who was missing, before it is blamed itself.
 GRACE = 0.7
+#: How long it has at least, from when this process saw that the deadline had passed.
+LEAST_GRACE = 0.25
 
 
 def to_seconds(timeout: Timeout) -> float:
@@ -43,14 +45,23 @@ def seconds_from_env(name: str, default: float, least: float) -> float:
 
 
 class Deadline:
-    __slots__ = ("at", "seconds")
+    __slots__ = ("_seen", "at", "seconds")
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
         self.at = monotonic() + seconds
+        self._seen = 0.0
 
     def passed(self, grace: float = 0.0) -> bool:
         return monotonic() >= self.at + grace
+
+    def out_of_grace(self) -> bool:
+        """Whether to blame the server. A process that was itself stopped first gives it a turn."""
+        now = monotonic()
+        if now < self.at:
+            return False
+        self._seen = self._seen or now
+        return now >= max(self.at + GRACE, self._seen + LEAST_GRACE)
 
     def remaining(self) -> float:
         return max(0.0, self.at - monotonic())

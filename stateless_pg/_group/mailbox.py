@@ -120,9 +120,9 @@ class Mailbox:
 
     def close(self) -> None:
         self._closed = True
-        idle, self._idle = self._idle, []
-        for client in idle:
-            client.close()
+        with contextlib.suppress(IndexError):
+            while True:
+                self._idle.pop().close()
 
     def _read_chunks(self, slot: str, writer: int, size: int, check: Check) -> memoryview:
         body = allocate(size)

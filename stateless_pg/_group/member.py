@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from stateless_pg._group import auth, process, wire
+from stateless_pg._group import auth, descriptors, process, wire
 from stateless_pg._group.cause import Cause, Failure, abort_reason, aborted, describe_exception
 from stateless_pg._group.coordinator.parties import HANDED_BYTES
 from stateless_pg._group.deadline import GRACE, Deadline
@@ -168,8 +168,18 @@ class Member:
     def close(
         self, block: bool = True, how: str = "closed the group", cause: Cause = CLOSED
     ) -> None:
-        if not self._closing.acquire(False):
-            return
+        if self._closing.acquire(False):
+            process.see_through(lambda block: self._leave(block, how, cause), block)
+
+    def close_at_exit(self) -> None:
+        reason = abort_reason(sys.exc_info()[1] or getattr(sys, "last_value", None))
+        self.close(how=f"exited with {reason}" if reason else "exited", cause=EXITING)
+
+    def disown(self) -> None:
+        self.lifeline.cause = self.lifeline.lost = FORKED
+        self._closing.acquire(False)
+
+    def _leave(self, block: bool, how: str, cause: Cause) -> None:
         try:
             for dependent in list(self.dependents):
                 dependent.close(cause, block)
@@ -183,14 +193,6 @@ class Member:
             self.lifeline.close(cause, how, patience=GRACE if hosting else 0)
         for server in servers_at(self.endpoint) if hosting else ():
             server.settle()
-
-    def close_at_exit(self) -> None:
-        reason = abort_reason(sys.exc_info()[1] or getattr(sys, "last_value", None))
-        self.close(how=f"exited with {reason}" if reason else "exited", cause=EXITING)
-
-    def disown(self) -> None:
-        self.lifeline.cause = self.lifeline.lost = FORKED
-        self._closing.acquire(False)
 
     def _take_turn(self, kind: str, rank: int, deadline: Deadline) -> threading.Lock:
         if cause := self.lifeline.cause:
@@ -207,8 +209,11 @@ class Member:
         return turn
 
     def _break(self, error: BaseException) -> BaseException:
-        # The lifeline deals with its own socket's errors, so this is the store's.
-        if isinstance(error, OSError) and is_network_trouble(error):
+        # The lifeline deals with its own socket's errors, so these are the store's.
+        if isinstance(error, OSError) and descriptors.ran_out(error):
+            whose = f"rank {self.rank}'s"
+            error = Failure(descriptors.shortage(whose, descriptors.limit(), 0, self.rank))
+        elif isinstance(error, OSError) and is_network_trouble(error):
             text = f"rank {self.rank} lost its connection to the store: {error}"
             cause = self.lifeline.await_cause(GRACE)
             error = Failure(cause or Cause("lost", text, self.lifeline.hosts))
@@ -224,7 +229,7 @@ class Member:
             cause = self.lifeline.poll()
             if cause and (writing or self.lifeline.lost):
                 raise Failure(cause)
-            if deadline.passed(GRACE):
+            if deadline.out_of_grace():
                 raise Failure(self.lifeline.silence(deadline))
 
         return check

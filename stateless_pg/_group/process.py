@@ -10,6 +10,7 @@ import multiprocessing.util
 import os
 import secrets
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
 
@@ -62,6 +63,18 @@ def forget(resource: Resource) -> None:
 
 def tracked() -> list[Resource]:
     return list(_open.copy())
+
+
+def see_through(closing: Callable[[bool], None], block: bool) -> None:
+    """Run `closing(block)`. If Ctrl-C cuts it short, run it again without blocking, then raise.
+
+    Nobody closes a thing twice, so what was left open would stay so, with its peers waiting.
+    """
+    try:
+        closing(block)
+    except BaseException:
+        closing(False)
+        raise
 
 
 def _close(stage: int) -> None:

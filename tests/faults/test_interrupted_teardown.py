@@ -1,0 +1,50 @@
+"""Ctrl-C in `close` or `destroy` is raised, but only once everything has been let go."""
+
+import gc
+
+import pytest
+import torch
+
+from stateless_pg import PeerLostError, PyNcclCommunicator
+from stateless_pg._comm.backends.gloo import backend as gloo
+from stateless_pg._group.mailbox import Mailbox
+from stateless_pg._nccl.handle import Handle
+from tests.group.helpers import create, expect, fails
+from tests.support import await_parent, caught, eventually, holdings, tell
+
+
+def interrupt_next_call(owner, name):
+    original = getattr(owner, name)
+
+    def interrupted(*arguments):
+        setattr(owner, name, original)
+        raise KeyboardInterrupt
+
+    setattr(owner, name, interrupted)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("backend", ["shm", "gloo"])
+def test_an_interrupted_destroy_leaves_nothing(group, backend):
+    before = holdings()
+    comm = PyNcclCommunicator(group, "cpu", backend=backend)
+    comm.all_reduce(torch.ones(1))
+    interrupt_next_call(*{"shm": (Handle, "release"), "gloo": (gloo, "sever")}[backend])
+    fails(KeyboardInterrupt, comm.destroy)
+    gc.collect()  # the traceback's frames hold Gloo
+    eventually(lambda: holdings() == before)
+    group.barrier()
+
+
+def test_an_interrupted_close_still_tells_the_peers(crowd, port):
+    def job(rank):
+        group = create(port, rank, 2)
+        if rank == 0:
+            return caught(group.barrier, 5)
+        interrupt_next_call(Mailbox, "close")
+        tell(caught(group.close))
+        return await_parent()
+
+    waiter, leaver = crowd.ranks(job, 2)
+    expect(leaver.hear(), KeyboardInterrupt)
+    expect(waiter.result(), PeerLostError, [1], "closed the group")
