@@ -6,13 +6,13 @@ import contextlib
 import logging
 import os
 import socket
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 from stateless_pg._comm.link import refusal
-from stateless_pg._group import process
-from stateless_pg._group.cause import name_ranks
+from stateless_pg._group import descriptors, process
+from stateless_pg._group.cause import Failure, name_ranks
 
 #: One rank's facts, as plain values.
 Card = dict[str, Any]
@@ -25,6 +25,8 @@ _MUST_MATCH = {
 }
 _SHOULD_MATCH = ("NCCL_CUMEM_ENABLE", "NCCL_ALGO", "NCCL_PROTO", "NCCL_NVLS_ENABLE", "NCCL_NET")
 _FIRST_VERSION_THAT_SHARES_GPUS = 23003
+#: What a rank of a CPU communicator opens, apart from its connections to its peers.
+_FIXED_DESCRIPTORS = 6
 
 _log = logging.getLogger("stateless_pg")
 
@@ -37,6 +39,23 @@ def surroundings() -> Card:
         "shares_gpus": os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE") == "1",
         **{name: os.environ.get(name) for name in _SHOULD_MATCH},
     }
+
+
+def room() -> Card:
+    return {"descriptors": [process.identity(), descriptors.free(), descriptors.limit()]}
+
+
+def check_descriptors(cards: Sequence[Card]) -> None:
+    """Gloo aborts the process if it runs out. It connects every pair; `shm`, all to rank 0."""
+    on_gloo = cards[0]["backend"] == "gloo" or len(_by_value(cards, "memory")) > 1
+    wanted: Counter[str] = Counter()
+    for rank, card in enumerate(cards):
+        peers = len(cards) if on_gloo or rank == 0 else 0
+        wanted[card["descriptors"][0]] += _FIXED_DESCRIPTORS + peers
+    for rank, card in enumerate(cards):
+        identity, free, limit = card["descriptors"]
+        if card["device"] == "cpu" and wanted[identity] > free:
+            raise Failure(descriptors.shortage(f"rank {rank}'s", limit, wanted[identity], rank))
 
 
 def agree(cards: Sequence[Card]) -> str:

@@ -93,7 +93,8 @@ def start(
     """
     deadline = Deadline(setup.seconds)
     library, card = _prepare(setup)
-    cards = exchange(card, deadline)
+    cards = exchange(card | agreement.room(), deadline)
+    agreement.check_descriptors(cards)
     name = agreement.agree(cards)
     assert library is not None  # or its absence would have been on the card
     with _breaking_on_failure(link):

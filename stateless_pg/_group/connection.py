@@ -51,6 +51,12 @@ class Connection:
         self.peer = Peer(printable(host[:255]), pid, machine, identity == process.identity())
         return self.peer
 
+    def turn_away(self, message: Message) -> None:
+        """Say this in place of the challenge, and hang up."""
+        self.unsent = bytearray(wire.PREAMBLE + wire.frame(message))
+        self.flush()
+        self.socket.close()
+
     def queue(self, message: Message) -> None:
         self.unsent += wire.frame(message)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hmac
+import math
 import os
 import socket
 import time
@@ -11,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stateless_pg._group import auth, process, sockets
+from stateless_pg._group import auth, descriptors, process, sockets
 from stateless_pg._group.address import Endpoint
 from stateless_pg._group.cause import Cause, Failure, aborted, describe_exception
 from stateless_pg._group.coordinator.parties import JOIN_REQUEST
@@ -26,6 +27,12 @@ Locate = Callable[[], tuple[Sequence[Endpoint], Message]]
 #: One attempt to connect. The kernel's own lasts minutes, in which nothing else would be noticed.
 _CONNECT_SECONDS = 2.0
 _GAVE_UP = Cause("closed", "the attempt to join was given up")
+
+
+class _ServerFull(Failure):
+    def __init__(self, limit: int) -> None:
+        super().__init__(descriptors.shortage("the server's", limit, 0))
+        self.limit = limit
 
 
 @dataclass
@@ -50,11 +57,18 @@ def enter(
 ) -> Entry:
     """`hosts` is blamed if no server appears. Unless `patient`, it must be listening already."""
     pause = 0.002
+    request: Message = []
     while True:
         try:
             endpoints, request = locate()
             return _attempt(endpoints, request, token, deadline, rank, hosts)
+        except _ServerFull as full:
+            raise Failure(
+                descriptors.shortage("the server's", full.limit, _need(request))
+            ) from None
         except OSError as trouble:
+            if descriptors.ran_out(trouble):
+                raise Failure(descriptors.own_shortage(_need(request))) from None
             if not sockets.is_network_trouble(trouble):
                 raise
             if not patient and isinstance(trouble, ConnectionRefusedError):
@@ -135,6 +149,8 @@ def _greet(
         case ["challenge", bytes(challenge)]:
             proof = auth.proof(token, "member", challenge, nonce)
             lifeline.send(["hello", proof, nonce, _introduction(keepalive)])
+        case ["full", int(limit)]:
+            raise _ServerFull(limit)
         case _:
             raise _refused("the server's greeting is malformed")
     match _next_mail(lifeline, deadline):
@@ -155,7 +171,7 @@ def _connect(
         turn = Deadline(seconds_each)
 
         def check(turn: Deadline = turn, endpoint: Endpoint = endpoint) -> None:
-            if turn.passed() or deadline.passed(GRACE):
+            if turn.passed() or deadline.out_of_grace():
                 raise ConnectionError(f"{endpoint} does not answer; check the address and firewall")
 
         try:
@@ -168,7 +184,7 @@ def _connect(
 
 
 def _next_mail(lifeline: Lifeline, deadline: Deadline) -> Message:
-    lifeline.wait(lambda: lifeline.mail, deadline.at + GRACE)
+    lifeline.wait(lambda: lifeline.mail or deadline.out_of_grace(), math.inf)
     if lifeline.mail:
         return lifeline.mail.pop(0)
     if lifeline.protocol_error:
@@ -183,7 +199,7 @@ def _next_mail(lifeline: Lifeline, deadline: Deadline) -> Message:
 
 def _open_store(endpoint: Endpoint, lifeline: Lifeline, deadline: Deadline) -> StoreClient:
     def check() -> None:
-        if lifeline.poll() or deadline.passed(GRACE):
+        if lifeline.poll() or deadline.out_of_grace():
             raise ConnectionError("no answer")
 
     try:
@@ -195,8 +211,10 @@ def _open_store(endpoint: Endpoint, lifeline: Lifeline, deadline: Deadline) -> S
             f"the coordinator answers, but its store at {endpoint} does not ({trouble}); "
             "behind a firewall or a port mapping, pin store_port and open that port too"
         )
-        # A server that is closing, and so may be replaced, drops the lifeline first.
-        if deadline.passed() or lifeline.await_cause(GRACE):
+        # A store that is out of descriptors hangs up, and the next attempt is told so. A server
+        # that is closing, and so may be replaced, drops the lifeline first.
+        hung_up = isinstance(trouble, ConnectionResetError | BrokenPipeError)
+        if hung_up or deadline.passed() or lifeline.await_cause(GRACE):
             raise ConnectionError(text) from None
         raise _refused(text) from None
 
@@ -212,6 +230,14 @@ def _introduction(keepalive: float) -> dict[str, Any]:
         "process": process.identity(),
         "keepalive": keepalive,
     }
+
+
+def _need(request: Message) -> int:
+    """The most descriptors that the group which is asked for can take in one process."""
+    match request:
+        case ["join", _, int(size), _]:
+            return descriptors.PER_MEMBER * size
+    return 0  # it is no larger than its parent, and the advice is at least twice the limit
 
 
 def _explain(trouble: OSError) -> str:

@@ -18,14 +18,13 @@ from typing import Any, Literal
 from stateless_pg._group import wire
 from stateless_pg._group.cause import Cause, Failure, clip, name_ranks
 from stateless_pg._group.coordinator.parties import COLLECTIVE, GO, GO_FRAME, JOIN_REQUEST
-from stateless_pg._group.deadline import GRACE, SLICE, Deadline
+from stateless_pg._group.deadline import GRACE, LEAST_GRACE, SLICE, Deadline
 from stateless_pg._group.sockets import AT_ONCE, WITH_THE_NEXT, Socket, is_network_trouble
 from stateless_pg._group.wire import Message, ProtocolError
 
 #: To an arrival: the collective's value, None to go on, or False to confirm and arrive again.
 Answer = bytes | Literal[False] | None
 
-_LEAST_GRACE = 0.25
 _OK = GO[:2]
 
 
@@ -106,7 +105,7 @@ class Lifeline:
         try:
             if not self.wait(answered, deadline.at):
                 self.send(["expire", number, deadline.seconds])
-                self.wait(answered, max(deadline.at + GRACE, monotonic() + _LEAST_GRACE))
+                self.wait(answered, max(deadline.at + GRACE, monotonic() + LEAST_GRACE))
         finally:
             answer = self._answers.pop(number)
         if answer is None:
@@ -268,7 +267,7 @@ class Lifeline:
                 self.hosts = ranks
             case ["closing"]:
                 self._end("has closed")
-            case ["challenge" | "welcome" | "denied" | "group" | "member", *_]:
+            case ["challenge" | "full" | "welcome" | "denied" | "group" | "member", *_]:
                 self.mail.append(message)
             case _:
                 raise ProtocolError("it sent a malformed message")

@@ -134,6 +134,7 @@ def agent_store(host: str, port: int, prefix: str, seconds: float) -> Store:
 
 
 def on_socket(given: socket.socket, store_port: int, token: bytes | None) -> server.Server:
+    server.require_descriptors()
     return server.Server(sockets.adopt_listener(given), store_port, token, embedded=True)
 
 

@@ -11,7 +11,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from stateless_pg._group import process, sockets
+from stateless_pg._group import descriptors, process, sockets
 from stateless_pg._group.address import Endpoint, format_address, resolve
 from stateless_pg._group.cause import Cause, Failure
 from stateless_pg._group.deadline import Deadline, seconds_from_env
@@ -19,6 +19,7 @@ from stateless_pg._group.store import StoreHost
 from stateless_pg._group.switchboard import Switchboard
 
 _SETTLE_SECONDS = 2.0
+_DESCRIPTORS_TO_START = 32
 _log = logging.getLogger("stateless_pg.server")
 
 
@@ -47,6 +48,7 @@ class Server:
             self._stopping = False
             # Not Thread.join: before Python 3.13, a Ctrl-C in it marks a live thread as ended.
             self._finished = threading.Event()
+            self._settling: set[threading.Event] = set()
             self._commands: deque[Callable[[], None]] = deque()
             self._thread = threading.Thread(
                 target=self._run, name="stateless-pg-server", daemon=True
@@ -73,11 +75,16 @@ class Server:
     def settle(self) -> None:
         """Wait until it has acted on what it was told, so that any port it gives up is free."""
         deadline, seen = Deadline(_SETTLE_SECONDS), threading.Event()
-        # Posted from a command, the second runs a turn later: after the decision to stop.
-        self._post(lambda: self._post(seen.set))
-        while self.runs_for(0.001) and not deadline.passed():
-            if seen.is_set() and not self._stopping:
-                return
+        self._settling.add(seen)
+        try:
+            # Posted from a command, the second runs a turn later: after the decision to stop.
+            self._post(lambda: self._post(seen.set))
+            if not self._stopping:
+                seen.wait(deadline.remaining())
+        finally:
+            self._settling.discard(seen)
+        if self._stopping:
+            self.runs_for(deadline.remaining())
 
     def await_delivery(self, deadline: Deadline) -> None:
         """If only undelivered data keeps it up, give it its time to finish and free the store."""
@@ -106,7 +113,7 @@ class Server:
             self.stop()
 
     def disown(self) -> None:
-        self._listening = False
+        self._listening, self._stopping = False, True
         self._lock = threading.Lock()
         self._finished = threading.Event()
         self._finished.set()
@@ -153,6 +160,8 @@ class Server:
             finally:
                 process.forget(self)
                 self._finished.set()
+                for seen in self._settling.copy():
+                    seen.set()
 
     def _obey(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -190,7 +199,14 @@ def start(
             reusable = embedded and server.embedded and alike and server.endpoint in endpoints
             if reusable and server.hold():
                 return server
+        require_descriptors()
         return Server(_listen(endpoints, "port"), store_port, token, embedded)
+
+
+def require_descriptors() -> None:
+    """Asked first, as torch's server can abort the process if it runs out while it starts."""
+    if descriptors.free() < _DESCRIPTORS_TO_START:
+        raise Failure(descriptors.own_shortage())
 
 
 def servers_at(endpoint: Endpoint) -> list[Server]:

@@ -127,7 +127,7 @@ class Socket(socket.socket):
 
 def is_network_trouble(error: OSError) -> bool:
     """Ours have an errno or are a ConnectionError. A signal handler's TimeoutError is neither."""
-    return error.errno is not None or isinstance(error, ConnectionError)
+    return error.errno not in (None, errno.EMFILE) or isinstance(error, ConnectionError)
 
 
 def connect(endpoint: Endpoint, check: Check) -> Socket:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
-import resource
 import select
-import sys
+from collections.abc import Iterator
 from time import monotonic
 
-from stateless_pg._group import wire
+from stateless_pg._group import descriptors, wire
 from stateless_pg._group.cause import printable
 from stateless_pg._group.connection import MAX_UNSENT_BYTES, Connection
 from stateless_pg._group.coordinator import Coordinator, Peer
@@ -21,6 +21,8 @@ MAX_HANDSHAKES = 1024
 HANDSHAKE_SECONDS = 10.0
 
 _RETRY_ACCEPT_SECONDS = 0.1
+#: Kept from lifelines, so that the store has some, and so that clients can be told why not.
+_LAST_DESCRIPTORS = 8
 #: Spent keys are deleted together, this long after the first of them.
 _TICK_SECONDS = 0.02
 _EVENTS_AT_ONCE = 1024
@@ -31,8 +33,7 @@ _log = logging.getLogger("stateless_pg.server")
 class Switchboard:
     def __init__(self, listener: Socket, store: StoreHost, token: bytes | None, bell: int) -> None:
         """`bell` is a descriptor that ends `turn` when it becomes readable."""
-        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-        limit = limit if limit > 0 else sys.maxsize
+        limit = descriptors.limit()
         self.coordinator = Coordinator(limit, store.fetch)
         # Strangers must not be able to take the descriptors that members need.
         self._most_handshakes = min(MAX_HANDSHAKES, limit // 4)
@@ -53,6 +54,8 @@ class Switchboard:
         self._of_peer: dict[Peer, Connection] = {}
         # When each connection that is in no group yet must be gone, oldest first.
         self._handshakes: dict[Connection, float] = {}
+        # The messages of each connection from its first `expire` of this turn on.
+        self._overdue: list[tuple[Connection, Iterator[Message]]] = []
 
     def turn(self) -> None:
         """Wait for something to happen, and deal with it."""
@@ -68,6 +71,9 @@ class Switchboard:
                     self._read(connection)
             elif descriptor == self._listener.fileno():
                 self._accept()
+        # Last, or a server that was held up would blame ranks whose arrivals it has yet to read.
+        while self._overdue:
+            self._deliver(*self._overdue.pop(0), may_defer=False)
         if self._handshakes or self._accept_again_at:
             self._mind_timers(polled_at)
         out = self.coordinator.out
@@ -110,6 +116,12 @@ class Switchboard:
             self._poller.unregister(self._listener)
             self._accept_again_at = monotonic() + _RETRY_ACCEPT_SECONDS
             return
+        # Descriptors are given out lowest first, so a high one shows that few are left.
+        limit = self.coordinator.descriptor_limit = descriptors.limit()
+        if connection.socket.fileno() >= limit - _LAST_DESCRIPTORS:
+            _log.error("turned a client away: %s", descriptors.own_shortage().text)
+            connection.turn_away(["full", limit])
+            return
         if len(self._handshakes) >= self._most_handshakes:
             self._drop(next(iter(self._handshakes)), "made way for a newer connection")
         self._connections[connection.socket.fileno()] = connection
@@ -137,27 +149,41 @@ class Switchboard:
         if not data:
             self._drop(connection, "died")
             return
-        try:
-            peer, parser = connection.peer, connection.parser
-            if peer and connection not in self._handshakes:
-                # The members of a group mostly say the same, which need not be parsed each time.
-                known = data == self._last_frame and parser.between_frames
-                message = self._last_message if known else parser.single(data)
-                if message and message[0] != "bye":
-                    self._last_frame, self._last_message = data, message
+        peer, parser = connection.peer, connection.parser
+        if peer and connection not in self._handshakes:
+            # The members of a group mostly say the same, which need not be parsed each time.
+            known = data == self._last_frame and parser.between_frames
+            message = self._last_message if known else parser.single(data)
+            if message and message[0] not in ("bye", "expire"):
+                self._last_frame, self._last_message = data, message
+                try:
                     self.coordinator.receive(peer, message, self._now)
-                    return
-            for message in parser.feed(data):
-                if message and message[0] == "bye":
+                except ValueError as error:
+                    self._expel(connection, error)
+                return
+        self._deliver(connection, parser.feed(data), may_defer=True)
+
+    def _deliver(
+        self, connection: Connection, messages: Iterator[Message], may_defer: bool
+    ) -> None:
+        try:
+            for message in messages:
+                if message[:1] == ["bye"]:
                     self._drop(connection, printable(str(message[-1])[:1000]))
                     return
-                if connection.peer and connection not in self._handshakes:
-                    self.coordinator.receive(connection.peer, message, self._now)
-                else:
+                if not connection.peer or connection in self._handshakes:
                     self._introduce(connection, message)
+                elif may_defer and message[:1] == ["expire"]:
+                    self._overdue.append((connection, itertools.chain([message], messages)))
+                    return
+                else:
+                    self.coordinator.receive(connection.peer, message, self._now)
         except ValueError as error:
-            _log.warning("dropped a connection: %s", error)
-            self._drop(connection, "broke the protocol")
+            self._expel(connection, error)
+
+    def _expel(self, connection: Connection, error: ValueError) -> None:
+        _log.warning("dropped a connection: %s", error)
+        self._drop(connection, "broke the protocol")
 
     def _introduce(self, connection: Connection, message: Message) -> None:
         if connection.peer is None:

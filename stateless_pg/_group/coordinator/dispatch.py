@@ -5,9 +5,10 @@ from __future__ import annotations
 import logging
 import secrets
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any, TypeVar, cast
 
+from stateless_pg._group import descriptors
 from stateless_pg._group.cause import Cause, aborted, name_ranks, printable
 from stateless_pg._group.coordinator.forming import Forming, Named, Shrink, Subgroup
 from stateless_pg._group.coordinator.group import Group
@@ -15,7 +16,8 @@ from stateless_pg._group.coordinator.parties import JOIN_REQUEST, Effects, Fetch
 from stateless_pg._group.wire import MAX_NAME_LENGTH, MAX_WORLD_SIZE, Message, ProtocolError
 
 MAX_GROUPS = 4096
-_SPARE_DESCRIPTORS = 64
+#: Each is news to every joiner, so with ranks as the server's threads there must be an end.
+_MOST_HOSTS_TOLD = 8
 
 _log = logging.getLogger("stateless_pg.server")
 _F = TypeVar("_F", bound=Forming)
@@ -29,7 +31,7 @@ class Coordinator:
     def __init__(self, descriptor_limit: int, fetch: Fetch) -> None:
         self.out = Effects()
         self._fetch = fetch
-        self._descriptor_limit = descriptor_limit
+        self.descriptor_limit = descriptor_limit
         self._forming: dict[Hashable, Forming] = {}
         self._groups: dict[str, Group] = {}
         self._joiners: dict[Peer, Forming] = {}
@@ -100,6 +102,7 @@ class Coordinator:
                 valid = {r for r in ranks if type(r) is int and 0 <= r < len(parent.peers)}
                 if len(valid) != len(ranks) or rank not in valid:
                     raise ProtocolError("a subgroup's ranks are malformed")
+                self._check_room(len(ranks))
                 sub = self._enter(peer, Subgroup((parent_id, frozenset(valid)), parent, ranks), now)
                 self._admit(peer, sub, sub.admit(peer, rank, ranks))
             case ["shrink", str(parent_id), int(rank)]:
@@ -114,12 +117,13 @@ class Coordinator:
             raise _Refusal(f"a group's name may have {MAX_NAME_LENGTH} characters at most")
         if not 1 <= size <= MAX_WORLD_SIZE or not (rank is None or 0 <= rank < size):
             raise _Refusal(f"the world size must be 1 to {MAX_WORLD_SIZE}, and the rank below it")
-        needed = 2 * (len(self._members) + size) + _SPARE_DESCRIPTORS
-        if needed > self._descriptor_limit:
-            raise _Refusal(
-                f"the server's process may open only {self._descriptor_limit} descriptors; "
-                f"raise that to {needed} or more (ulimit -n)"
-            )
+        self._check_room(size)
+
+    def _check_room(self, size: int) -> None:
+        """Refuse a group that cannot fit, so that all its ranks are told and none waits."""
+        if 2 * (len(self._members) + size) + descriptors.SPARE > self.descriptor_limit:
+            wanted = descriptors.PER_MEMBER * size
+            raise _Refusal(descriptors.shortage("the server's", self.descriptor_limit, wanted).text)
 
     def _parent(self, group_id: str, rank: int) -> Group:
         parent = self._groups.get(group_id)
@@ -158,9 +162,13 @@ class Coordinator:
     def _admit(self, peer: Peer, forming: Forming, cause: Cause | None) -> None:
         # If the server vanishes, a joiner that knows its host had joined has lost a peer. Any
         # other was only waiting at an old server, and tries again.
-        if hosts := [seat for seat, holder in forming.seats.items() if holder.hosting]:
-            told = forming.since if peer.hosting else [peer]
-            self.out.messages += [(each, ["hosts", hosts]) for each in told]
+        told: Iterable[Peer] = [peer]
+        if peer.hosting and len(forming.hosts) < _MOST_HOSTS_TOLD:
+            forming.hosts = [seat for seat, holder in forming.seats.items() if holder.hosting]
+            told = forming.since
+        if forming.hosts:
+            message = ["hosts", forming.hosts]
+            self.out.messages += [(each, message) for each in told]
         self._review(forming, cause)
 
     def _withdraw(self, peer: Peer, how: str, given: Cause | None) -> None:

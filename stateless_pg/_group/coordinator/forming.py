@@ -21,6 +21,8 @@ class Forming:
         self.name = name
         self.seats: dict[int, Peer] = {}
         self.since: dict[Peer, float] = {}
+        #: The first seats that were taken from the server's own process.
+        self.hosts: list[int] = []
         self.overdue = False
 
     def expected(self) -> Sequence[int]:
@@ -160,23 +162,24 @@ class Shrink(Forming):
     def __init__(self, key: Hashable, parent: Group) -> None:
         super().__init__(key, _derived_name(parent, "'"))
         self.parent = parent
-        self._withdrawn: set[int] = set()
+        #: The ranks that have not asked. One that asked and withdrew is not waited for again.
+        self._unheard = set(range(len(parent.peers)))
 
     def admit(self, peer: Peer, rank: int) -> Cause | None:
-        self._withdrawn.discard(rank)
+        self._unheard.discard(rank)
         return self.take_seat(peer, rank)
 
-    def expected(self) -> Sequence[int]:
-        def awaited(rank: int) -> bool:
-            return not (self.overdue or rank in self.parent.gone or rank in self._withdrawn)
+    def complete(self) -> bool:
+        return self.overdue or self._unheard <= self.parent.gone.keys()
 
-        return [r for r in range(len(self.parent.peers)) if r in self.seats or awaited(r)]
+    def expected(self) -> Sequence[int]:
+        awaited = set() if self.overdue else self._unheard - self.parent.gone.keys()
+        return sorted(awaited | self.seats.keys())
 
     def leave(self, peer: Peer, how: str) -> Cause | None:
         seat = self.seat_of(peer)
         if seat is not None:
             del self.seats[seat]
-            self._withdrawn.add(seat)
         return None
 
     def expire(self, seconds: float) -> Cause | None:

@@ -1,0 +1,58 @@
+"""A process that was stopped, and runs again after a deadline, blames nobody for that."""
+
+import os
+import signal
+import time
+
+import pytest
+
+from stateless_pg import GroupTimeoutError
+from stateless_pg._group import joining
+from stateless_pg._group.deadline import GRACE
+from stateless_pg._group.mailbox import Mailbox
+from tests.group.helpers import await_sleep, freeze, idle, join, serve
+from tests.support import await_parent, caught, results, tell
+
+
+def test_a_server_reads_every_arrival_before_it_says_who_was_late(crowd):
+    def job(rank):
+        group = join(address, rank, 4)
+        idle(group)
+        return await_parent() if rank == 3 else caught(group.barrier, 0.1 if rank == 0 else 30)
+
+    server = crowd.start(serve)
+    address = server.hear()
+    ranks = crowd.ranks(job, 4)
+    [rank.hear() for rank in ranks]
+    freeze(server)
+    for rank in ranks[:3]:
+        rank.resume()
+        await_sleep(rank)
+    time.sleep(0.1)
+    server.signal(signal.SIGCONT)
+    for outcome in results(ranks[1:3]):
+        assert type(outcome.error) is GroupTimeoutError
+        assert not {1, 2} & set(outcome.error.ranks)
+
+
+@pytest.mark.parametrize("place", [(Mailbox, "_read_chunks"), (joining, "_greet")])
+def test_a_member_that_overslept_does_not_blame_the_server(crowd, place):
+    def stop_first(*arguments):
+        setattr(*place, original)
+        tell()
+        os.kill(os.getpid(), signal.SIGSTOP)
+        return original(*arguments)
+
+    def job():
+        setattr(*place, stop_first)
+        group = join(address, 0, 1, timeout=0.3)
+        group.send_obj(bytes(100_000), 0, timeout=30)
+        return group.recv_obj(0) == bytes(100_000)
+
+    original, address = getattr(*place), crowd.start(serve).hear()
+    member = crowd.start(job)
+    member.hear()
+    time.sleep(0.4 + GRACE)
+    freeze(member)
+    member.signal(signal.SIGCONT)
+    assert member.result()
