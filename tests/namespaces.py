@@ -124,8 +124,17 @@ def sealed(command):
     Skips the test where namespaces cannot be made.
     """
     unshare = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+    # torch looks its peers up in their IPv6 form, and there is no name server to ask.
+    names = ["127.0.0.1 localhost $(uname -n)", "127.0.0.2 second"]
+    names += ["::ffff:127.0.0.1 first-mapped", "::ffff:127.0.0.2 second-mapped"]
+    setup = [
+        "ip link set lo up",
+        "hosts=$(mktemp)",
+        *(f'echo "{line}" >> "$hosts"' for line in names),
+        '{ mount --bind "$hosts" /etc/hosts; mounted=$?; rm "$hosts"; [ $mounted = 0 ]; }',
+    ]
     # The shell stays as process 1, to reap orphans.
-    wrapper = [*unshare, "sh", "-c", 'ip link set lo up && "$@"; exit $?', "sh"]
+    wrapper = [*unshare, "sh", "-c", " && ".join([*setup, '"$@"; exit $?']), "sh"]
     try:
         subprocess.run([*wrapper, "true"], check=True, capture_output=True, timeout=30)
     except (OSError, subprocess.CalledProcessError) as error:

@@ -14,7 +14,7 @@ from ray.actor import ActorHandle
 
 from stateless_pg._comm.startup import Device, parse_device
 from stateless_pg._group import arguments
-from stateless_pg._group.deadline import GRACE, Deadline, Timeout, to_seconds
+from stateless_pg._group.deadline import Deadline, Timeout, to_seconds
 from stateless_pg.errors import AbortedError, ClosedError, StatelessError
 from stateless_pg.integrations.ray import (
     _calls,
@@ -27,6 +27,8 @@ from stateless_pg.integrations.ray import (
 from stateless_pg.integrations.ray._calls import GroupCall, Method
 from stateless_pg.integrations.ray._placement import Placement, Seat
 from stateless_pg.integrations.ray._venue import Place
+
+_LEAST_SECONDS_TO_JOIN = 5.0
 
 
 class ActorGroup(Sequence[Any]):
@@ -152,14 +154,17 @@ class ActorGroup(Sequence[Any]):
         if device is not None and device != "cuda":  # which would start CUDA in the driver
             parse_device(device)
         everyone = self._of_seats([seat for part in parts for seat in part._seats])
-        everyone._seconds = seconds + GRACE  # the actors' own errors say more, so wait for those
         size = arguments.world_size(len(everyone._by_rank()))
+        call, deadline = f"connect({name!r})", Deadline(seconds)
         connection = _connections.Connection(name, everyone)
         try:
+            # A roll call first: once all are waiting for one, the driver cannot tell which it is.
+            everyone._ask(call, _memberships.present, deadline=deadline)
             everyone._ask(
-                f"connect({name!r})",
+                call,
                 _memberships.join,
                 lambda rank: [connection.venue, Place(name, size, rank), device, seconds],
+                Deadline(max(deadline.remaining(), _LEAST_SECONDS_TO_JOIN)),
             )
         except BaseException as error:
             _connections.end([connection], patience=0)
@@ -241,11 +246,12 @@ class ActorGroup(Sequence[Any]):
         name: str,
         function: Callable[..., Any],
         args_of: Callable[[int], Sequence[Any]] = lambda rank: (),
+        deadline: Deadline | None = None,
     ) -> list[Any]:
         """Run a function of this package in every actor, in time. A failure breaks no group."""
         actors = self._by_rank()
         refs = [actor.__ray_call__.remote(function, *args_of(r)) for r, actor in actors.items()]
-        return GroupCall(name, actors, refs).result(Deadline(self._seconds))
+        return GroupCall(name, actors, refs).result(deadline or Deadline(self._seconds))
 
 
 def _checked(actors: Iterable[Any]) -> list[Any]:

@@ -32,6 +32,10 @@ def get_communicator(name: str) -> PyNcclCommunicator:
         return _held[name][1]
 
 
+def present(actor: object) -> None:
+    """That it returns shows that the actor is free, and has imported this package."""
+
+
 def join(actor: object, venue: Venue, place: Place, device: Device | None, seconds: float) -> None:
     chosen = _node.choose_device(device)
     group = _venue.enter(venue, place, Deadline(seconds), seconds)

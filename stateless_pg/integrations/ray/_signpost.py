@@ -10,7 +10,7 @@ import ray
 from ray.exceptions import ActorAlreadyExistsError, RayActorError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from stateless_pg._group.deadline import SLICE, Deadline
+from stateless_pg._group.deadline import GRACE, SLICE, Deadline
 from stateless_pg.integrations.ray import _node
 from stateless_pg.integrations.ray._venue import Venue
 
@@ -57,10 +57,12 @@ def put_up(name: str, lobby: Lobby) -> Any | None:
 
 
 def read(signpost: Any, deadline: Deadline) -> Lobby | None:
-    """None if it has been taken down, or the deadline passes."""
+    """None if it has been taken down, or does not answer. A late answer is still worth having:
+    the lobby can say which ranks are missing.
+    """
     answer = signpost.read.remote().future()  # `ray.get` would print a warning in an async actor
     while not concurrent.futures.wait([answer], SLICE).done:
-        if deadline.passed():
+        if deadline.passed(GRACE):
             return None
     try:
         address, token, opener = answer.result()

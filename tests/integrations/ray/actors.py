@@ -1,5 +1,7 @@
 """The actors that the tests use, and short ways to run things in them."""
 
+import asyncio
+
 import ray
 import torch
 
@@ -39,6 +41,9 @@ class Worker(Plain):
 class AsyncWorker(Worker):
     async def describe(self, prefix="", *, suffix=""):
         return f"{prefix}async{suffix}"
+
+    async def aside(self, function, *args):
+        return await asyncio.to_thread(function, self, *args)
 
 
 def run(actor, function, *args, **kwargs):

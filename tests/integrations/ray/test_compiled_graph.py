@@ -1,5 +1,7 @@
 """`CompiledGraphCommunicator`, in a real graph and method by method."""
 
+import gc
+
 import pytest
 import ray
 import torch
@@ -41,6 +43,23 @@ def test_a_graphs_collectives_pass_through_our_communicator(cluster):
     communicator.destroy()
     calls = ["all_reduce", "all_gather", "reduce_scatter"] * 2
     assert on_ranks(actors, lambda actor, rank: actor.calls) == [calls] * 2
+
+
+@on_ray
+def test_destroy_frees_an_actor_whose_peer_skipped_the_collective(cluster):
+    actors = cluster.pool[:2]
+    communicator = CompiledGraphCommunicator(actors)
+    with InputNode() as factors:
+        nodes = [actor.scaled.bind(factors[rank]) for rank, actor in enumerate(actors)]
+        nodes = allreduce.bind(nodes, transport=communicator)
+    graph = MultiOutputNode(nodes).experimental_compile()
+    outputs = graph.execute(1, None)
+    communicator.destroy()
+    with pytest.raises(RayChannelError, match=r"ClosedError|PeerLostError"):
+        get(outputs)
+    graph.teardown()
+    del graph, outputs
+    gc.collect()  # the error's traceback holds the graph, and the graph an actor of Ray's
 
 
 @on_ray

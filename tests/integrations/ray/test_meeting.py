@@ -91,6 +91,15 @@ def test_every_kind_of_caller_meets_with_rank_zero_last_and_nobody_polls(cluster
 
 
 @on_ray
+def test_threads_of_an_async_actor_meet_while_its_event_loop_goes_on(cluster):
+    actor = cluster.pool[3]
+    first = actor.aside.remote(add_up, 1, 2, "threads")
+    await_waiters("threads", 1)
+    assert get(actor.describe.remote()) == "async"
+    assert get([first, actor.aside.remote(add_up, 0, 2, "threads")]) == [3, 3]
+
+
+@on_ray
 def test_a_plain_group_binds_its_nodes_address_alone_and_admits_no_stranger(cluster):
     def meet(actor, rank):
         actor.group = create_process_group_in_ray(rank, 2, "objects")
