@@ -30,7 +30,7 @@ Weights = dict[str, Tensor]
 LIBC = ctypes.CDLL(None)
 INTO, ITERATOR, LAZY = "recv_weights_into", "recv_weights", "lazy source, recv_weights_into"
 CONTIGUOUS, LOOP = "one contiguous broadcast", "per-tensor Gloo loop"
-#: For each workload, the least speed of `INTO` on the default backend, as a multiple of a rival's.
+#: For each workload, the least speed of `INTO`, as a multiple of a rival's.
 TARGETS = {"model": {CONTIGUOUS: 0.7, LOOP: 2.0}, "small": {LOOP: 5.0}}
 
 
@@ -162,7 +162,7 @@ def table(rows: list[dict[str, Any]]) -> str:
         for rival in (CONTIGUOUS, LOOP):
             ratio, target = medians[rival] / median, TARGETS[row["workload"]].get(rival)
             cells.append(f"{ratio:.2f}x")
-            if target and (row["method"], row["backend"]) == (INTO, "shm"):
+            if target and row["method"] == INTO:
                 cells[-1] += f" (≥ {target:g}: {'met' if ratio >= target else '**missed**'})"
         cells += [f"{row[side + '_peak_bytes'] / 2**20:.1f}" for side in ("sender", "receiver")]
         lines.append(f"| {' | '.join(cells)} |")
