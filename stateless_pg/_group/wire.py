@@ -18,6 +18,8 @@ MAX_FRAME_BYTES = 1 << 20
 MAX_HANDSHAKE_FRAME_BYTES = 4096
 MAX_NAME_LENGTH = 255
 MAX_WORLD_SIZE = 16384
+#: Up to this size, msgpack's false lengths cannot claim enough memory to be worth looking for.
+UNCHECKED_BYTES = 512
 
 Message = list[Any]
 
@@ -52,6 +54,17 @@ def frame(message: Message) -> bytes:
     return _LENGTH.pack(len(body)) + body
 
 
+def require_items(packed: bytes | bytearray | memoryview) -> None:
+    """Raise one of msgpack's errors unless every item that `packed` announces is there.
+
+    msgpack allocates a list as soon as it reads the length, so nested false lengths could claim
+    thousands of times the input's size. Skipping allocates nothing.
+    """
+    scanner = msgpack.Unpacker(max_buffer_size=len(packed))
+    scanner.feed(packed)
+    scanner.skip()
+
+
 class Parser:
     """Turns one connection's bytes into messages."""
 
@@ -67,11 +80,9 @@ class Parser:
         length = len(data) - 4
         if self.between_frames and 0 < length <= self.limit and _read_length(data)[0] == length:
             try:
-                message = _unpack(data[4:], max_array_len=min(length, _MOST_ITEMS))
-            except _MALFORMED:
+                return _parse(data[4:])
+            except ProtocolError:
                 return None
-            if type(message) is list:
-                return message
         return None
 
     def feed(self, data: bytes) -> Iterator[Message]:
@@ -108,8 +119,10 @@ class Parser:
         return True
 
 
-def _parse(body: bytearray) -> Message:
+def _parse(body: bytes | bytearray) -> Message:
     try:
+        if len(body) > UNCHECKED_BYTES:
+            require_items(body)
         message = _unpack(body, max_array_len=min(len(body), _MOST_ITEMS))
     except _MALFORMED as error:
         raise ProtocolError("a frame is not valid msgpack") from error

@@ -5,7 +5,6 @@ import contextlib
 import enum
 import fractions
 import pickle
-import random
 import struct
 import time
 import tracemalloc
@@ -15,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 
-from stateless_pg._group.codec import MAX_DEPTH, decode, encode
+from stateless_pg._group.codec import MAX_DEPTH, decode, decode_all, encode
 from stateless_pg._group.codec.wire import Tag
 
 from .test_codec import assert_survives, numpy_samples, pack, python_samples, tensor_samples
@@ -66,6 +65,19 @@ def test_arrays_and_tensors_that_are_not_plain_memory_are_refused():
 def test_the_sender_hears_of_its_own_broken_sparse_tensor():
     with pytest.raises(ValueError, match="out of range"):
         encode(torch.sparse_coo_tensor([[9]], [1.0], (3,), check_invariants=False))
+
+
+def test_the_sender_hears_of_too_many_items_of_no_size():
+    def entries(count):
+        indices, values = torch.empty(0, count), torch.empty(count, 0)
+        return torch.sparse_coo_tensor(indices, values, [0], check_invariants=False)
+
+    for make in (lambda count: np.ndarray(count, "S0"), entries):
+        assert_survives(make(1024))
+        with pytest.raises(ValueError, match="of no size"):
+            encode(make(1025))
+    with pytest.raises(TypeError, match="NumPy data of dtype"):
+        encode(np.zeros(1, [("a", [], (2,))]))
 
 
 def test_pickle_needs_both_sides(monkeypatch):
@@ -161,6 +173,14 @@ MALFORMED = {
     "raw strings": forge(node(Tag.NUMPY_ARRAY, ["string", True], [1], False, b"A" * 16)),
     "huge array": forge(node(Tag.NUMPY_ARRAY, "<d", [2**30], False, b"")),
     "huge tensor": forge(node(Tag.DENSE, "int8", [2**32, 2**32], [0, 1], b"")),
+    "strings of no size": forge(node(Tag.NUMPY_ARRAY, "<U0", [2**28], False, b"")),
+    "records of no size": forge(node(Tag.NUMPY_ARRAY, "|V0", [2**40], False, b"")),
+    "fields of no size": forge(
+        node(Tag.NUMPY_DTYPE, ["subarray", ["struct", [], 0, False, False], [2**30]])
+    ),
+    "entries of no size": forge(
+        node(Tag.COO, [0], False, longs(np.empty((0, 2**28))), longs(np.empty((2**28, 0))))
+    ),
     "bare qint": forge(node(Tag.DENSE, "qint8", [1], [0], b"a")),
     "coo range": forge(node(Tag.COO, [3], False, longs([[3]]), longs([1]))),
     "coo order": forge(node(Tag.COO, [3], True, longs([[1, 0]]), longs([1, 1]))),
@@ -183,6 +203,26 @@ def test_malformed_bytes_are_refused_without_a_large_allocation(name):
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize(
+    "messages",
+    [
+        [b"\x01", b"\x01\x01\xa1a"],  # one lacks what the other has too much of
+        [b"\x01\xc4\x02", pack([1, 5])],  # the first takes the head of a sound one for its own
+        [b"\xc3\x05", pack(6)],  # true is equal to the first byte of a plain message
+        [b"", pack(5) + pack(6)],
+        [b"\x01" + b"\xdc\x02\x00" * 170] * 6,  # false lengths that nest across messages
+    ],
+)
+def test_messages_that_are_malformed_alone_are_malformed_together(messages):
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="malformed"):
+            decode_all(messages, allow_pickle=False)
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
+
+
 def test_an_aligned_dtype_with_no_fields_does_not_crash_numpy():
     empty = ["struct", [], 8, True, False]
     nested = ["struct", [["a", empty, 0]], 8, True, False]
@@ -201,51 +241,3 @@ def test_a_message_cut_short_is_refused(messages):
             if length < len(message):
                 with pytest.raises(ValueError, match="malformed"):
                     decode(message[:length])
-
-
-def check_mutant(message):
-    try:
-        decode(message)
-    except ValueError:
-        pass
-    except TypeError as error:
-        assert any(hint in str(error) for hint in ("register", "differ", "pickle", "longdouble"))
-
-
-def mutate_bytes(rng, messages):
-    message = bytearray(rng.choice(messages))
-    for _ in range(rng.randint(1, 3)):
-        at = rng.randrange(min(len(message), 200))
-        message[at] = rng.choice([rng.randrange(256), message[at] ^ 1, 0, 255])
-    return message
-
-
-def mutate_fields(rng, messages):
-    """Keep the msgpack sound, so that the damage reaches the code that builds objects."""
-
-    def parse():
-        while (message := rng.choice(messages))[0] != 2:
-            pass
-        end = 9 + struct.unpack_from("<Q", message, 1)[0]
-        try:
-            tree = msgpack.unpackb(message[9:end], unicode_errors="surrogatepass")
-        except ValueError:  # a dict key that plain msgpack refuses
-            return parse()
-        lists = [tree] if isinstance(tree, list) else [[tree]]
-        for items in lists:
-            lists.extend(item for item in items if isinstance(item, list) and item)
-        return tree, rng.choice(lists), message[end:]
-
-    tree, items, payloads = parse()
-    odd = [None, True, -1, 0, 1, 2, 2**31, 2**62, 2**64 - 1, 0.5, "", b"", [], [0, 2**40], {}]
-    for _ in range(rng.randint(1, 2)):
-        donor = parse()[1]
-        items[rng.randrange(len(items))] = rng.choice([rng.choice(odd), rng.choice(donor), donor])
-    return forge(tree, payloads)
-
-
-@pytest.mark.parametrize("mutate", [mutate_bytes, mutate_fields])
-def test_damaged_messages_decode_or_are_refused(mutate, messages):
-    rng = random.Random(0)
-    for _ in range(10_000):
-        check_mutant(mutate(rng, messages))

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from . import dtypes
-from .wire import Buffer, Node, Payload, Tag, require, require_fit, require_shape
+from .wire import MAX_EMPTY_ITEMS, Buffer, Node, Payload, Tag, require, require_fit, require_shape
 
 SCALAR_TYPES = (np.record, *(np.dtype(code).type for code in "?bBhHiIlLqQefdgFDGSUVmM"))
 
@@ -35,6 +35,7 @@ def split_array(array: NDArray[Any]) -> Node:
     if dtypes.is_variable_string(array.dtype):
         require_fit(array.nbytes)
         return Tag.NUMPY_STRING_ARRAY, dtype, shape, fortran, ordered.reshape(-1).tolist()
+    _check_count(array.dtype, shape)
     payload = Payload(array.nbytes, lambda: flat_bytes(ordered))
     return Tag.NUMPY_ARRAY, dtype, shape, fortran, payload
 
@@ -44,10 +45,18 @@ def build_array(description: Any, shape: Any, fortran: Any, payload: memoryview)
     require_shape(shape)
     require(dtype.subdtype is None, "an array cannot have a subarray dtype")
     require(math.prod(shape) * dtype.itemsize == len(payload), "an array has the wrong size")
+    _check_count(dtype, shape)
     # np.empty would widen a string dtype of size zero.
     array: NDArray[Any] = np.ndarray(shape, dtype, order="F" if fortran is True else "C")
     fill(array.T if fortran is True else array, payload)
     return array
+
+
+def _check_count(dtype: np.dtype[Any], shape: list[int]) -> None:
+    require(
+        dtype.itemsize or math.prod(shape) <= MAX_EMPTY_ITEMS,
+        "an array has too many items of no size",
+    )
 
 
 def build_string_array(description: Any, shape: Any, fortran: Any, items: Any) -> NDArray[Any]:

@@ -1,11 +1,14 @@
 """The receiving half: unpacks a message, building each node as msgpack completes it."""
 
+import os
 import pickle
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgpack
+
+from stateless_pg._group.wire import UNCHECKED_BYTES, require_items
 
 from . import arrays, dense, dtypes, nested, quantized, registry, sparse, tensors, torch_values
 from .wire import (
@@ -20,8 +23,10 @@ from .wire import (
 )
 
 _TAGS = {int(tag): tag for tag in Tag}
-_UNCHECKED_BODY_BYTES = 512
-_MOST_AT_ONCE = _UNCHECKED_BODY_BYTES // 2
+_MOST_AT_ONCE = 256
+# With the first byte of a plain message after it, this is a msgpack integer that no sender knows.
+_SEAL = b"\xcf" + os.urandom(7)
+_SEALED_PLAIN = int.from_bytes(_SEAL[1:] + bytes([PLAIN]), "big")
 
 
 def decode(data: bytes | bytearray | memoryview, *, allow_pickle: bool = False) -> Any:
@@ -31,7 +36,7 @@ def decode(data: bytes | bytearray | memoryview, *, allow_pickle: bool = False) 
         TypeError: the message needs pickle, or a class that is not registered here as it was sent.
         ValueError: the message is malformed.
     """
-    if type(data) is bytes and 0 < len(data) <= _UNCHECKED_BODY_BYTES and data[0] == PLAIN:
+    if type(data) is bytes and 0 < len(data) <= UNCHECKED_BYTES and data[0] == PLAIN:
         try:  # the usual small message, of which an all-gather decodes one for every rank
             return msgpack.unpackb(
                 data[1:], ext_hook=_refuse_marker, max_ext_len=0, strict_map_key=False
@@ -60,20 +65,17 @@ def decode(data: bytes | bytearray | memoryview, *, allow_pickle: bool = False) 
 def decode_all(messages: Sequence[bytes | bytearray | memoryview], allow_pickle: bool) -> list[Any]:
     """`decode` of each. Small plain messages, as an all-gather's mostly are, take one pass."""
     count = len(messages)
-    if 1 < count <= _MOST_AT_ONCE and max(map(len, messages)) <= _UNCHECKED_BODY_BYTES:
-        # A plain message's first byte is msgpack too, so end to end they are an array of pairs.
-        # One that is malformed puts the pairs out of step, and is then found below.
-        array = b"".join([b"\xdc", (2 * count).to_bytes(2, "big"), *messages])
+    if 1 < count <= _MOST_AT_ONCE and max(map(len, messages)) <= UNCHECKED_BYTES:
+        # End to end they are an array of seals and values. If every seal is in its place, then no
+        # malformed message has swallowed a neighbour's bytes or made up for another's.
+        array = _SEAL.join([b"\xdc" + (2 * count).to_bytes(2, "big"), *messages])
         try:
+            if len(array) > UNCHECKED_BYTES:
+                require_items(array)
             items = msgpack.unpackb(
-                array,
-                ext_hook=_refuse_marker,
-                max_ext_len=0,
-                max_array_len=_UNCHECKED_BODY_BYTES,
-                max_map_len=_UNCHECKED_BODY_BYTES,
-                strict_map_key=False,
+                array, ext_hook=_refuse_marker, max_ext_len=0, strict_map_key=False
             )
-            if items[::2] == [PLAIN] * count:
+            if items[::2] == [_SEALED_PLAIN] * count:
                 return list(items[1::2])
         except (ValueError, TypeError, msgpack.UnpackException):
             pass
@@ -85,13 +87,8 @@ def _unpack(
     on_marker: Callable[[int, bytes], Any],
     on_list: Callable[[list[Any]], Any] | None,
 ) -> Any:
-    if len(body) > _UNCHECKED_BODY_BYTES:
-        # msgpack allocates a list as soon as it reads the length, so nested false lengths could
-        # claim thousands of times the input's size. Skipping proves that the items are there.
-        scanner = msgpack.Unpacker(max_buffer_size=len(body))
-        scanner.feed(body)
-        scanner.skip()
-        del scanner
+    if len(body) > UNCHECKED_BYTES:
+        require_items(body)
     return msgpack.unpackb(
         body,
         ext_hook=on_marker,

@@ -4,6 +4,7 @@
 that match `_CODE`, and dtypes built from those.
 """
 
+import math
 import re
 from typing import Any
 
@@ -86,7 +87,12 @@ def build(description: Any) -> np.dtype[Any]:
                 dtype = np.dtype((np.record, dtype))
         case ["subarray", base, shape]:
             require_shape(shape)
-            dtype = np.dtype((build_flat(base), tuple(shape)))
+            dtype = build_flat(base)
+            # Subarrays nest, so any allowance would multiply.
+            require(
+                dtype.itemsize or math.prod(shape) <= 1, "a subarray repeats an item of no size"
+            )
+            dtype = np.dtype((dtype, tuple(shape)))
         case ["metadata", base, dict(metadata)]:
             dtype = np.dtype(build_flat(base), metadata=metadata)
         case ["string", bool(coerce), *missing] if len(missing) <= 1:

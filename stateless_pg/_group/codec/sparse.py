@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from . import dense, notices
-from .wire import Node, Tag, require, require_fit, require_shape
+from .wire import MAX_EMPTY_ITEMS, Node, Tag, require, require_fit, require_shape
 
 _COMPRESSED = {
     "csr": torch.sparse_csr,
@@ -57,6 +57,10 @@ def _check_coo(shape: Any, coalesced: Any, indices: Any, values: Any) -> None:
     )
     if not indices.numel():
         require(not coalesced or len(values) <= 1, "a coalesced tensor repeats an index")
+        require(
+            values.numel() or len(values) <= MAX_EMPTY_ITEMS,
+            "a sparse tensor has too many entries of no size",
+        )
         return
     require_fit(indices.nbytes)
     rows = dense.indices_of(indices)

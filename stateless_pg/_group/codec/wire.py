@@ -14,6 +14,8 @@ MAX_MESSAGE_BYTES = 4 << 30
 # A level costs up to four Python frames and two of the 511 levels that msgpack 1.0 will pack.
 MAX_DEPTH = 128
 OUT_OF_BAND_BYTES = 4096
+# Items of no size cost their sender nothing, but whoever uses them pays for each in time or memory.
+MAX_EMPTY_ITEMS = 1024
 
 PLAIN = 1
 TAGGED = 2
