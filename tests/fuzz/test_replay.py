@@ -1,0 +1,63 @@
+"""A short, seeded run of the fuzz targets, without atheris. `make fuzz` is the long one."""
+
+import random
+import re
+import tracemalloc
+from pathlib import Path
+
+import msgpack
+import numpy as np
+import pytest
+
+from . import codec, descriptions, member, script, server
+from .mutator import Mutator
+from .oracle import Target, judge
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # torch's, on reading odd tensors
+
+MUTANTS = {codec: 600, server: 80, descriptions: 300}
+
+
+@pytest.fixture
+def traced():
+    tracemalloc.start()
+    yield
+    tracemalloc.stop()
+
+
+@pytest.mark.parametrize("module", MUTANTS, ids=lambda module: module.__name__.split(".")[-1])
+def test_damaged_input_gets_our_error_quickly_and_in_little_memory(module, request):
+    target = module.TARGET
+    seeds = target.seeds()
+    for seed in seeds:
+        target.run(seed)  # unmeasured, as the first use of a feature may import modules
+    request.getfixturevalue("traced")
+    mutator = Mutator(random.Random(0), seeds)
+    for _ in range(MUTANTS[module]):
+        judge(target, target.mutate(mutator.seed(), mutator))
+
+
+def test_the_judge_sees_memory_that_is_never_touched(traced):
+    lazy = Target(lambda data: np.empty(1 << 24, np.uint8), list, bytes, base_bytes=1 << 20)
+    with pytest.raises(AssertionError, match="made it allocate"):
+        judge(lazy, b"short")
+
+
+def test_the_seeds_hold_every_message_of_the_protocol():
+    frames = [
+        s.data for seed in server.seeds() + member.seeds() for s in script.read(seed) if not s.how
+    ]
+    page = (
+        (Path(__file__).parents[2] / "docs/protocol.md").read_text().partition("## Collectives")[0]
+    )
+    documented = set(re.findall(r"^\| (?:\w+ \| )?`(\w+)", page, re.MULTILINE))
+    assert len(documented) > 15 and documented <= {msgpack.unpackb(frame)[0] for frame in frames}
+
+
+def test_the_seeds_are_sound_conversations(caplog):
+    for seed in server.seeds():
+        server.run(seed)
+    dropped = [text for text in caplog.messages if text.startswith("dropped")]
+    assert len(dropped) == 1 and "denied" in dropped[0]
+    gathered = [{"rank": 0}, {"rank": 1}]
+    assert member.run(member.seeds()[0]) == [None, gathered, {"rank": 1}, None, {"rank": 1}]
