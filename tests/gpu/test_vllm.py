@@ -3,13 +3,22 @@
 import functools
 
 import pytest
+import torch
 
 from stateless_pg import AbortedError, PeerLostError
-from stateless_pg.integrations.vllm import WeightClient
 from tests.gpu.support import SECONDS, take_gpu
-from tests.integrations.vllm_stand_in import UPDATE, StandIn
+from tests.integrations.vllm_stand_in import UPDATE, SmallBuckets, StandIn
 from tests.integrations.vllm_weights import awkward, through_one_buffer
 from tests.support import await_parent, caught, tell
+
+
+def _on_a_slow_side_stream(weights, device):
+    side = torch.cuda.Stream(device)
+    torch.cuda.synchronize(device)
+    with torch.cuda.stream(side):  # which stays current while the client copies each tensor
+        for pair in weights.items():
+            torch.cuda._sleep(50_000_000)
+            yield pair
 
 
 def _train(options):
@@ -18,13 +27,15 @@ def _train(options):
     on_gpu = {name: tensor.detach().to(device) for name, tensor in weights.items()}
     tell()
     url = await_parent()
-    with WeightClient(url, device, bucket_bytes=1 << 10, timeout=SECONDS, **options) as client:
+    with SmallBuckets(url, device, timeout=SECONDS, **options) as client:
         while what := await_parent():
             if what == "fail":
                 outcome = caught(client.push, on_gpu)
                 tell((type(outcome.error), outcome.seconds))
                 continue
-            client.push({"gpu": on_gpu, "cpu": weights, "lazy": through_one_buffer(weights)}[what])
+            sources = {"gpu": on_gpu, "cpu": weights, "lazy": through_one_buffer(weights)}
+            sources["side stream"] = _on_a_slow_side_stream(on_gpu, device)
+            client.push(sources[what])
             tell()
 
 
@@ -44,7 +55,7 @@ def _order(trainer, what):
 @pytest.mark.parametrize(("packed", "rendezvous"), [(True, "id"), (False, "store")])
 def test_weights_from_any_device_arrive_bit_for_bit(crowd, packed, rendezvous):
     trainer, server = _start(crowd, packed=packed, rendezvous=rendezvous)
-    for what in ("gpu", "cpu", "lazy"):
+    for what in ("gpu", "cpu", "lazy", "side stream"):
         _order(trainer, what)
         server.assert_loaded(awkward(packed))
     trainer.resume(None)

@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import re
 import shutil
 import socket
 import subprocess
@@ -14,13 +15,13 @@ import torch
 
 from stateless_pg import ClosedError, RendezvousError
 from stateless_pg.integrations import vllm
-from stateless_pg.integrations.vllm import WeightClient
 from tests.integrations.vllm_stand_in import (
     FINISH,
     INIT,
     SHUTDOWN,
     START,
     UPDATE,
+    SmallBuckets,
     StandIn,
     assert_holds_no_more_than,
 )
@@ -31,7 +32,7 @@ ONE = {"w": torch.arange(5.0)}
 
 
 def client_of(url, **options):
-    return WeightClient(url, "cpu", **{"timeout": DEADLINE, "bucket_bytes": 1 << 10} | options)
+    return SmallBuckets(url, "cpu", **{"timeout": DEADLINE} | options)
 
 
 def test_the_exports_are_pinned_and_vllm_is_not_imported():
@@ -55,16 +56,39 @@ def test_every_kind_of_tensor_arrives_bit_for_bit(crowd, packed, version, rendez
 
 
 @pytest.mark.parametrize(
-    ("shown", "requests"),
-    [("0.35.0", 1), ("0.33.0", 3), ("0.35.0rc1.dev4", 3), (None, 3)],
+    ("shown", "asked", "packed", "requests"),
+    [
+        ("0.35.0+cu129", None, True, 1),
+        ("0.35.1", None, True, 3),
+        ("0.33.0", None, True, 3),
+        ("0.35.0+fork", None, False, 1),
+        ("0.35.0rc1.dev4", None, False, 1),
+        ("0.36.0", None, False, 1),
+        (None, None, False, 1),
+        ("0.36.0", True, True, 3),
+    ],
 )
-def test_odd_sizes_share_a_request_only_if_the_server_is_known_to_pad(crowd, shown, requests):
+def test_a_layout_is_never_guessed_unless_packing_is_asked_for(
+    crowd, shown, asked, packed, requests
+):
     server = StandIn(crowd, 1, shown, faults={} if shown else {"/version": (404, "")})
-    weights = {name: noise(0, torch.bfloat16, 3) for name in "abc"}
-    with client_of(server.url) as client:
+    weights = {name: noise(seed, torch.bfloat16, 3) for seed, name in enumerate("abc")}
+    with client_of(server.url, packed=asked) as client:
+        assert dict(server.requests())[INIT]["init_info"]["packed"] is packed
         client.push(weights)
     assert server.routes().count(UPDATE) == requests
     server.assert_loaded(weights)
+
+
+def test_a_progress_bar_counts_the_bytes_if_asked(crowd, capsys):
+    weights = {name: torch.zeros(250) for name in "abc"}
+    with client_of(StandIn(crowd, 1).url) as client:
+        client.push(weights)
+        assert capsys.readouterr().err == ""
+        client.push(weights, progress=True)
+        assert re.search(r"push: 100%.*3\.00k/3\.00k", capsys.readouterr().err)
+        client.push(iter(weights.items()), progress=True)
+        assert "push: 3.00kB" in capsys.readouterr().err
 
 
 def test_a_push_is_framed_by_a_pause_and_carries_its_version(crowd):
@@ -226,6 +250,8 @@ def test_bad_weights_are_refused_before_the_server_hears_of_them(crowd):
                 client.push(weights)
         with pytest.raises(TypeError, match="version"):
             client.push(ONE, version=1.5)
+        with pytest.raises(ValueError, match="at least 16"):
+            client.push(ONE, bucket_bytes=0)
         assert server.routes() == []
         client.push(ONE)
         assert INIT not in server.routes()
@@ -243,7 +269,7 @@ def test_bad_weights_are_refused_before_the_server_hears_of_them(crowd):
         ({"url": "http://me:s3cret@127.0.0.1:1"}, ValueError, "pass api_key"),
         ({"api_key": "s3cret\n"}, ValueError, "no line break"),
         ({"pause": True}, ValueError, "pause must be"),
-        ({"bucket_bytes": 0}, ValueError, "at least 16"),
+        ({"packed": "no"}, TypeError, "True, False or None"),
         ({"rendezvous": "tcp"}, ValueError, "'id' or 'store'"),
         ({"port": 29500}, ValueError, "rendezvous='store'"),
         ({"timeout": -1}, ValueError, "timeout"),

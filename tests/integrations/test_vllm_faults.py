@@ -1,6 +1,7 @@
 """`WeightClient` when the server, the source or the trainer fails."""
 
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -26,6 +27,7 @@ from tests.integrations.vllm_stand_in import (
     assert_holds_no_more_than,
 )
 from tests.integrations.vllm_weights import awkward
+from tests.namespaces import Network
 from tests.support import DEADLINE, HOST, caught, eventually, holdings, tell
 
 #: Far below the client's timeout, so the cause and not the clock ended the wait.
@@ -114,6 +116,53 @@ def test_a_source_that_raises_leaves_the_update_unfinished_and_the_client_connec
         requests = server.requests()
     assert requests[:3] == [("/pause?mode=keep", None), (FINISH, None), (START, None)]
     server.assert_loaded(ONE)
+
+
+@pytest.mark.parametrize("who", ["same", "new"])
+def test_an_abandoned_update_is_replaced_though_the_server_finds_it_incomplete(crowd, who):
+    def source():
+        yield "large", torch.ones(1000)
+        raise ZeroDivisionError
+
+    server = StandIn(crowd, 1)
+    server.require(ONE)
+    client = client_of(server.url)
+    with pytest.raises(ZeroDivisionError):
+        client.push(source())
+    if who == "new":
+        client.close()
+        client = client_of(server.url)
+    server.loaded()
+    with client:
+        client.push(ONE)
+    server.assert_loaded(ONE)
+
+
+@pytest.mark.parametrize("lazily", [iter, lambda pairs: (each for each in pairs)])
+def test_the_rest_of_an_iterator_does_not_pass_for_all_the_weights(crowd, lazily):
+    server, weights = StandIn(crowd, 1, faults={UPDATE: OUT_OF_MEMORY}), awkward(True)
+    pairs = lazily(weights.items())
+    with client_of(server.url) as client:
+        with pytest.raises(AbortedError):
+            client.push(pairs)
+        with pytest.raises(ValueError, match="used part of this iterator"):
+            client.push(pairs)
+        assert FINISH not in server.routes()
+        client.push(lazily(weights.items()))
+    server.assert_loaded(weights)
+
+
+def test_a_host_that_vanishes_is_lost_within_the_keepalive(crowd, monkeypatch):
+    keepalive = 5
+    monkeypatch.setenv("STATELESS_PG_KEEPALIVE", str(keepalive))
+    with Network(2) as (near, far):
+        server = StandIn(crowd, 1, faults={INIT: "hang"}, machine=far)
+        trainer = crowd.start(near.run, caught, client_of, server.url)
+        eventually(lambda: INIT in server.routes())
+        cut = time.monotonic()
+        far.unplug()
+        outcome = trainer.result()
+    assert isinstance(outcome.error, PeerLostError) and outcome.ended - cut < keepalive
 
 
 def _push_to(url, **options):

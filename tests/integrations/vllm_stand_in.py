@@ -4,6 +4,7 @@ tests/peers checks the client against vLLM's own code. This one needs none of it
 """
 
 import base64
+import functools
 import json
 import math
 import os
@@ -17,11 +18,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import torch
 
 from stateless_pg import PyNcclCommunicator
+from stateless_pg.integrations.vllm import WeightClient
 from tests.integrations.vllm_weights import fingerprints
 from tests.support import DEADLINE, HOST, await_parent, eventually, holdings, tell
 
 INIT, SHUTDOWN = "/init_weight_transfer_engine", "/shutdown_weight_transfer_engine"
 START, UPDATE, FINISH = "/start_weight_update", "/update_weights", "/finish_weight_update"
+
+
+class SmallBuckets(WeightClient):
+    push = functools.partialmethod(WeightClient.push, bucket_bytes=1 << 10)
 
 
 def assert_holds_no_more_than(before):
@@ -34,6 +40,7 @@ class Engine:
         self.workers, self.version, self.device = workers, version, device
         self.comms, self.info, self.active = [], None, False
         self.loaded = [[] for _ in range(workers)]
+        self.required, self.named = set(), set()
 
     def handle(self, route, body):
         if route == "/get_world_size":
@@ -47,15 +54,17 @@ class Engine:
             self.comms = []
         elif route == START:
             assert not self.active, "a weight update is already active"
-            self.active = True
+            self.active, self.named = True, set()
         elif route == UPDATE:
             assert self.active and body["update_info"]["names"]
             self.active = False
+            self.named.update(body["update_info"]["names"])
             self.on_workers(lambda worker: self.receive(worker, **body["update_info"]))
             self.active = True
         elif route == FINISH:
             assert self.active, "called without a matching start"
             self.active = False
+            assert self.named >= self.required, "the update did not load every parameter"
         return {}
 
     def on_workers(self, work):
@@ -74,7 +83,7 @@ class Engine:
         comm, dtypes = self.comms[worker], [getattr(torch, name) for name in dtype_names]
         specs = list(zip(shapes, dtypes, strict=True))
         if self.info["packed"]:
-            pads, spans, end = self.version == "0.35.0", [], 0
+            pads, spans, end = self.version.startswith("0.35.0"), [], 0
             for shape, dtype in specs:
                 size = math.prod(shape) * dtype.itemsize
                 start = end + -end % 16 if pads else end
@@ -167,12 +176,23 @@ def _serve(listener, workers, version, prefix, key, certificate, late, find_devi
                 loaded = server.engine.loaded
                 server.engine.loaded = [[] for _ in range(workers)]
                 tell(loaded)
+            case set(names):
+                tell(server.engine.required.update(names))
             case faults:
                 tell(server.faults.update(faults))
 
 
+def _new_socket(family, machine):
+    """A socket stays in the network namespace of the thread that made it."""
+    with ThreadPoolExecutor(1, initializer=machine and machine._namespace.enter) as pool:
+        return pool.submit(socket.socket, family).result()
+
+
 class StandIn:
-    """A `late` one refuses connections until `process.resume()`."""
+    """A `late` one refuses connections until `process.resume()`.
+
+    `machine` is a host of tests/namespaces.py to listen on.
+    """
 
     def __init__(
         self,
@@ -188,21 +208,27 @@ class StandIn:
         late=False,
         faults=None,
         find_device=None,
+        machine=None,
     ):
-        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as listener:
+        host = machine.ip if machine else host
+        with _new_socket(socket.AF_INET6 if ":" in host else socket.AF_INET, machine) as listener:
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             listener.bind((host, port))
             self.port, self.workers = listener.getsockname()[1], workers
             given = listener, workers, version, prefix, key, certificate, late, find_device
             start_method = "spawn" if find_device else "fork"
             self.process = crowd.start(_serve, *given, start_method=start_method)
-        self.url = f"http://{HOST}:{self.port}"
+        self.url = f"http://{host}:{self.port}"
         if not late:
             self.fail(faults or {})
 
     def fail(self, faults):
         """Once for each route: 'die', 'hang', 'hang up', raw bytes, or (status, text)."""
         self._ask(faults)
+
+    def require(self, names):
+        """As vLLM 0.35 does, refuse to finish an update that lacks one, but end it."""
+        self._ask(set(names))
 
     def requests(self):
         """(route, body) since the last look."""

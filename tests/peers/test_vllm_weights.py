@@ -1,11 +1,14 @@
 """Our trainer's side against vLLM's own server code. Run by `make test-peers`."""
 
+import contextlib
+
 import pytest
 import torch
 
 from stateless_pg import AbortedError, PeerLostError, get_unique_id
 from stateless_pg.integrations.vllm import WeightClient, connect
 from tests.comm.conformance import numbers
+from tests.integrations.vllm_stand_in import SmallBuckets
 from tests.integrations.vllm_weights import awkward, noise, through_one_buffer
 from tests.peers.vllm_server import CPU, VERSIONS, StockServer, load_transfer
 from tests.support import DEADLINE, HOST, await_parent, results, tell
@@ -19,20 +22,22 @@ def test_its_workers_receive_our_weights_bit_for_bit(crowd, version, packed, ren
     server = StockServer(crowd, version, per_replica=2)
     options = {"packed": packed, "rendezvous": rendezvous, "timeout": DEADLINE}
     for bucket_bytes in (1 << 10, 1 << 20):  # the second client takes the first one's place
-        with WeightClient(server.url, CPU, bucket_bytes=bucket_bytes, **options) as client:
-            client.push(awkward(packed), version=1)
+        with WeightClient(server.url, CPU, **options) as client:
+            client.push(awkward(packed), bucket_bytes=bucket_bytes, version=1)
             server.assert_loaded(awkward(packed))
-            client.push(through_one_buffer(awkward(packed, seed=7)), version=2)
+            lazy = through_one_buffer(awkward(packed, seed=7))
+            client.push(lazy, bucket_bytes=bucket_bytes, version=2)
             server.assert_loaded(awkward(packed, seed=7))
     assert server.get("/weight_info") == {"weight_version": "2"}
     assert server.get("/is_paused") == {"is_paused": False}
 
 
-def test_a_build_of_unknown_version_receives_them_too(crowd, version):
-    server = StockServer(crowd, version, shown_version="0.34.1rc1.dev9+gabcdef")
+@pytest.mark.parametrize("packed", [None, True])
+def test_a_build_of_unknown_version_receives_them_too(crowd, version, packed):
+    server = StockServer(crowd, version, shown_version="0.36.0")
     # On the host library, unlike NCCL, the two layouts differ on a batch that has no bytes.
-    weights = {name: each for name, each in awkward(True).items() if each.numel()}
-    with WeightClient(server.url, CPU, bucket_bytes=1 << 10, timeout=DEADLINE) as client:
+    weights = {name: each for name, each in awkward(packed).items() if each.numel()}
+    with SmallBuckets(server.url, CPU, packed=packed, timeout=DEADLINE) as client:
         client.push(weights)
     server.assert_loaded(weights)
 
@@ -58,14 +63,23 @@ def test_a_workers_error_is_the_cause_and_the_next_push_succeeds(crowd, version)
             server.assert_loaded(awkward(packed))
 
 
+def test_only_the_later_release_refuses_an_incomplete_update(crowd, version):
+    server, checks = StockServer(crowd, version, required={"a", "b"}), version != "0.33.0"
+    refusal = pytest.raises(AbortedError, match="did not load 1 parameters")
+    client = WeightClient(server.url, CPU, timeout=DEADLINE)
+    with client, refusal if checks else contextlib.nullcontext():
+        client.push({"a": torch.ones(1)})
+    assert server.get("/is_paused") == {"is_paused": checks}
+
+
 def _failing_source():
     yield from awkward(True).items()
     raise ZeroDivisionError
 
 
 def test_an_update_that_its_source_cut_short_is_replaced_by_the_next(crowd, version):
-    server = StockServer(crowd, version, per_replica=2)
-    with WeightClient(server.url, CPU, bucket_bytes=1 << 10, timeout=DEADLINE) as client:
+    server = StockServer(crowd, version, per_replica=2, required=set(awkward(True)))
+    with SmallBuckets(server.url, CPU, timeout=DEADLINE) as client:
         with pytest.raises(ZeroDivisionError):
             client.push(_failing_source(), version=1)
         assert all(server.get("/report"))
@@ -80,11 +94,11 @@ def _stall_in_an_update(url):
         tell()
         await_parent()
 
-    WeightClient(url, CPU, bucket_bytes=1 << 10).push(source())
+    SmallBuckets(url, CPU).push(source())
 
 
 def test_a_new_trainer_takes_over_from_one_that_was_killed_in_an_update(crowd, version):
-    server = StockServer(crowd, version)
+    server = StockServer(crowd, version, required=set(awkward(True)))
     trainer = crowd.start(_stall_in_an_update, server.url)
     trainer.hear()
     assert all(server.get("/report"))
@@ -103,7 +117,7 @@ def test_a_front_end_that_dies_is_the_cause(crowd, version):
         server.front.kill()
         server.front.process.join()
 
-    client = WeightClient(server.url, CPU, bucket_bytes=1 << 10, timeout=DEADLINE)
+    client = SmallBuckets(server.url, CPU, timeout=DEADLINE)
     with client, pytest.raises(PeerLostError, match="went away during POST /update_weights"):
         client.push(source())
 

@@ -1,14 +1,16 @@
 """A vLLM server without a model or a GPU, made of vLLM's own code as far as that will run.
 
 Unmodified, from the wheel: the HTTP routes, the request classes, the weight-update methods of
-`AsyncLLM` and of the GPU worker, the NCCL transfer engine, the unpacking, the group and the
-communicator. Ours: the pipes from the front end to the workers, a model that records what it is
-given, and CUDA's streams and events, which have nothing to do on the host library.
+`AsyncLLM` and of the GPU worker, the NCCL transfer engine, the unpacking, 0.35's check that an
+update is complete, the group and the communicator. Ours: the pipes from the front end to the
+workers, a model that records what it is given, and CUDA's streams and events, which have nothing to
+do on the host library.
 """
 
 import ast
 import asyncio
 import contextlib
+import fnmatch
 import http.client
 import json
 import multiprocessing
@@ -51,11 +53,24 @@ def load_transfer(version):
     stand_in(f"{loader}.mtp_validation", disable_mtp_completeness_check=no_context)
     reloading = "start_reload finish_reload plan_loads load_planned check_plannable"
     reloading += " initialize_layerwise_reload finalize_layerwise_reload"
-    stand_in(f"{loader}.reload", **dict.fromkeys(reloading.split(), nothing))
+    reload = stand_in(f"{loader}.reload", **dict.fromkeys(reloading.split(), nothing))
+    if version != "0.33.0":
+        reload.start_reload, reload.finish_reload = _completeness_check(loader, version)
     run("vllm.utils.math_utils", version)
     for name in ("base", "packed_tensor", "nccl_common", "nccl_engine"):
         run(f"{TRANSFER}.{name}", version)
     return pynccl
+
+
+def _completeness_check(loader, version):
+    """What to call at an update's start and at its end. The rest of reloading needs a model."""
+    wanted = ("track_loaded_params", "_check_update_complete")
+    tree = ast.parse(source(f"{loader}.reload.direct", version))
+    tree.body = [node for node in tree.body if getattr(node, "name", None) in wanted]
+    names = {"torch": torch, "ModelConfig": object, "fnmatchcase": fnmatch.fnmatchcase}
+    exec(compile(tree, "direct", "exec"), names)
+    track, check = (names[name] for name in wanted)
+    return track, lambda model, config, device: check(model, config)
 
 
 def _without_cuda():
@@ -80,18 +95,20 @@ def weight_methods(module, name, version, **names):
     return names[name]
 
 
-class Recorder:
-    def __init__(self):
-        self.loaded = []
+class Recorder(torch.nn.Module):
+    def __init__(self, required):
+        super().__init__()
+        self.loaded, self._required_params = [], required
 
     def load_weights(self, pairs):
         for name, tensor in pairs:
             if name == "unknown":
                 raise KeyError("the model has no parameter named 'unknown'")
             self.loaded += fingerprints([(name, tensor)])
+        return {name for name, _ in pairs}
 
 
-def work(pipe, version, replica, rank, per_replica):
+def work(pipe, version, replica, rank, per_replica, required):
     """One worker's process."""
     load_transfer(version)
     contexts = ("set_current_vllm_config", "kv_cache_lent_for_weight_update")
@@ -100,7 +117,7 @@ def work(pipe, version, replica, rank, per_replica):
     )()
     parallel = SimpleNamespace(data_parallel_index=replica, world_size=per_replica, rank=rank)
     config = SimpleNamespace(parallel_config=parallel, model_config=None, speculative_config=None)
-    model = Recorder()
+    model = Recorder(required)
     engine = sys.modules[f"{TRANSFER}.nccl_engine"].NCCLWeightTransferEngine
     vars(worker).update(
         vllm_config=config,
@@ -199,12 +216,15 @@ def digest(fingerprint):
 class StockServer:
     """Starts the processes, which end with `crowd`."""
 
-    def __init__(self, crowd, version, replicas=1, per_replica=1, shown_version=None):
+    def __init__(
+        self, crowd, version, replicas=1, per_replica=1, shown_version=None, required=None
+    ):
         self.workers, pipes = [], []
         for replica in range(replicas):
             for rank in range(per_replica):
                 ours, theirs = multiprocessing.Pipe()
-                self.workers.append(crowd.start(work, theirs, version, replica, rank, per_replica))
+                place = replica, rank, per_replica
+                self.workers.append(crowd.start(work, theirs, version, *place, required))
                 theirs.close()
                 pipes.append(crowd.enter_context(ours))
         with socket.create_server((HOST, 0)) as listener:

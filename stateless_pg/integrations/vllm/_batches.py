@@ -2,17 +2,10 @@
 
 The server must be told a batch's names, dtypes and shapes before its data, and a lazy source's
 tensor is valid only until the next. So tensors are copied into one bucket as they come.
-
-vLLM has had two packed layouts. One puts tensors end to end, which fails on a misaligned one, and
-cuts after the tensor that passes its limit. The other, from 0.35, pads them to 16 bytes and cuts at
-the limit itself. We set a limit that is never reached, so that a request is a single broadcast.
-Unless the server is known to pad, a batch also ends where padding would be needed, and then both
-read it alike.
 """
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -20,24 +13,19 @@ import torch
 from torch import Tensor
 
 from stateless_pg._comm import elements, tensors
+from stateless_pg._comm.cuda import Gpu
 from stateless_pg._weights.copying import as_bytes
+from stateless_pg._weights.description import Listing, form_of
 from stateless_pg._weights.source import Source, is_lazy, named_tensors
+from stateless_pg.integrations.vllm._layout import ALIGNMENT, Layout
 
-ALIGNMENT = 16
-#: For the server's `packed_buffer_size_bytes`. It allocates what a batch needs, not this.
-NO_LIMIT = 1 << 50
+Pairs = Iterator[tuple[str, Tensor]]
 
 #: Those that vLLM's communicator can broadcast as they are.
 _UNPACKED_DTYPES = {
     *(torch.int8, torch.uint8, torch.int32, torch.int64),
     *(torch.float8_e4m3fn, torch.float16, torch.bfloat16, torch.float32, torch.float64),
 }
-
-
-class Layout(enum.Enum):
-    UNPACKED = enum.auto()
-    PADDED = enum.auto()
-    EITHER = enum.auto()
 
 
 @dataclass
@@ -61,18 +49,27 @@ class Batch:
         return {"names": self.names, "dtype_names": self.dtype_names, "shapes": self.shapes}
 
 
-def batches(source: Source, layout: Layout, device: torch.device, limit: int) -> Iterator[Batch]:
-    """None is without names, which to the server would mean "the same as last time"."""
-    pairs = named_tensors(source)
+def checked(source: Source, layout: Layout) -> tuple[Pairs, Listing | None]:
+    """Unless it is lazy, all of it is listed now, so a bad tensor is refused before any is sent."""
+    pairs: Pairs = named_tensors(source)
     if layout is Layout.UNPACKED:
         pairs = map(_receivable_unpacked, pairs)
-    size = limit
-    if not is_lazy(source):
-        known = list(pairs)  # so a bad tensor is refused before any is sent
-        size = min(limit, sum(_aligned(each.nbytes) for _, each in known if each.nbytes <= limit))
-        pairs = iter(known)
+    if is_lazy(source):
+        return pairs, None
+    known = dict(pairs)
+    forms = [form_of(tensor.dtype, tensor.shape) for tensor in known.values()]
+    return iter(known.items()), Listing(list(known), forms)
+
+
+def batches(
+    pairs: Pairs, listing: Listing | None, layout: Layout, device: torch.device, size: int
+) -> Iterator[Batch]:
+    """None is without names, which to the server would mean "the same as last time"."""
+    if listing is not None:
+        size = min(size, sum(_aligned(f.nbytes) for f in listing.forms if f.nbytes <= size))
     bucket = _Bucket(torch.empty(size, dtype=torch.uint8, device=device), layout)
     for name, tensor in pairs:
+        bucket.follow_stream()
         if bucket.batch.names and not bucket.takes(tensor):
             yield bucket.seal()
         if bucket.takes(tensor):
@@ -80,6 +77,7 @@ def batches(source: Source, layout: Layout, device: torch.device, limit: int) ->
         else:
             yield from _alone(name, tensor, layout, device)
         del tensor  # the source may need its memory to make the next
+    bucket.follow_stream()
     if bucket.batch.names:
         yield bucket.seal()
 
@@ -90,6 +88,15 @@ class _Bucket:
         self._memory = memory
         self._layout = layout
         self._end = 0
+        self._gpu = Gpu(memory.device.index) if memory.is_cuda else None
+        self._stream = self._gpu.current_stream() if self._gpu else None
+
+    def follow_stream(self) -> None:
+        """A lazy source may change the current stream, which must then wait for earlier copies."""
+        if self._gpu and self._stream and (stream := self._gpu.current_stream()) != self._stream:
+            stream.wait_stream(self._stream)
+            self._gpu.keep_until_done([self._memory], stream)
+            self._stream = stream
 
     def takes(self, tensor: Tensor) -> bool:
         start = _aligned(self._end)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import base64
 import contextlib
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -17,12 +16,9 @@ from stateless_pg._group.deadline import Deadline
 from stateless_pg._group.wire import MAX_WORLD_SIZE
 from stateless_pg.errors import StatelessError
 from stateless_pg.integrations.vllm import _connect, _store
-from stateless_pg.integrations.vllm._batches import NO_LIMIT, Batch, Layout
+from stateless_pg.integrations.vllm._batches import Batch
 from stateless_pg.integrations.vllm._http import Request, Server
-
-_FIRST_THAT_PADS = (0, 35)
-# A build from between two releases may have either layout.
-_RELEASE = re.compile(r"(\d{1,9})\.(\d{1,9})(\.\d+)*(\.post\d+)?(\+.*)?")
+from stateless_pg.integrations.vllm._layout import NO_LIMIT, Layout, layout_for
 
 
 @dataclass(frozen=True)
@@ -37,8 +33,10 @@ class StoreAddress:
 class Channel:
     """One thread uses it, though any may `interrupt` it. A failure closes it."""
 
-    def __init__(self, server: Server, setup: Setup, packed: bool) -> None:
-        self.layout = Layout.EITHER if packed else Layout.UNPACKED
+    def __init__(self, server: Server, setup: Setup, packed: bool | None) -> None:
+        #: Chosen at each `open`, as another server may have taken the URL.
+        self.layout = Layout.UNPACKED
+        self._packed = packed
         self._server = server
         self._setup = setup
         self._link: Link | None = None
@@ -59,9 +57,9 @@ class Channel:
         if type(workers) is not int or not 0 < workers < MAX_WORLD_SIZE:
             text = f"the server gave {workers!r:.100} as its world size; is it vLLM?"
             raise Failure(Cause("rendezvous", text))
+        if self._packed is not False:
+            self.layout = layout_for(self._server_version(), must_pack=bool(self._packed))
         packed = self.layout is not Layout.UNPACKED
-        if packed:
-            self.layout = Layout.PADDED if self._server_pads() else Layout.EITHER
         link = self._link = Link(0, 1 + workers, server.url)
         server.check()  # in case `interrupt` came before there was a link to break
         info: dict[str, object] = {"rank_offset": 1, "world_size": 1 + workers, "packed": packed}
@@ -135,12 +133,11 @@ class Channel:
             self.close()
             raise
 
-    def _server_pads(self) -> bool:
+    def _server_version(self) -> str:
         try:
             answer = Request(self._server, "GET", "/version", self._setup.seconds).answer()
         except Failure as failure:
             if failure.cause.kind != "aborted":
                 raise
-            return False
-        release = _RELEASE.fullmatch(str(answer.get("version")))
-        return release is not None and (int(release[1]), int(release[2])) >= _FIRST_THAT_PADS
+            return ""
+        return str(answer.get("version"))

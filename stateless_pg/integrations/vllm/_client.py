@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
-from collections.abc import Iterator
-from time import monotonic
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Literal, NoReturn
 
 from stateless_pg._comm import startup
@@ -17,15 +17,19 @@ from stateless_pg._group.call import Call
 from stateless_pg._group.cause import Cause, Failure
 from stateless_pg._group.deadline import SLICE, Deadline, Timeout, to_seconds
 from stateless_pg._group.member import FORKED
+from stateless_pg._weights.description import Opening
 from stateless_pg._weights.source import Source
 from stateless_pg._weights.summary import Summary, Version
-from stateless_pg.integrations.vllm._batches import ALIGNMENT, batches
+from stateless_pg._weights.tally import Tally
+from stateless_pg.integrations.vllm._batches import Batch, batches, checked
 from stateless_pg.integrations.vllm._channel import Channel, StoreAddress
 from stateless_pg.integrations.vllm._connect import DEFAULT_SECONDS
 from stateless_pg.integrations.vllm._http import Server
+from stateless_pg.integrations.vllm._layout import ALIGNMENT
 
 _log = logging.getLogger("stateless_pg.vllm")
 _CLOSED = Cause("closed", "the client was closed in this process; make a new one")
+_BUCKET_BYTES = 256 << 20
 _FAREWELL_SECONDS = 5.0
 _PAUSES = ("keep", "wait", "abort", None)
 
@@ -35,8 +39,9 @@ class WeightClient:
 
     It waits for the server to listen, and connects. `timeout` bounds each wait. `pause` is vLLM's
     mode for the requests that are running at a push; None leaves pausing and resuming to the
-    caller. `rendezvous="store"` meets the workers at `host` and `port`, which default to this
-    host's address toward the server and a free port, rather than by sending them a unique id.
+    caller. By default tensors are `packed` only for a release of vLLM whose layout is known.
+    `rendezvous="store"` meets the workers at `host` and `port`, which default to this host's
+    address toward the server and a free port, rather than by sending them a unique id.
     """
 
     def __init__(
@@ -48,8 +53,7 @@ class WeightClient:
         timeout: Timeout = DEFAULT_SECONDS,
         api_key: str | None = None,
         pause: Literal["keep", "wait", "abort"] | None = "keep",
-        packed: bool = True,
-        bucket_bytes: int = 256 << 20,
+        packed: bool | None = None,
         rendezvous: Literal["id", "store"] = "id",
         host: str | None = None,
         port: int | str = 0,
@@ -57,45 +61,60 @@ class WeightClient:
     ) -> None:
         if pause not in _PAUSES:
             raise ValueError(f"pause must be 'keep', 'wait', 'abort' or None, not {pause!r}")
-        if arguments.integer(bucket_bytes, "bucket_bytes") < ALIGNMENT:
-            raise ValueError(f"bucket_bytes must be at least {ALIGNMENT}, not {bucket_bytes}")
+        if packed is not None and not isinstance(packed, bool):
+            raise TypeError(f"packed must be True, False or None, not {packed!r}")
         self._pause = pause
-        self._bucket_bytes = int(bucket_bytes) // ALIGNMENT * ALIGNMENT
         self._store = _store_address(rendezvous, host, port, bind_host)
         self._setup = Setup(startup.parse_device(device), library_path, to_seconds(timeout))
         self._server = Server(url, api_key)
-        self._channel = Channel(self._server, self._setup, bool(packed))
+        self._channel = Channel(self._server, self._setup, packed)
         self._label = f"the vLLM server at {self._server.url}"
         self._process = process.identity()
         self._lock = threading.Lock()
         self._closed = False
         #: Whether the server still holds open an update that this client gave up on.
         self._abandoned = False
+        #: Gives the iterator that the last failed push drew on.
+        self._spent: Callable[[], object] = lambda: None
         with Call("WeightClient()", self._label):
             self._connect()
 
-    def push(self, named_tensors: Source, *, version: Version = None) -> Summary:
+    def push(
+        self,
+        named_tensors: Source,
+        *,
+        bucket_bytes: int | None = None,
+        version: Version = None,
+        progress: bool = False,
+    ) -> Summary:
         """Replace the server's weights with a module's, a mapping's or an iterable's.
 
         It returns once every worker has loaded them all. `version` becomes the server's
         `weight_version`. After a failure the server is left paused, perhaps with mixed weights:
         push again, which reconnects if need be.
         """
-        if version is not None and not isinstance(version, str):
-            try:
-                version = arguments.integer(version, "version")
-            except TypeError:
-                raise TypeError(f"version must be an int, a str or None, not {version!r}") from None
-        began = monotonic()
+        version, size = _checked_version(version), _bucket_size(bucket_bytes)
         with Call("push", self._label), self._turn():
+            if isinstance(named_tensors, Iterator) and named_tensors is self._spent():
+                raise ValueError(
+                    "a push that failed has used part of this iterator; make a new one"
+                )
             if not self._channel.is_open:
                 self._connect()
+            layout = self._channel.layout
+            pairs, listing = checked(named_tensors, layout)
+            tally = Tally(Opening(version, size, size, listing), "push", progress)
             try:
-                count, nbytes = self._update(named_tensors, version)
+                self._update(batches(pairs, listing, layout, self._setup.device, size), tally)
+                self._commit(version)
             except BaseException as error:
+                if isinstance(named_tensors, Iterator):
+                    self._spent = _reference(named_tensors)
                 self._recover(error)
                 raise
-        return Summary(version, count, nbytes, monotonic() - began)
+            finally:
+                summary = tally.close()
+        return summary
 
     def close(self) -> None:
         """Free the communicator here and in the workers. It ends another thread's push."""
@@ -159,40 +178,40 @@ class WeightClient:
                 raise
             raise Failure(failure.cause._replace(kind="rendezvous")) from None
 
-    def _update(self, source: Source, version: Version) -> tuple[int, int]:
-        channel, count, nbytes = self._channel, 0, 0
-        for batch in batches(source, channel.layout, self._setup.device, self._bucket_bytes):
+    def _update(self, source: Iterator[Batch], tally: Tally) -> None:
+        for batch in source:
             self._server.check()
-            if not count:  # only now, so that a source that fails at once leaves the server alone
+            if not tally.tensors:  # only now, so a source that fails at once leaves the server be
                 self._start()
-            channel.send(batch)
-            count, nbytes = count + len(batch.names), nbytes + batch.nbytes
-        if not count:
+            self._channel.send(batch)
+            tally.tensors += len(batch.names)
+            tally.moved(batch.nbytes)
+        if not tally.tensors:
             raise ValueError("there are no weights to push; was the iterator used before?")
-        channel.settle()
+        self._channel.settle()
+
+    def _start(self) -> None:
+        """The server starts no update while one is open, and has no way to cancel that one.
+
+        So it is finished here, paused and with no version, just before it is overwritten. vLLM may
+        refuse that, as weights are missing, but ends the update even so.
+        """
+        if self._pause:
+            self._post(f"/pause?mode={self._pause}")
+        # Where we know of it we do not wait to be refused, which puts the workers out of step.
+        if self._abandoned or not self._post_unless("/start_weight_update", "already active"):
+            _log.warning("%s was left in the middle of an update, which is replaced", self._label)
+            self._post_unless("/finish_weight_update")
+            self._post("/start_weight_update")
+        self._abandoned = True  # until it is finished, or the server ends it
+
+    def _commit(self, version: Version) -> None:
         self._server.check()
         self._abandoned = False
         label = None if version is None else {"weight_version": str(version)}
         self._post("/finish_weight_update", label)
         if self._pause:
             self._post("/resume")
-        return count, nbytes
-
-    def _start(self) -> None:
-        """The server starts no update while one is open, and has no way to cancel that one.
-
-        So it is finished here, paused and with no version, just before it is overwritten. Where we
-        know of it we do not wait to be refused, which puts a server's workers out of step.
-        """
-        if self._pause:
-            self._post(f"/pause?mode={self._pause}")
-        if self._abandoned:
-            self._post_unless("/finish_weight_update", "without a matching")
-        if not self._post_unless("/start_weight_update", "already active"):
-            _log.warning("%s was left in the middle of an update, which is replaced", self._label)
-            self._post("/finish_weight_update")
-            self._post("/start_weight_update")
-        self._abandoned = True  # until it is finished, or the server ends it
 
     def _recover(self, error: BaseException) -> None:
         """After an error of the source's own, the channel is still in step and is kept."""
@@ -207,15 +226,41 @@ class WeightClient:
     def _post(self, route: str, body: object = None) -> None:
         self._server.post(route, self._setup.seconds, body)
 
-    def _post_unless(self, route: str, excuse: str) -> bool:
-        """Returns False if the server refuses with those words."""
+    def _post_unless(self, route: str, excuse: str = "") -> bool:
+        """Returns False if the server refuses, and says `excuse`."""
         try:
             self._post(route)
         except Failure as failure:
-            if excuse not in failure.cause.reason:
+            if failure.cause.kind != "aborted" or excuse not in failure.cause.reason:
                 raise
             return False
         return True
+
+
+def _checked_version(version: Version) -> Version:
+    if version is None or isinstance(version, str):
+        return version
+    try:
+        return arguments.integer(version, "version")
+    except TypeError:
+        raise TypeError(f"version must be an int, a string or None, not {version!r}") from None
+
+
+def _bucket_size(bucket_bytes: int | None) -> int:
+    size = (
+        _BUCKET_BYTES if bucket_bytes is None else arguments.integer(bucket_bytes, "bucket_bytes")
+    )
+    if size < ALIGNMENT:
+        raise ValueError(f"bucket_bytes must be at least {ALIGNMENT}, not {size}")
+    return size - size % ALIGNMENT
+
+
+def _reference(iterator: object) -> Callable[[], object]:
+    """Weak where it can be, since a generator that stopped midway holds a tensor."""
+    try:
+        return weakref.ref(iterator)
+    except TypeError:
+        return lambda: iterator
 
 
 def _store_address(
