@@ -3,6 +3,7 @@ project(stateless_host LANGUAGES CXX)
 
 option(STATELESS_PG_WERROR "Treat compiler warnings as errors" OFF)
 option(STATELESS_PG_TESTS "Build the C++ tests" OFF)
+set(STATELESS_PG_SANITIZE "" CACHE STRING "What to give -fsanitize: thread, or address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release)
@@ -17,6 +18,10 @@ find_package(Threads REQUIRED)
 
 include_directories(csrc)
 add_compile_options(-Wall -Wextra $<$<BOOL:${STATELESS_PG_WERROR}>:-Werror>)
+if(STATELESS_PG_SANITIZE)
+  add_compile_options(-fsanitize=${STATELESS_PG_SANITIZE} -fno-sanitize-recover=all -Og -g1)
+  add_link_options(-fsanitize=${STATELESS_PG_SANITIZE})
+endif()
 
 add_library(stateless_kernels STATIC
   csrc/kernels/baseline.cpp
@@ -25,6 +30,11 @@ add_library(stateless_kernels STATIC
   csrc/kernels/stream.cpp)
 # A fused multiply-add rounds once, so it would give other bits than the levels that lack it.
 target_compile_options(stateless_kernels PRIVATE -ffp-contract=off -fno-fast-math)
+# Each level is the same source under other flags, and is slow to optimise once instrumented.
+set_target_properties(stateless_kernels PROPERTIES UNITY_BUILD OFF)
+if(STATELESS_PG_SANITIZE)
+  target_compile_options(stateless_kernels PRIVATE -O0)
+endif()
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   target_sources(stateless_kernels PRIVATE csrc/kernels/avx2.cpp csrc/kernels/avx512.cpp)
   set_source_files_properties(csrc/kernels/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mf16c")
@@ -65,6 +75,9 @@ add_library(stateless_host SHARED
   csrc/shm/segment.cpp
   csrc/transfers/exchange.cpp
   csrc/transfers/transfer.cpp)
+# Their private names are those of other collectives too.
+set_source_files_properties(csrc/collectives/all_reduce.cpp csrc/collectives/broadcast.cpp
+  csrc/collectives/reduce_scatter.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 target_link_libraries(stateless_host PRIVATE stateless_kernels Threads::Threads)
 # -Bsymbolic and the export list let this library share a process with the real libnccl.
 set(exports ${PROJECT_SOURCE_DIR}/csrc/api/exports.map)

@@ -69,7 +69,7 @@ void check(const World& world, int size, Kind kind, size_t count, ncclDataType_t
 void check_around(const World& world, int size, Kind kind, const std::vector<size_t>& boundaries) {
   for (const size_t bytes : boundaries) {
     for (const size_t count : {bytes / 8 - 1, bytes / 8, bytes / 8 + 1}) {
-      check(world, size, kind, count, ncclInt64);
+      if (!kSanitized || count > bytes / 8) check(world, size, kind, count, ncclInt64);
     }
   }
 }
@@ -83,6 +83,7 @@ TEST(every_dtype_and_op_matches_the_reference) {
       const auto dtype = ncclDataType_t(number);
       for (const size_t count : {size_t{3}, 12000 / element_size(dtype) + 1}) {
         for (const ncclRedOp_t op : {ncclSum, ncclProd, ncclMax, ncclMin, ncclAvg}) {
+          if (kSanitized && op != (number + size) % 5) continue;  // kernels_test has them all
           check(world, size, kAllReduce, count, dtype, op);
           check(world, size, kReduceScatter, count / size + 1, dtype, op);
         }
@@ -96,6 +97,7 @@ TEST(every_dtype_and_op_matches_the_reference) {
 TEST(sizes_across_each_boundary_are_right) {
   constexpr size_t kKiB = 1024;
   for (const size_t size : {1, 2, 3, 5}) {
+    if (kSanitized && size > 3) break;
     const World world(size);
     const size_t buffer = size * 128 * kKiB;
     check_around(world, size, kAllReduce,
@@ -106,7 +108,7 @@ TEST(sizes_across_each_boundary_are_right) {
   }
 }
 
-TEST(two_ranks_are_right_where_they_begin_to_split_and_to_stream) {
+TEST(two_ranks_are_right_where_they_begin_to_split) {
   const World world(2);
   for (const size_t count : {16 << 10, (16 << 10) + 1, 300'001}) {
     check(world, 2, kAllReduce, count, ncclBfloat16);
@@ -115,16 +117,22 @@ TEST(two_ranks_are_right_where_they_begin_to_split_and_to_stream) {
   check_around(world, 2, kAllGather, {64 << 10, (64 << 10) + 192, (128 << 10) + 200});
   check_around(world, 2, kBroadcast, {64 << 10, (64 << 10) + 192, (576 << 10) + 200});
   check(world, 2, kAllReduce, 50'001, ncclInt32, ncclAvg);
-  for (const Kind kind : {kAllReduce, kBroadcast}) check(world, 2, kind, (2 << 20) + 1, ncclInt64);
-  check(world, 2, kAllGather, (1 << 20) + 1, ncclInt64);
 }
 
-TEST(three_ranks_are_right_where_they_take_a_second_row_and_where_they_stream) {
+TEST(three_ranks_are_right_where_they_take_a_second_row) {
   const World world(3);
   check_around(world, 3, kAllReduce, {3 * ((32 << 10) - 128), 2 * 3 * (128 << 10)});
-  check(world, 3, kAllReduce, (2 << 20) + 1, ncclInt64);
-  check(world, 3, kAllGather, 700'001, ncclInt64);
 }
+
+#if !defined(__SANITIZE_THREAD__)  // slow there, and only the copy to the private output differs
+TEST(outputs_large_enough_to_be_streamed_are_right) {
+  const World two(2), three(3);
+  for (const Kind kind : {kAllReduce, kBroadcast}) check(two, 2, kind, (2 << 20) + 1, ncclInt64);
+  check(two, 2, kAllGather, (1 << 20) + 1, ncclInt64);
+  check(three, 3, kAllReduce, (2 << 20) + 1, ncclInt64);
+  check(three, 3, kAllGather, 700'001, ncclInt64);
+}
+#endif
 
 // Calls share out the same buffers in different ways, and a rank may be a step ahead of its peers.
 TEST(back_to_back_calls_of_different_kinds_keep_their_own_data) {
@@ -132,7 +140,7 @@ TEST(back_to_back_calls_of_different_kinds_keep_their_own_data) {
     const World world(size);
     in_threads(size, [&](int rank) {
       ncclComm_t comm = world[rank];
-      for (int round = 0; round < 120; ++round) {
+      for (int round = 0; round < rounds(120); ++round) {
         const size_t count = std::vector<size_t>{5, 3000, 20'000, 70'000, 200'000}[round % 5];
         const int root = round % size, sum = size * (size - 1) / 2 + size * round;
         std::vector<int> data(count, rank + round), all(size * count);
@@ -154,18 +162,19 @@ TEST(back_to_back_calls_of_different_kinds_keep_their_own_data) {
   }
 }
 
-TEST(sixty_four_ranks_work) {
-  const World world(64);
+TEST(many_ranks_work) {
+  constexpr int kSize = kSanitized ? 10 : 64;
+  const World world(kSize);
   for (const Kind kind : {kAllReduce, kBroadcast, kAllGather, kReduceScatter}) {
-    for (const size_t count : {1, 300}) check(world, 64, kind, count, ncclFloat32);
+    for (const size_t count : {1, 300}) check(world, kSize, kind, count, ncclFloat32);
   }
-  check(world, 64, kAllReduce, 140'000, ncclInt64);
+  check(world, kSize, kAllReduce, 140'000, ncclInt64);
 }
 
 TEST(all_to_all_gather_and_scatter_put_each_block_in_its_place) {
   for (const int size : {1, 2, 5}) {
     const World world(size);
-    for (const size_t count : {0, 1, 50, 100'001}) {
+    for (const size_t count : {0, 1, 50, kSanitized ? 40'001 : 100'001}) {
       const int root = count % size;
       std::vector<std::vector<int>> inputs;
       for (int rank = 0; rank < size; ++rank) inputs.push_back(pattern(size * count, rank));
@@ -198,7 +207,7 @@ TEST(all_to_all_gather_and_scatter_put_each_block_in_its_place) {
 TEST(back_to_back_calls_on_overlapping_communicators_keep_their_own_data) {
   const World four(4), three(3);
   in_threads(4, [&](int rank) {
-    for (int round = 0; round < 3000; ++round) {
+    for (int round = 0; round < rounds(3000); ++round) {
       std::vector<int> values(round % 7 == 0 ? 5000 : round % 100 + 1, rank + round);
       for (const World* world : {&four, &three}) {
         if (world == &three && rank == 3) continue;
@@ -212,7 +221,7 @@ TEST(back_to_back_calls_on_overlapping_communicators_keep_their_own_data) {
   });
 }
 
-#if !defined(__SANITIZE_THREAD__)  // its shadow memory would be several times the 4 GiB
+#if !defined(__SANITIZE_THREAD__) && !defined(__SANITIZE_ADDRESS__)  // too much to instrument
 TEST(a_count_beyond_32_bits_works_and_keeps_returning_to_its_caller) {
   // One small file mapped over and over stands in for a huge buffer, and only the tail is distinct.
   constexpr size_t kTile = 4 << 20, kBody = size_t{4} << 30, kTail = 100;

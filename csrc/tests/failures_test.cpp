@@ -58,7 +58,7 @@ TEST(a_mismatch_shows_both_calls_on_every_rank_and_writes_nothing) {
 }
 
 TEST(a_mismatch_fails_ranks_that_arrive_together) {
-  for (int round = 0; round < 50; ++round) {
+  for (int round = 0; round < rounds(50); ++round) {
     const World world(3);
     in_threads(3, [&](int rank) {
       char in[8] = {1}, out[8] = {};
@@ -143,10 +143,10 @@ TEST(a_peer_that_leaves_inside_a_call_fails_it_even_for_a_late_rank) {
 
 TEST(ranks_agree_on_the_last_call_whenever_one_leaves) {
   std::mt19937 random(1);
-  for (int round = 0; round < 500; ++round) {
-    const int size = round < 300 ? 3 : 2;
+  for (int round = 0; round < rounds(500); ++round) {
+    const int size = round < rounds(300) ? 3 : 2;
     World world(size);
-    const int quitter = round / 4 % size, calls = random() % 20;
+    const int quitter = round / 4 % size, calls = random() % (kSanitized ? 4 : 20);
     const size_t count = round % 4 == 0 ? 200'000 : 1;
     std::vector<int> completed(size);
     in_threads(size, [&](int rank) {
@@ -166,13 +166,13 @@ TEST(ranks_agree_on_the_last_call_whenever_one_leaves) {
 }
 
 TEST(an_abort_that_races_with_the_last_arrival_has_one_outcome) {
-  for (int round = 0; round < 100; ++round) {
+  for (int delay = 0; delay < 400; delay += 400 / rounds(100)) {
     World world(3);
     int values[3] = {};
     ncclResult_t results[3];
     CHECK(begin_sum(world[0], values[0]) == ncclInProgress);
     in_threads(3, [&](int rank) {
-      std::this_thread::sleep_for(std::chrono::microseconds(rank == 0 ? 4 * round : 100));
+      std::this_thread::sleep_for(std::chrono::microseconds(rank == 0 ? delay : 100));
       if (rank == 0) return world.abort(0);
       results[rank] = finish(world[rank], begin_sum(world[rank], values[rank]));
     });

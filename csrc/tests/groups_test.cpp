@@ -174,7 +174,7 @@ TEST(a_transfer_to_oneself_may_be_in_place_but_must_match) {
 }
 
 TEST(differing_descriptions_outrank_the_transfers_that_differ_with_them) {
-  for (int round = 0; round < 50; ++round) {
+  for (int round = 0; round < rounds(50); ++round) {
     const World world(2);
     in_threads(2, [&](int rank) {
       ncclComm_t comm = world[rank];

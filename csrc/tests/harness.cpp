@@ -4,7 +4,8 @@
 
 #include <cstdio>
 #include <cstdlib>
-#include <utility>
+#include <cstring>
+#include <tuple>
 #include <vector>
 
 namespace test {
@@ -13,14 +14,14 @@ namespace {
 constexpr unsigned kDeadlineSeconds = 240;  // allows for sanitizers and emulators
 
 auto& all_tests() {
-  static std::vector<std::pair<const char*, void (*)()>> tests;
+  static std::vector<std::tuple<const char*, const char*, void (*)()>> tests;
   return tests;
 }
 
 }  // namespace
 
-bool add(const char* name, void (*body)()) {
-  all_tests().emplace_back(name, body);
+bool add(const char* file, const char* name, void (*body)()) {
+  all_tests().emplace_back(file, name, body);
   return true;
 }
 
@@ -33,8 +34,11 @@ void fail(const char* file, int line, const std::string& what) {
 
 int main(int argc, char** argv) {
   std::setvbuf(stdout, nullptr, _IONBF, 0);
-  for (const auto& [name, body] : test::all_tests()) {
-    if (argc > 1 && !test::contains(name, argv[1])) continue;
+  const std::string wanted = argc > 1 ? argv[1] : "";
+  bool found = false;
+  for (const auto& [file, name, body] : test::all_tests()) {
+    if (!test::contains(name, wanted) && !test::contains(std::strrchr(file, '/'), wanted)) continue;
+    found = true;
     std::printf("%s ... ", name);
     alarm(test::kDeadlineSeconds);
     test::context.clear();
@@ -42,4 +46,5 @@ int main(int argc, char** argv) {
     body();
     std::printf("ok, %.2f s\n", watch.seconds());
   }
+  CHECK(found);
 }

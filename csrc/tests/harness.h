@@ -1,4 +1,4 @@
-// A small test runner. A test program runs all its tests, or those whose names contain its
+// A small test runner. The program runs every test, or those whose name or file contains its
 // argument. The first failed check, or a test that outlasts its deadline, ends the program.
 #pragma once
 
@@ -7,7 +7,15 @@
 
 namespace test {
 
-bool add(const char* name, void (*body)());
+#if defined(__SANITIZE_THREAD__) || defined(__SANITIZE_ADDRESS__)
+constexpr bool kSanitized = true;
+#else
+constexpr bool kSanitized = false;
+#endif
+// A sanitizer needs only to see a faulty access, where a plain build needs it to spoil a result.
+constexpr int rounds(int usual) { return kSanitized ? usual / 10 : usual; }
+
+bool add(const char* file, const char* name, void (*body)());
 [[noreturn]] void fail(const char* file, int line, const std::string& what);
 
 // Shown if a check on this thread fails.
@@ -29,9 +37,9 @@ inline bool contains(const std::string& text, const std::string& part) {
 
 }  // namespace test
 
-#define TEST(name)                                         \
-  static void name();                                      \
-  static const bool name##_added = test::add(#name, name); \
+#define TEST(name)                                                   \
+  static void name();                                                \
+  static const bool name##_added = test::add(__FILE__, #name, name); \
   static void name()
 
 #define CHECK(...) ((__VA_ARGS__) ? void() : test::fail(__FILE__, __LINE__, #__VA_ARGS__))

@@ -134,6 +134,7 @@ Resources Resources::now() {
     size_t start, end;
     if (!contains(line, "memfd:stateless_pg")) continue;
     CHECK(std::sscanf(line.c_str(), "%zx-%zx", &start, &end) == 2);
+    ++found.mappings;
     found.mapped_bytes += end - start;
   }
   return found;

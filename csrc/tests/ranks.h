@@ -82,6 +82,7 @@ struct Resources {
   }
 
   size_t descriptors = 0;
+  size_t mappings = 0;
   size_t mapped_bytes = 0;
 };
 

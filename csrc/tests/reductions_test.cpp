@@ -44,7 +44,10 @@ TEST(a_reduce_matches_the_reference_and_writes_only_on_the_root) {
   for (const int size : {1, 2, 3, 5}) {
     const World world(size);
     for (int dtype = 0; dtype < 12; ++dtype) {
-      for (const ncclRedOp_t op : kOps) check_reduce(world, size, 67, ncclDataType_t(dtype), op);
+      for (const ncclRedOp_t op : kOps) {
+        if (kSanitized && op != (dtype + size) % 5) continue;
+        check_reduce(world, size, 67, ncclDataType_t(dtype), op);
+      }
     }
     for (const size_t count : {0, 24, 25, 4096, 4097, 16'385, 250'001}) {
       check_reduce(world, size, count, ncclInt64, ncclSum);

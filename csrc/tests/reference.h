@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 #include <vector>
 
 #include "api/abi.h"
@@ -9,6 +10,11 @@
 namespace test {
 
 using Bytes = std::vector<std::byte>;
+
+// The standard library's compares byte by byte, which is slow under a sanitizer.
+inline bool operator==(const Bytes& a, const Bytes& b) {
+  return a.size() == b.size() && (a.empty() || std::memcmp(a.data(), b.data(), a.size()) == 0);
+}
 
 size_t element_size(ncclDataType_t dtype);
 

@@ -2,7 +2,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <algorithm>
+#include <cstring>
 #include <ctime>
 #include <random>
 #include <thread>
@@ -39,7 +39,7 @@ TEST(messages_of_every_size_arrive_whole_and_in_order) {
     for (const size_t bytes : {edge - 1, edge, edge + 1}) sizes.push_back(bytes);
   }
   std::mt19937 random(1);
-  for (int i = 0; i < 2000; ++i) sizes.push_back(random() % (i % 20 ? 400 : 200'000));
+  for (int i = 0; i < rounds(2000); ++i) sizes.push_back(random() % (i % 20 ? 400 : 200'000));
   const Bytes source = random_elements(ncclInt64, (2 << 20) + 1000, 1);
 
   for (const int size : {2, 40}) {
@@ -57,7 +57,7 @@ TEST(messages_of_every_size_arrive_whole_and_in_order) {
         constexpr std::byte kGuard{0x5a};
         Bytes space(bytes + 2, kGuard);
         CHECK(finish(comm, ncclRecv(&space[1], bytes, ncclInt8, 0, comm, nullptr)) == ncclSuccess);
-        CHECK(std::equal(&space[1], &space.back(), &source[i]));
+        CHECK(std::memcmp(&space[1], &source[i], bytes) == 0);
         CHECK(space.front() == kGuard && space.back() == kGuard);
       }
     });
@@ -140,7 +140,7 @@ TEST(a_pair_goes_on_and_sleeps_after_another_rank_has_left) {
 
 TEST(a_pair_agrees_on_the_last_transfer_when_a_third_rank_aborts) {
   std::mt19937 random(1);
-  for (int round = 0; round < 300; ++round) {
+  for (int round = 0; round < rounds(300); ++round) {
     World world(3);
     const auto delay = std::chrono::microseconds(random() % 600);
     const std::vector<int> sent = pattern(round % 3 == 0 ? 1 : round % 3 == 1 ? 9000 : 200'000, 1);
