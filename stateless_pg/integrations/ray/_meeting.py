@@ -79,9 +79,10 @@ def meet(
     with contextlib.ExitStack() as on_failure:
         venue = None
         if place.rank == 0:
-            # Once this function has dropped it, the server lasts as long as its groups.
             server, venue = _venue.open_server()
             on_failure.enter_context(server)
+            # Dropped, it lasts as long as its groups. A traceback could keep this frame for longer.
+            del server
         if venue is None or place.world_size > 1:
             venue = _hear_from_rank_zero(key, place, venue, deadline)
         group = _venue.enter(

@@ -18,6 +18,13 @@ class Plain:
     def describe(self, prefix="", *, suffix=""):
         return f"{prefix}{self.label}{suffix}"
 
+    def publish(self):
+        get_communicator("weights").broadcast(torch.tensor([7.0]), 0)
+
+    def update(self):
+        self.weights = torch.zeros(1)
+        get_communicator("weights").broadcast(self.weights, 0)
+
     def add_up(self, name, failing=None):
         """The group's sum of rank + 1, unless this is the rank that is to fail."""
         comm = get_communicator(name)
@@ -36,6 +43,15 @@ class Worker(Plain):
 
     def listed(self, tensor):
         return tensor.tolist()
+
+    # The names that docs/ray.md uses.
+    backward, consume = scaled, listed
+
+    def produce(self):
+        return self.scaled(2)
+
+    def data_parallel_rank(self):
+        return NODES.index(ray.util.get_node_ip_address())
 
 
 class AsyncWorker(Worker):

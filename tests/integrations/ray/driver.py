@@ -27,8 +27,12 @@ def _open_here(actor=None):
 
 
 def _living_actors():
-    table = ray._private.state.actors()
-    return {key: row["ActorClassName"] for key, row in table.items() if row["State"] != "DEAD"}
+    """But for the one that Ray gives a compiled graph, which waits for the garbage collector."""
+    return {
+        key: row["ActorClassName"]
+        for key, row in ray._private.state.actors().items()
+        if row["State"] != "DEAD" and "DAGDriverProxyActor" not in row["ActorClassName"]
+    }
 
 
 class Cluster:

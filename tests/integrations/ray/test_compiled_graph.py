@@ -1,7 +1,5 @@
 """`CompiledGraphCommunicator`, in a real graph and method by method."""
 
-import gc
-
 import pytest
 import ray
 import torch
@@ -58,8 +56,6 @@ def test_destroy_frees_an_actor_whose_peer_skipped_the_collective(cluster):
     with pytest.raises(RayChannelError, match=r"ClosedError|PeerLostError"):
         get(outputs)
     graph.teardown()
-    del graph, outputs
-    gc.collect()  # the error's traceback holds the graph, and the graph an actor of Ray's
 
 
 @on_ray

@@ -11,9 +11,12 @@ from stateless_pg import ClosedError, GroupTimeoutError, NcclError, PeerLostErro
 from stateless_pg.devices import cuda_device_count_stateless
 from stateless_pg.integrations.ray import ActorGroup, create_nccl_communicator_in_ray
 from stateless_pg.integrations.ray._node import choose_device
+from tests.docs import pages
 from tests.integrations.ray.actors import Plain, get
 from tests.integrations.ray.harness import on_ray
 from tests.support import caught
+
+REBUILD = pages.block("ray.md", "engines.replace(")
 
 
 def placement_groups():
@@ -54,9 +57,8 @@ def test_a_killed_actor_is_reported_replaced_and_rejoined(cluster):
         heard = trainer.submit(lambda actor: caught(actor.add_up, "weights").error).result(5)
         assert [(type(error), error.ranks) for error in heard] == [(PeerLostError, [2])] * 2
 
-        replica.replace(0)
+        pages.run(REBUILD, engines=replica, trainer=trainer, replicas=[replica])
         assert view[0] == replica[0] != first and view.call("describe") == ["replica"]
-        assert trainer.connect("weights", replica) == [0, 2]
         assert everyone.call("add_up", "weights") == [6] * 3
         assert len(placement_groups()) == 1
         last = replica[0]
