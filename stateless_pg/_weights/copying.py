@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Hashable, Iterable, Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -60,23 +61,8 @@ def holds(flat: Tensor, tensor: Tensor, start: int) -> bool:
     return torch.equal(own, flat)
 
 
-def find_ties(given: Iterable[Tensor]) -> dict[int, int]:
-    """For each tensor that is the same view of memory as an earlier one, the first one's index."""
-    first_at: dict[int, tuple[int, Tensor]] = {}
-    first_like: dict[Hashable, int] = {}
-    ties = {}
-    for index, tensor in enumerate(given):
-        earlier, other = first_at.setdefault(tensor.data_ptr(), (index, tensor))
-        if earlier != index and tensor.numel():
-            first_like.setdefault(_identity(other), earlier)
-            if (first := first_like.setdefault(_identity(tensor), index)) != index:
-                ties[index] = first
-    return ties
-
-
-def _identity(tensor: Tensor) -> Hashable:
-    view = tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg()
-    return tensor.device, tensor.data_ptr(), tensor.dtype, view
+def checksum(flat: Tensor, earlier: int) -> int:
+    return zlib.crc32(flat.cpu().numpy().data, earlier)
 
 
 def _matching(flat: Tensor, tensor: Tensor, start: int) -> Iterator[tuple[Tensor, Tensor]]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import msgpack
 import torch
 
+from stateless_pg._group.wire import require_items
 from stateless_pg._weights.summary import Version
 
 #: Each packed tensor starts at a multiple of this, and a bucket's size is one too.
@@ -164,6 +165,8 @@ def _form(row: object) -> Form:
             form = form_of(_DTYPES[name], tuple(shape))
             if form.nbytes > MAX_TENSOR_BYTES:
                 raise Malformed(f"a tensor of {form} would take more than 1 TiB")
+            if math.prod(filter(None, shape)) >= 1 << 63:
+                raise Malformed("an empty tensor has sizes whose strides would overflow")
             return form
     raise Malformed("a shape or a dtype is not understood")
 
@@ -176,12 +179,8 @@ def _pack(fields: list[Any]) -> bytes:
 
 
 def _unpack(raw: bytes) -> object:
-    # msgpack allocates an array as soon as it reads the length, and arrays nest. Skipping first
-    # allocates nothing, and shows that every element is really there.
     try:
-        probe = msgpack.Unpacker(max_buffer_size=max(len(raw), 1))
-        probe.feed(raw)
-        probe.skip()
+        require_items(raw)
         return msgpack.unpackb(raw, unicode_errors="surrogatepass")
     except (ValueError, TypeError, msgpack.UnpackException):
         raise Malformed("its description is not MessagePack") from None

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stateless_pg._comm.backends.nccl import NcclBackend
 from stateless_pg._comm.communicator import PyNcclCommunicator
-from stateless_pg._comm.cuda import Gpu, Stream
+from stateless_pg._comm.cuda import Gpu
 from stateless_pg._weights import memory
 
 
@@ -23,11 +23,13 @@ class Pipe:
 
     def buffer(self, nbytes: int) -> Tensor:
         """Staging memory that no transfer is using."""
-        if self._buffers[0] is None or len(self._buffers[0]) < nbytes:
-            self._buffers[0] = None
+        self.follow_stream()
+        whole = self._buffers[0]
+        if whole is None or len(whole) < nbytes:
+            whole = self._buffers[0] = None
             # Zeros, because the gaps between packed tensors are sent too.
-            self._buffers[0] = memory.zeros(nbytes, self._comm.device)
-        return self._buffers[0][:nbytes]
+            whole = self._buffers[0] = memory.zeros(nbytes, self._comm.device)
+        return whole[:nbytes]
 
     def send(self, flat: Tensor) -> None:
         """The memory is in use until `settle`."""
@@ -44,8 +46,8 @@ class Pipe:
     def settle(self) -> None:
         """Wait for the transfers, and raise if one failed."""
 
-    def note_stream(self) -> None:
-        """A lazy source, which may change the current stream, has just had a tensor packed."""
+    def follow_stream(self) -> None:
+        """Before a copy, since a lazy source or a consumer may have changed the current stream."""
 
     @contextlib.contextmanager
     def control(self) -> Iterator[None]:
@@ -68,7 +70,8 @@ class CudaPipe(Pipe):
         self._buffers = [None, None]
         self._gpu = gpu
         self._side = gpu.new_stream()
-        self._packing: dict[int, Stream] = {}
+        #: The caller's stream when last seen. It is behind every copy so far.
+        self._copying = gpu.current_stream()
 
     def send(self, flat: Tensor) -> None:
         self._follow_copies()
@@ -82,9 +85,10 @@ class CudaPipe(Pipe):
     def settle(self) -> None:
         self._comm.synchronize()
 
-    def note_stream(self) -> None:
-        if (handle := self._gpu.current_stream_handle()) not in self._packing:
-            self._packing[handle] = self._gpu.current_stream()
+    def follow_stream(self) -> None:
+        if self._gpu.current_stream_handle() != self._copying.cuda_stream:
+            former, self._copying = self._copying, self._gpu.current_stream()
+            self._copying.wait_stream(former)
 
     @contextlib.contextmanager
     def control(self) -> Iterator[None]:
@@ -94,9 +98,8 @@ class CudaPipe(Pipe):
             yield
 
     def _follow_copies(self) -> None:
-        self.note_stream()
-        while self._packing:
-            self._side.wait_stream(self._packing.popitem()[1])
+        self.follow_stream()
+        self._side.wait_stream(self._copying)
 
 
 def pipe_for(comm: PyNcclCommunicator, src: int) -> Pipe:

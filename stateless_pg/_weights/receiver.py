@@ -67,28 +67,38 @@ class Receiver:
         return indices
 
     def fill(
-        self, indices: range, rooms: Mapping[int, Tensor], expected: Mapping[int, Tensor]
+        self,
+        indices: range,
+        rooms: Mapping[int, Tensor],
+        expected: Mapping[int, Tensor],
+        checksums: dict[int, int],
     ) -> list[int]:
         """Receive the batch into `rooms`. Any other tensor's data is dropped.
 
-        Returns those of `expected` whose data differs from the tensor given there.
+        Returns those of `expected` whose data differs from the tensor given there. Those in
+        `checksums` get their data added to that.
         """
         batch, forms, differing = self._batch, self.listing.forms, []
+
+        def examine(index: int, piece: Tensor, start: int) -> None:
+            if index in expected and not copying.holds(piece, expected[index], start):
+                differing.append(index)
+            if index in checksums:
+                checksums[index] = copying.checksum(piece, checksums[index])
+
         with self._session.moving():
             if batch.packed:
                 bucket = self._pipe.buffer(batch.packed_bytes)
                 self._pipe.receive(bucket)
                 copying.unpack(bucket, [(rooms[i], at) for i, at in batch.packed if i in rooms])
-                for index, at in batch.packed if expected else ():
-                    flat = bucket[at : at + forms[index].nbytes] if index in expected else None
-                    if flat is not None and not copying.holds(flat, expected[index], 0):
-                        differing.append(index)
+                for index, at in batch.packed:
+                    if index in expected or index in checksums:
+                        examine(index, bucket[at : at + forms[index].nbytes], 0)
                 self.tally.moved(batch.nbytes - sum(forms[i].nbytes for i in batch.direct))
+                del bucket  # so that it is freed if a larger buffer replaces it
             for index in batch.direct:
-                if not self._fill_direct(
-                    forms[index].nbytes, rooms.get(index), expected.get(index)
-                ):
-                    differing.append(index)
+                for piece, start in self._fill_direct(forms[index].nbytes, rooms.get(index)):
+                    examine(index, piece, start)
         self.tally.tensors += len(indices)
         return differing
 
@@ -118,8 +128,9 @@ class Receiver:
         self._session.round()
         self.listing, self._next = listing, 0
 
-    def _fill_direct(self, nbytes: int, room: Tensor | None, expected: Tensor | None) -> bool:
-        flat, same = None, True
+    def _fill_direct(self, nbytes: int, room: Tensor | None) -> Iterator[tuple[Tensor, int]]:
+        """Gives each piece once it has arrived, with its offset."""
+        flat = None
         if room is not None and room.device == self._session.comm.device and is_plain(room):
             flat = copying.as_bytes(room)
         for start, size in self._pieces(nbytes):
@@ -127,10 +138,8 @@ class Receiver:
             self._pipe.receive(piece)
             if room is not None and flat is None:
                 copying.write(piece, room, start)
-            if expected is not None:
-                same = same and copying.holds(piece, expected, start)
             self.tally.moved(size)
-        return same
+            yield piece, start
 
     def _pieces(self, nbytes: int) -> Iterator[tuple[int, int]]:
         step = self.opening.bucket_bytes

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Iterator, Sequence
 
 from torch import Tensor
@@ -11,10 +10,10 @@ from stateless_pg._comm.communicator import PyNcclCommunicator
 from stateless_pg._comm.tensors import is_plain
 from stateless_pg._group import arguments
 from stateless_pg._group.cause import describe_exception
-from stateless_pg._weights import copying, description, source
+from stateless_pg._weights import aliases, copying, description, source
 from stateless_pg._weights.description import Listing, Opening, form_of, padded
 from stateless_pg._weights.session import Say, Session
-from stateless_pg._weights.summary import Summary, Version
+from stateless_pg._weights.summary import Summary, Version, check_version
 from stateless_pg._weights.tally import Tally
 
 #: For each backend, a bucket's default size, and the size from which a tensor goes by itself
@@ -38,8 +37,9 @@ def send_weights(
     may reuse or free a tensor as soon as it is resumed. `version` is a label for the receivers.
     """
     session = Session(comm, "send_weights", None)
-    terms = _version(version), *_sizes(comm.backend, bucket_bytes)
+    terms = check_version(version), *_sizes(comm.backend, bucket_bytes)
     pairs = source.named_tensors(named_tensors)
+    source.check_unspent(named_tensors)
     listing, tensors = (None, []) if source.is_lazy(named_tensors) else _list(pairs)
     opening = Opening(*terms, listing)
     text = description.encode_opening(opening)
@@ -59,6 +59,7 @@ def send_weights(
         session.give_up(f"send_weights failed{place}: {describe_exception(error)}", error)
         if sender:
             sender.tally.close()
+        source.spend(named_tensors)
         raise
     session.close()
     return sender.tally.close()
@@ -82,6 +83,7 @@ class _Sender:
             self._send_data(bucket, packed_bytes, [tensors[index] for index in batch.direct])
             self.tally.tensors += len(indices)
             self.last = listing.names[indices[-1]]
+            del bucket  # so that it is freed if a larger buffer replaces it
 
     def send_lazily(self, pairs: Iterator[tuple[str, Tensor]]) -> None:
         """Each tensor is packed or sent, and let go of, before the source is resumed."""
@@ -103,8 +105,8 @@ class _Sender:
                 listing, bucket, used = Listing(), None, 0
             elif size:
                 bucket = self._pipe.buffer(bucket_bytes) if bucket is None else bucket
+                self._pipe.follow_stream()
                 copying.pack(bucket, [(tensor, used)])
-                self._pipe.note_stream()
                 used += size
             self.last = name
             del tensor
@@ -147,7 +149,7 @@ def _list(pairs: Iterator[tuple[str, Tensor]]) -> tuple[Listing, list[Tensor]]:
     named = dict(pairs)
     tensors = list(named.values())
     forms = [form_of(tensor.dtype, tensor.shape) for tensor in tensors]
-    return Listing(list(named), forms, copying.find_ties(tensors)), tensors
+    return Listing(list(named), forms, aliases.find_ties(tensors)), tensors
 
 
 def _batches(listing: Listing, bucket_bytes: int) -> Iterator[range]:
@@ -171,13 +173,3 @@ def _sizes(backend: str, bucket_bytes: int | None) -> tuple[int, int]:
             raise ValueError(f"bucket_bytes must be from 64 bytes to 4 GiB, not {bucket}")
         bucket -= bucket % description.ALIGNMENT
     return bucket, min(direct, bucket)
-
-
-def _version(version: object) -> Version:
-    if version is None or isinstance(version, str):
-        return version
-    if not isinstance(version, numbers.Integral) or isinstance(version, bool):
-        raise TypeError(f"version must be an int, a string or None, not {version!r}")
-    if not -(1 << 63) <= int(version) < 1 << 63:
-        raise ValueError(f"a version that is a number must fit in 64 bits, unlike {version}")
-    return int(version)

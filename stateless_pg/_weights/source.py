@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import ItemsView, Iterable, Iterator, Mapping
 
 import torch
@@ -34,6 +35,17 @@ def named_tensors(source: Source) -> Iterator[tuple[str, Tensor]]:
     if isinstance(source, Tensor | str | bytes) or not isinstance(source, Iterable):
         raise TypeError(f"the weights must be {_EXPECTED}, not a {type(source).__name__}")
     return map(functools.partial(_checked, set()), source)
+
+
+def check_unspent(source: Source) -> None:
+    if inspect.isgenerator(source) and inspect.getgeneratorstate(source) == inspect.GEN_CLOSED:
+        raise ValueError("this generator has been used, so it has no weights left; make a new one")
+
+
+def spend(source: Source) -> None:
+    """After a failure. Another try would send the rest of a generator as if it were the whole."""
+    if inspect.isgenerator(source) and inspect.getgeneratorstate(source) == inspect.GEN_SUSPENDED:
+        source.close()
 
 
 def _checked(seen: set[str], item: object) -> tuple[str, Tensor]:

@@ -68,6 +68,7 @@ class WeightStream:
             self._advance(commit=not self._in_block)
             if not self._ready:
                 raise StopIteration
+        self._session.pipe.follow_stream()
         pair = self._ready.popleft()
         self._name = pair[0]
         return pair
@@ -128,7 +129,7 @@ class WeightStream:
                 if index in self._last_tie:
                     self._tied[index] = tensor
             pairs.append((listing.names[index], tensor))
-        self._receiver.fill(indices, rooms, {})
+        self._receiver.fill(indices, rooms, {}, {})
         self._ready.extend(pairs)
         return True
 

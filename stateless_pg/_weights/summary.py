@@ -4,8 +4,22 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from stateless_pg._group import arguments
+
 #: The caller's own label for a set of weights, such as a training step.
 Version = int | str | None
+
+
+def check_version(version: Version) -> Version:
+    if version is None or isinstance(version, str):
+        return version
+    try:
+        number = arguments.integer(version, "version")
+    except TypeError:
+        raise TypeError(f"version must be an int, a string or None, not {version!r}") from None
+    if not -(1 << 63) <= number < 1 << 63:
+        raise ValueError(f"a version that is a number must fit in 64 bits, unlike {number}")
+    return number
 
 
 @dataclass(frozen=True)

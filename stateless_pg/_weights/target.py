@@ -12,7 +12,7 @@ from torch.nn import Module
 from stateless_pg._comm import tensors
 from stateless_pg._comm.communicator import PyNcclCommunicator
 from stateless_pg._group.cause import describe_exception
-from stateless_pg._weights import copying, source
+from stateless_pg._weights import aliases, copying, source
 from stateless_pg._weights.description import Listing, form_of
 from stateless_pg._weights.receiver import Receiver
 from stateless_pg._weights.session import Session
@@ -20,6 +20,7 @@ from stateless_pg._weights.summary import Summary
 
 _MOST_LISTED = 5
 _TIED_APART = "{!r} is tied to another tensor, but their values as sent differ"
+_OVERWRITTEN = "{!r} shares memory with another tensor, but their values as sent differ"
 
 
 def recv_weights_into(
@@ -59,12 +60,18 @@ class _Target:
         self._named = named
         self._strict = strict
         names = list(named)
-        ties = copying.find_ties(named.values())
+        ties = aliases.find_ties(named.values())
         self._slots = {names[index]: names[first] for index, first in ties.items()}
+        self._overlapping = aliases.find_overlaps(
+            {name: tensor for name, tensor in named.items() if name not in self._slots}
+        )
+        #: Of what was written to each overlapping slot, to see at the end that it is still there.
+        self._checksums: dict[str, int] = {}
         #: For each slot, the sender's name that fills it.
         self._fillers: dict[str, str] = {}
         # By index in the current listing: where data is written, and what it must equal because
         # its slot is filled under another name.
+        self._takers: dict[int, str] = {}
         self._rooms: dict[int, Tensor] = {}
         self._expected: dict[int, Tensor] = {}
         #: Names that the sender has tied and the target has not, each with the one that gets data.
@@ -85,7 +92,7 @@ class _Target:
                 taker = takers.setdefault(listing.ties.get(index, index), name)
                 if taker != name and self._slot(taker) != self._slot(name):
                     self._copies.append((name, taker))
-        self._rooms, self._expected = {}, {}
+        self._takers, self._rooms, self._expected = takers, {}, {}
         for index, name in sorted(takers.items()):
             (self._rooms if self._claim(name) else self._expected)[index] = self._named[name]
         for name, _ in self._copies:
@@ -100,21 +107,43 @@ class _Target:
     def fill(self, receiver: Receiver, indices: range) -> None:
         names = receiver.listing.names
         self.current = names[indices[0]]
+        written = [index for index in indices if index in self._rooms]
         # So that a backward pass through the old values raises, as after any write in place.
-        increment_version([self._rooms[index] for index in indices if index in self._rooms])
-        if differing := receiver.fill(indices, self._rooms, self._expected):
+        increment_version([self._rooms[index] for index in written])
+        checksums = {i: 0 for i in written if self._overlaps(self._takers[i])}
+        if differing := receiver.fill(indices, self._rooms, self._expected, checksums):
             receiver.refuse(_TIED_APART.format(names[differing[0]]))
+        self._checksums |= {self._takers[index]: value for index, value in checksums.items()}
 
     def finish(self, receiver: Receiver) -> None:
         if problem := self._unsent([]):
             receiver.refuse(problem)
         for name, origin in self._copies:
-            tensor = self._named[name]
-            for piece, start in receiver.pieces_of(self._named[origin]):
-                if self._fillers[self._slot(name)] == name:
-                    copying.write(piece, tensor, start)
-                elif not copying.holds(piece, tensor, start):
-                    receiver.refuse(_TIED_APART.format(name))
+            self._copy(receiver, name, origin)
+        for name, wanted in self._checksums.items():
+            if self._checksum(receiver, name) != wanted:
+                receiver.refuse(_OVERWRITTEN.format(name))
+
+    def _copy(self, receiver: Receiver, name: str, origin: str) -> None:
+        tensor, pieces = self._named[name], receiver.pieces_of(self._named[origin])
+        if self._fillers[self._slot(name)] != name:
+            if not all(copying.holds(piece, tensor, start) for piece, start in pieces):
+                receiver.refuse(_TIED_APART.format(name))
+            return
+        if self._overlaps(name):
+            self._checksums[name] = self._checksum(receiver, origin)
+        increment_version(tensor)
+        for piece, start in pieces:
+            copying.write(piece, tensor, start)
+
+    def _checksum(self, receiver: Receiver, name: str) -> int:
+        value = 0
+        for piece, _ in receiver.pieces_of(self._named[name]):
+            value = copying.checksum(piece, value)
+        return value
+
+    def _overlaps(self, name: str) -> bool:
+        return self._slots.get(name, name) in self._overlapping
 
     def _slot(self, name: str) -> str:
         return self._slots.get(name, name)

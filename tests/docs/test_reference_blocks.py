@@ -23,6 +23,7 @@ SIGNATURES = [
     block("api.md", "RendezvousServer("),
     block("api.md", "PyNcclCommunicator(group"),
     block("migrating.md", "to_process_group("),
+    block("weights.md", "module_or_state_dict"),
 ]
 SHELL = [each for each in BLOCKS if each.language == "sh"]
 #: Commands that install something or start another project's program.

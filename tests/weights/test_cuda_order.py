@@ -1,6 +1,8 @@
 """The order of copies, transfers and waits on CUDA, against the note-taking stand-in for a GPU."""
 
+import collections
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +12,7 @@ from stateless_pg._comm.link import NoLifeline
 from stateless_pg._weights import copying
 from stateless_pg.weights import recv_weights, recv_weights_into, send_weights
 from tests.support import caught
-from tests.weights.support import Stream, connect, layers
+from tests.weights.support import connect, layers
 
 
 class Device:
@@ -18,10 +20,10 @@ class Device:
 
     def __init__(self, comm):
         self.gpu = gpu = comm._backend.gpu
-        self.in_flight, self.unordered, self.hazards, self.overlaps = set(), set(), [], 0
-        side = Stream(9, gpu.log)
-        side.wait_stream = lambda other: self.unordered.discard(other.cuda_stream)
-        gpu.new_stream = lambda: side
+        self.in_flight, self.hazards, self.overlaps = set(), [], 0
+        #: The number of the last copy, and for each stream, that of the last which it is behind.
+        self.copies, self.behind = 0, collections.Counter()
+        gpu.stream, gpu.new_stream = self.stream(0), lambda: self.stream(9)
         self._before(comm, "broadcast", self._transfer)
         self._before(comm, "all_gather", lambda *_: self._require_order("a round"))
         self._before(comm, "synchronize", self.in_flight.clear)
@@ -30,13 +32,19 @@ class Device:
         for name in ("unpack", "write"):
             self._before(copying, name, self._unpack)
 
+    def stream(self, handle):
+        def wait_stream(other):
+            self.behind[handle] = max(self.behind[handle], self.behind[other.cuda_stream])
+
+        return SimpleNamespace(cuda_stream=handle, wait_stream=wait_stream)
+
     def _before(self, owner, name, note):
         real = getattr(owner, name)
         setattr(owner, name, lambda *given: (note(*given), real(*given))[1])
 
-    def _require_order(self, what):
-        if self.unordered:
-            self.hazards.append(f"{what} does not wait for the copies on {self.unordered}")
+    def _require_order(self, what, handle=9):
+        if self.behind[handle] < self.copies:
+            self.hazards.append(f"{what} on stream {handle} does not wait for an earlier copy")
 
     def _transfer(self, flat, src, stream=None):
         self._require_order("a transfer")
@@ -51,7 +59,8 @@ class Device:
     def _unpack(self, flat, *_):
         if flat.untyped_storage().data_ptr() in self.in_flight:
             self.hazards.append("a buffer is copied while it is in flight")
-        self.unordered.add(self.gpu.stream.cuda_stream)
+        self._require_order("a copy", handle := self.gpu.stream.cuda_stream)
+        self.behind[handle] = self.copies = self.copies + 1
 
 
 @pytest.mark.ranks(2)
@@ -61,7 +70,7 @@ def test_packing_overlaps_the_transfer_and_nothing_in_flight_is_touched(group):
 
     def on_other_streams(weights):
         for index, pair in enumerate(weights.items()):
-            with device.gpu.using(Stream(index % 3, [])):
+            with device.gpu.using(device.stream(index % 3)):
                 yield pair
             assert pair[1].untyped_storage().data_ptr() not in device.in_flight
 
@@ -78,7 +87,20 @@ def test_packing_overlaps_the_transfer_and_nothing_in_flight_is_touched(group):
             assert device.overlaps == overlaps
         else:
             recv_weights_into(comm, weights)
-        assert (device.hazards, device.in_flight, device.unordered) == ([], set(), set())
+        assert (device.hazards, device.in_flight, device.behind[9]) == ([], set(), device.copies)
+
+
+@pytest.mark.ranks(2)
+def test_a_consumer_may_change_the_current_stream_between_tensors(group):
+    comm = connect(group, "stand-in")
+    device = Device(comm)
+    if comm.rank == 0:
+        send_weights(comm, layers(), bucket_bytes=512)
+        return
+    for index, _ in enumerate(recv_weights(comm)):
+        assert device.behind[device.gpu.stream.cuda_stream] == device.copies
+        device.gpu.stream = device.stream(index % 3)
+    assert device.hazards == [] and device.copies == 6
 
 
 @pytest.mark.ranks(2)

@@ -178,6 +178,18 @@ def test_a_receiver_that_never_comes_is_named_by_a_timeout(group, kind):
     group.barrier()
 
 
+@pytest.mark.ranks(3)
+def test_on_nccl_a_receiver_that_waits_for_the_wrong_rank_is_named_by_a_timeout(group):
+    comm = connect(group, "stand-in")
+    comm._backend.seconds = 20.0 if comm.rank else 0.2
+    if comm.rank == 1:
+        error = caught(recv_weights, comm, 2).error
+    elif comm.rank == 0:
+        error = caught(send, comm).error
+    assert comm.rank == 2 or (type(error) is GroupTimeoutError and 1 in error.ranks)
+    group.barrier()
+
+
 def _rank(rank, address, kind, busy):
     comm = connect(StatelessProcessGroup.join(address, "job", 3, rank), kind)
     assert push_works(comm, src=2)

@@ -1,5 +1,7 @@
 """Weights that do not fit, calls that do not agree, bad arguments and malformed streams."""
 
+import functools
+import itertools
 import os
 
 import msgpack
@@ -99,6 +101,57 @@ def test_ties_on_either_side_give_the_senders_values_or_a_refusal(group, size):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.parametrize("side", [4, 30], ids=["packed", "in pieces"])
+def test_targets_that_overlap_get_the_senders_values_or_a_refusal(group, side):
+    comm = connect(group, "shm")
+    layouts = [
+        (lambda whole: {"a": whole, "b": whole.T}, False),
+        (lambda whole: {"a": whole[-1], "b": whole[0, 1:], "c": whole}, False),
+        (lambda whole: {"a": whole[:, :2], "b": whole[:, 2:]}, True),
+    ]
+    for (views, apart), form, agree in itertools.product(layouts, (dict, lazily), (True, False)):
+        sent, target = (views(noise((side, side), torch.float32, seed)) for seed in (0, 1))
+        if not agree:
+            sent["b"] = noise(sent["b"].shape, torch.float32, 2)
+        if comm.rank == 0:
+            call = functools.partial(send_weights, comm, form(sent), bucket_bytes=1024)
+        else:
+            call = functools.partial(recv_weights_into, comm, target)
+        if agree or apart:
+            call()
+            assert_same(target if comm.rank else sent, sent)
+        else:
+            error = caught(call).error
+            assert type(error) is MismatchError and "shares memory with another" in str(error)
+    square = noise((side, side), torch.float32, comm.rank)
+    call = recv_weights_into if comm.rank else send_weights
+    error = caught(call, comm, {"a": square, "b": square.T if comm.rank else square}).error
+    assert type(error) is MismatchError
+
+
+@pytest.mark.ranks(2)
+def test_what_a_failed_push_left_of_a_generator_is_not_sent_as_the_whole(group):
+    comm, source = connect(group, "shm"), lazily(layers())
+    if comm.rank == 0:
+        assert type(caught(send_weights, comm, source, bucket_bytes=512).error) is MismatchError
+        with pytest.raises(ValueError, match="generator has been used"):
+            send_weights(comm, source)
+    else:
+        caught(recv_weights_into, comm, layers(5))
+    assert push_works(comm)
+
+
+@pytest.mark.ranks(2)
+def test_a_generator_that_a_failed_push_never_began_can_be_sent(group):
+    broken, source = connect(group, "shm"), lazily(layers())
+    broken.abort()
+    caught(send_weights, broken, source)
+    comm = connect(group, "shm")
+    summary = recv_weights_into(comm, layers()) if comm.rank else send_weights(comm, source)
+    assert summary.tensors == 12
+
+
+@pytest.mark.ranks(2)
 def test_a_name_need_not_be_sent_if_it_is_tied_to_one_that_is(group):
     comm = connect(group, "shm")
     for form in (dict, lazily):
@@ -164,6 +217,7 @@ def test_a_bad_argument_raises_on_its_rank_alone_and_sends_nothing(group):
         (TypeError, "bucket_bytes", send_weights, {}, {"bucket_bytes": "1M"}),
         (TypeError, "version must be", send_weights, {}, {"version": 1.5}),
         (ValueError, "64 bits", send_weights, {}, {"version": 1 << 63}),
+        (TypeError, "version must be", send_weights, {}, {"version": True}),
         (ValueError, "src must be from 0 to 1", recv_weights, 2, {}),
         (TypeError, "a module or a mapping", recv_weights_into, [("a", one)], peer, {}),
         (ValueError, "'a' share one address", recv_weights_into, {"a": one.expand(2)}, peer, {}),
@@ -202,6 +256,7 @@ MALFORMED = [
     opening(table=[["qint8", [1]]]),
     opening(table=[["int8", [-1]]]),
     opening(table=[["int8", [1 << 40, 1 << 40]]]),
+    opening(table=[["int8", [0, 1 << 62, 1 << 62]]]),
     opening(ties=[[0, 0]]),
     opening(["a", "b"], [0, 1], [["int8", [1]], ["int8", [2]]], [[1, 0]]),
     opening(["a", "b", "c"], [0, 0, 0], ties=[[1, 0], [2, 1]]),

@@ -97,6 +97,19 @@ def test_a_module_is_filled_in_place_buffers_and_all(group):
         stale.backward()
 
 
+@pytest.mark.ranks(2)
+def test_a_copy_of_a_weight_that_only_the_sender_has_tied_counts_as_a_write_too(group):
+    comm = connect(group, "shm")
+    if comm.rank == 0:
+        send_weights(comm, dict.fromkeys("ab", torch.ones(3)))
+        return
+    target = {name: torch.nn.Parameter(torch.zeros(3)) for name in "ab"}
+    stale = target["b"].square().sum()
+    recv_weights_into(comm, target)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
+
+
 @pytest.mark.ranks(3)
 def test_tensors_made_in_inference_mode_work_in_and_out_of_it(group):
     comm = connect(group, "shm")

@@ -19,7 +19,7 @@ from stateless_pg._group.deadline import SLICE, Deadline, Timeout, to_seconds
 from stateless_pg._group.member import FORKED
 from stateless_pg._weights.description import Opening
 from stateless_pg._weights.source import Source
-from stateless_pg._weights.summary import Summary, Version
+from stateless_pg._weights.summary import Summary, Version, check_version
 from stateless_pg._weights.tally import Tally
 from stateless_pg.integrations.vllm._batches import Batch, batches, checked
 from stateless_pg.integrations.vllm._channel import Channel, StoreAddress
@@ -93,7 +93,7 @@ class WeightClient:
         `weight_version`. After a failure the server is left paused, perhaps with mixed weights:
         push again, which reconnects if need be.
         """
-        version, size = _checked_version(version), _bucket_size(bucket_bytes)
+        version, size = check_version(version), _bucket_size(bucket_bytes)
         with Call("push", self._label), self._turn():
             if isinstance(named_tensors, Iterator) and named_tensors is self._spent():
                 raise ValueError(
@@ -235,15 +235,6 @@ class WeightClient:
                 raise
             return False
         return True
-
-
-def _checked_version(version: Version) -> Version:
-    if version is None or isinstance(version, str):
-        return version
-    try:
-        return arguments.integer(version, "version")
-    except TypeError:
-        raise TypeError(f"version must be an int, a string or None, not {version!r}") from None
 
 
 def _bucket_size(bucket_bytes: int | None) -> int:
