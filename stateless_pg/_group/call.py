@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import threading
 
-from stateless_pg._group.cause import Cause, Failure, describe_exception
-from stateless_pg._group.member import EXITING, Member
+from stateless_pg._group.cause import EXITING, Cause, Failure, describe_exception
+from stateless_pg._group.member import Member
 
 
 class Call:

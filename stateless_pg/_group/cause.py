@@ -46,6 +46,9 @@ class Cause(NamedTuple):
         raise ValueError("malformed cause")
 
 
+EXITING = Cause("closed", "this process is exiting, and has closed its groups")
+
+
 class Failure(Exception):
     """Carries a cause up to the public call, which knows the operation and the group to name."""
 

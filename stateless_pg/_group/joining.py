@@ -14,10 +14,10 @@ from typing import Any
 
 from stateless_pg._group import auth, descriptors, process, sockets
 from stateless_pg._group.address import Endpoint
-from stateless_pg._group.cause import Cause, Failure, aborted, describe_exception
+from stateless_pg._group.cause import EXITING, Cause, Failure, aborted, describe_exception
 from stateless_pg._group.coordinator.parties import JOIN_REQUEST
 from stateless_pg._group.deadline import GRACE, SLICE, Deadline, seconds_from_env
-from stateless_pg._group.lifeline import Lifeline
+from stateless_pg._group.lifeline import Lifeline, answer_slice
 from stateless_pg._group.store_client import StoreClient
 from stateless_pg._group.wire import Message
 
@@ -33,6 +33,19 @@ class _ServerFull(Failure):
     def __init__(self, limit: int) -> None:
         super().__init__(descriptors.shortage("the server's", limit, 0))
         self.limit = limit
+
+
+class _Joiner:
+    """Withdraws at an exit, which a daemon thread's wait to join would otherwise hold up."""
+
+    def __init__(self, lifeline: Lifeline) -> None:
+        self._lifeline = lifeline
+
+    def disown(self) -> None:
+        """The socket is let go of by itself."""
+
+    def close_at_exit(self) -> None:
+        self._lifeline.close(EXITING, "exited")
 
 
 @dataclass
@@ -60,6 +73,8 @@ def enter(
     request: Message = []
     while True:
         try:
+            if process.has_left_behind():
+                raise Failure(EXITING)
             endpoints, request = locate()
             return _attempt(endpoints, request, token, deadline, rank, hosts)
         except _ServerFull as full:
@@ -115,11 +130,15 @@ def _attempt(
         store_endpoint = endpoint.with_port(store_port)
         client = _open_store(store_endpoint, lifeline, deadline)
         on_failure.callback(client.close)
+        joiner = _Joiner(lifeline)
         try:
+            process.track(joiner, process.MEMBERS)
+            if process.has_left_behind():
+                raise Failure(EXITING)
             lifeline.send(request)
             terms = lifeline.answer(JOIN_REQUEST, deadline)
         except Failure as failure:
-            if failure.cause is lifeline.lost and not lifeline.hosts:
+            if failure.cause is lifeline.lost is not EXITING and not lifeline.hosts:
                 raise ConnectionResetError("the server closed before the group formed") from None
             if failure.cause.kind == "timeout" and not failure.cause.ranks:
                 raise Failure(failure.cause._replace(ranks=hosts)) from None
@@ -127,9 +146,11 @@ def _attempt(
         except BaseException as error:
             lifeline.send(["fail", aborted(rank, describe_exception(error)).to_wire()])
             raise
+        finally:
+            process.forget(joiner)
         on_failure.pop_all()
     lifeline.hosts = terms["hosts"]
-    if lifeline.lost and lifeline.cause is lifeline.lost:
+    if lifeline.lost and lifeline.cause is lifeline.lost is not EXITING:
         lifeline.cause = lifeline.lost = lifeline.server_loss("has closed")
     return Entry(lifeline, client, endpoint, store_endpoint, terms)
 
@@ -184,6 +205,7 @@ def _connect(
 
 
 def _next_mail(lifeline: Lifeline, deadline: Deadline) -> Message:
+    lifeline.wait(lambda: lifeline.mail, deadline.at, answer_slice())
     lifeline.wait(lambda: lifeline.mail or deadline.out_of_grace(), math.inf)
     if lifeline.mail:
         return lifeline.mail.pop(0)

@@ -26,6 +26,13 @@ from stateless_pg._group.wire import Message, ProtocolError
 Answer = bytes | Literal[False] | None
 
 _OK = GO[:2]
+#: Only the main thread has Ctrl-C to look for, and all else that ends such a wait wakes it.
+#: A thousand threads that woke every `SLICE` would leave the GIL to nobody else.
+_THREADS_SLICE = 8 * SLICE
+
+
+def answer_slice() -> float:
+    return SLICE if threading.get_ident() == threading.main_thread().ident else _THREADS_SLICE
 
 
 class Lifeline:
@@ -81,10 +88,11 @@ class Lifeline:
         answers[COLLECTIVE] = None
         with self._sending:
             self._flush(arrival, AT_ONCE)
-        if deadline.seconds > SLICE and self._reading.acquire(False):
+        stretch = answer_slice()
+        if deadline.seconds > stretch and self._reading.acquire(False):
             try:
                 if answers[COLLECTIVE] is None and not (self.cause or self._unsent):
-                    data = self._receive(SLICE)
+                    data = self._receive(stretch)
                     if data == GO_FRAME and self._parser.between_frames:
                         return None
                     if data is not None:
@@ -103,7 +111,7 @@ class Lifeline:
             return self._answers[number] is not None or self.cause is not None
 
         try:
-            if not self.wait(answered, deadline.at):
+            if not self.wait(answered, deadline.at, answer_slice()):
                 self.send(["expire", number, deadline.seconds])
                 self.wait(answered, max(deadline.at + GRACE, monotonic() + LEAST_GRACE))
         finally:
@@ -114,10 +122,10 @@ class Lifeline:
             raise Failure(answer[1])
         return answer[1]
 
-    def wait(self, done: Callable[[], object], until: float) -> bool:
+    def wait(self, done: Callable[[], object], until: float, stretch: float = SLICE) -> bool:
         """Read until `done()` or the time `until`. Even if that has passed, it reads once."""
         while not done():
-            seconds = max(0.0, min(until - monotonic(), SLICE))
+            seconds = max(0.0, min(until - monotonic(), stretch))
             if self.lost:
                 break
             if self._reading.acquire(False):

@@ -10,7 +10,14 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from stateless_pg._group import auth, descriptors, process, wire
-from stateless_pg._group.cause import Cause, Failure, abort_reason, aborted, describe_exception
+from stateless_pg._group.cause import (
+    EXITING,
+    Cause,
+    Failure,
+    abort_reason,
+    aborted,
+    describe_exception,
+)
 from stateless_pg._group.coordinator.parties import HANDED_BYTES
 from stateless_pg._group.deadline import GRACE, Deadline
 from stateless_pg._group.joining import Entry
@@ -24,7 +31,6 @@ from stateless_pg._group.store_client import Buffer
 _SMALL_BYTES = 1 << 16
 
 CLOSED = Cause("closed", "the group was closed in this process; make a new one")
-EXITING = Cause("closed", "this process is exiting, and has closed its groups")
 FORKED = Cause("closed", "this process is a fork of the one that made it; make a new one here")
 
 
@@ -59,6 +65,8 @@ class Member:
         self._collective_turn = threading.Lock()
         self._turns = {("collective", 0): self._collective_turn}
         process.track(self, process.MEMBERS)
+        if process.has_left_behind():
+            self.close_at_exit()
 
     def check(self) -> None:
         if self.lifeline.cause:
@@ -185,8 +193,10 @@ class Member:
                 dependent.close(cause, block)
         finally:
             hosting = block and self.rank in self.lifeline.hosts
+            # First, so that no call can start to write once it has been found that none is.
+            broken, self.lifeline.cause = self.lifeline.cause, cause
             busy = any(turn.locked() for turn in list(self._turns.values()))
-            if self.tidy and not busy and not self.lifeline.cause:
+            if self.tidy and not busy and not broken:
                 self.lifeline.send(["tidy"], urgent=False)
             self.mailbox.close()
             process.forget(self)

@@ -10,15 +10,18 @@ import multiprocessing.util
 import os
 import secrets
 import threading
+import weakref
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, cast
 
 
-class Resource(Protocol):
+class Inherited(Protocol):
     def disown(self) -> None:
         """In a forked child: let go without touching what the parent uses. Takes no lock."""
 
+
+class Resource(Inherited, Protocol):
     def close_at_exit(self) -> None:
         """Close in order, within a deadline."""
 
@@ -32,8 +35,11 @@ SERVERS = -1
 fork_lock = threading.RLock()
 
 _open: dict[Resource, int] = {}
+#: Held weakly, so that one which Ctrl-C parted from its owner still closes, and its peer is told.
+_sockets: weakref.WeakSet[Inherited] = weakref.WeakSet()
 _identity = secrets.token_hex(8)
 _exit_hooked = False
+_exiting = False
 
 
 def identity() -> str:
@@ -57,8 +63,14 @@ def track(resource: Resource, stage: int) -> None:
                 multiprocessing.util.Finalize(None, _on_exit, (each,), exitpriority=each)
 
 
-def forget(resource: Resource) -> None:
-    _open.pop(resource, None)
+def track_socket(made: Inherited) -> None:
+    """With `fork_lock` held. Its owner closes it at an exit, once it has had its last word."""
+    _sockets.add(made)
+
+
+def forget(resource: Inherited) -> None:
+    _open.pop(cast(Resource, resource), None)
+    _sockets.discard(resource)
 
 
 def tracked() -> list[Resource]:
@@ -77,7 +89,14 @@ def see_through(closing: Callable[[bool], None], block: bool) -> None:
         raise
 
 
+def has_left_behind() -> bool:
+    """Whether this is a daemon thread that runs on after the exit has closed what was open."""
+    return _exiting and threading.current_thread().daemon
+
+
 def _close(stage: int) -> None:
+    global _exiting
+    _exiting = True  # first: what is tracked too late for the loop below must see this
     for resource, its_stage in _open.copy().items():
         if its_stage >= stage:
             resource.close_at_exit()
@@ -100,15 +119,17 @@ def _on_exit(stage: int) -> None:
 def _close_after_threads() -> None:
     while threads := _working_threads():
         threads[0].join()
+    _close(MEMBERS)
     _close(SERVERS)
 
 
 def _in_child() -> None:
-    global _identity, _exit_hooked
+    global _identity, _exit_hooked, _exiting
     _identity = secrets.token_hex(8)
-    _exit_hooked = False
-    inherited = tracked()
+    _exit_hooked = _exiting = False
+    inherited = [*_sockets, *tracked()]
     _open.clear()
+    _sockets.clear()
     fork_lock.release()
     for resource in inherited:
         resource.disown()

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 
 from stateless_pg._group import descriptors, process, sockets
 from stateless_pg._group.address import Endpoint, format_address, resolve
-from stateless_pg._group.cause import Cause, Failure
+from stateless_pg._group.cause import EXITING, Cause, Failure
 from stateless_pg._group.deadline import Deadline, seconds_from_env
 from stateless_pg._group.store import StoreHost
 from stateless_pg._group.switchboard import Switchboard
@@ -199,6 +199,8 @@ def start(
             reusable = embedded and server.embedded and alike and server.endpoint in endpoints
             if reusable and server.hold():
                 return server
+        if process.has_left_behind():
+            raise Failure(EXITING)
         require_descriptors()
         return Server(_listen(endpoints, "port"), store_port, token, embedded)
 

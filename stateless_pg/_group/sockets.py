@@ -41,7 +41,7 @@ class Socket(socket.socket):
             return cls(fileno=other.detach())._track()
 
     def _track(self) -> Socket:
-        process.track(self, process.SERVERS)
+        process.track_socket(self)
         self.setblocking(False)
         self.set_inheritable(False)
         self.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -57,9 +57,6 @@ class Socket(socket.socket):
 
     def disown(self) -> None:
         super().close()
-
-    def close_at_exit(self) -> None:
-        """Its owner closes it, once it has had its last word."""
 
     @property
     def local(self) -> Endpoint:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 import select
+from collections import deque
 from collections.abc import Iterator
 from time import monotonic
 
@@ -25,6 +26,9 @@ _RETRY_ACCEPT_SECONDS = 0.1
 _LAST_DESCRIPTORS = 8
 #: Spent keys are deleted together, this long after the first of them.
 _TICK_SECONDS = 0.02
+#: A write can reach the store after its member's departure has reached the coordinator. So the
+#: keys of a group that ended untidily are searched for again, this much later.
+_SECOND_SEARCH_SECONDS = 1.0
 _EVENTS_AT_ONCE = 1024
 _ROOM = select.EPOLLOUT
 _log = logging.getLogger("stateless_pg.server")
@@ -47,6 +51,7 @@ class Switchboard:
         self._poller.register(listener, select.EPOLLIN)
         self._accept_again_at: float | None = None
         self._delete_at: float | None = None
+        self._searches: deque[tuple[float, tuple[str, ...]]] = deque()
         self._now = monotonic()
         self._last_frame = b""
         self._last_message: Message = []
@@ -59,7 +64,7 @@ class Switchboard:
 
     def turn(self) -> None:
         """Wait for something to happen, and deal with it."""
-        timed = self._handshakes or self._accept_again_at or self._delete_at
+        timed = self._handshakes or self._accept_again_at or self._delete_at or self._searches
         polled_at = self._now
         ready = self._poller.poll(_TICK_SECONDS if timed else -1, _EVENTS_AT_ONCE)
         self._now = monotonic()
@@ -81,6 +86,8 @@ class Switchboard:
             self._send_answers()
         if out.spent_prefixes or (out.spent_keys and self._now >= (self._delete_at or 0)):
             self._delete_spent()
+        if self._searches and self._now >= self._searches[0][0]:
+            self._store.delete_under(self._searches.popleft()[1])
 
     def sending(self) -> bool:
         """Whether an answer, which may hold an object, has yet to fit into a member's socket."""
@@ -214,7 +221,9 @@ class Switchboard:
     def _delete_spent(self) -> None:
         out = self.coordinator.out
         if out.spent_prefixes:
-            self._store.delete_under(tuple(out.spent_prefixes))
+            prefixes = tuple(out.spent_prefixes)
+            self._store.delete_under(prefixes)
+            self._searches.append((self._now + _SECOND_SEARCH_SECONDS, prefixes))
             out.spent_prefixes.clear()
         if out.spent_keys and not self._delete_at:
             self._delete_at = self._now + _TICK_SECONDS

@@ -136,4 +136,20 @@ def test_a_group_that_ends_in_order_costs_no_search_of_the_store(monkeypatch):
                 group.send_obj("never received", 0)
                 assert not opens_store or group.store
         eventually(lambda: searched and store_of(server).num_keys() == 0)
-        assert searched == [group._member.id + "/"]
+        assert set(searched) == {group._member.id + "/"}
+
+
+def test_a_write_that_lands_after_its_group_has_ended_is_deleted(monkeypatch):
+    def search_then_write(host, prefixes):
+        monkeypatch.undo()
+        host.delete_under(prefixes)
+        store.set(prefixes[0] + "c1", "late")
+        written.append(store.num_keys())
+
+    written = []
+    monkeypatch.setattr(StoreHost, "delete_under", search_then_write)
+    with RendezvousServer() as server:
+        store = store_of(server)
+        with join(server.address, 0, 1) as group:
+            group.abort("so that it ends untidily")
+        eventually(lambda: written == [1] and store.num_keys() == 0)

@@ -1,4 +1,4 @@
-"""Ctrl-C in `close` or `destroy` is raised, but only once everything has been let go."""
+"""Ctrl-C in the middle of making or closing something leaves nothing open."""
 
 import gc
 
@@ -8,6 +8,7 @@ import torch
 from stateless_pg import PeerLostError, PyNcclCommunicator
 from stateless_pg._comm.backends.gloo import backend as gloo
 from stateless_pg._group.mailbox import Mailbox
+from stateless_pg._group.member import Member
 from stateless_pg._nccl.handle import Handle
 from tests.group.helpers import create, expect, fails
 from tests.support import await_parent, caught, eventually, holdings, tell
@@ -34,6 +35,18 @@ def test_an_interrupted_destroy_leaves_nothing(group, backend):
     gc.collect()  # the traceback's frames hold Gloo
     eventually(lambda: holdings() == before)
     group.barrier()
+
+
+def test_a_rank_that_is_interrupted_just_as_it_has_joined_is_not_waited_for(crowd, port):
+    def job(rank):
+        if rank == 0:
+            return caught(create(port, rank, 2).barrier, 5)
+        interrupt_next_call(Member, "__init__")
+        fails(KeyboardInterrupt, create, port, rank, 2)
+        gc.collect()
+        return await_parent()
+
+    expect(crowd.ranks(job, 2)[0].result(), PeerLostError, [1])
 
 
 def test_an_interrupted_close_still_tells_the_peers(crowd, port):

@@ -220,11 +220,14 @@ class Coordinator:
             "parent_ranks": forming.parent_ranks(),
         }
         on_machine: Counter[str] = Counter()
+        seats = {}
         for rank, peer in enumerate(group.peers):
             self._members[peer] = group, rank
-            seat = {"rank": rank, "local_rank": on_machine[peer.machine]}
-            self.out.answer(peer, JOIN_REQUEST, common | seat)
+            seats[peer] = {"rank": rank, "local_rank": on_machine[peer.machine]}
             on_machine[peer.machine] += 1
+        # The host last, so that whatever it does next, the others have been answered.
+        for peer in sorted(seats, key=lambda peer: peer.hosting):
+            self.out.answer(peer, JOIN_REQUEST, common | seats[peer])
 
     def _report(self, peer: Peer, now: float) -> None:
         """In many frames, as a large server's status does not fit in one."""
