@@ -1,0 +1,162 @@
+"""What a round does, drawn from its seed: the groups, their scripts and the faults.
+
+The seed fixes the plan but not the scheduler, so a race may take many runs of one seed to recur.
+"""
+
+import random
+from typing import NamedTuple
+
+#: The standalone server's number among the processes.
+SERVER = -1
+#: A timeout that the round may run into, and one that it must not.
+SHORT, LONG = 3.0, 15.0
+
+OBJECT_COLLECTIVES = ("barrier", "broadcast_obj", "all_gather_obj", "gather_obj", "scatter_obj")
+TENSOR_COLLECTIVES = (
+    *("all_reduce", "broadcast", "all_gather", "reduce_scatter", "reduce"),
+    *("all_to_all", "gather", "scatter"),
+)
+OPENERS = ("join", "subgroup", "split", "shrink", "communicator")
+
+#: A pause is over long before any timeout, a stall outlasts one, and a freeze is for good.
+_RANK_FAULTS = {
+    "kill": 7,
+    "interrupt": 4,
+    "abort": 3,
+    "exit": 4,
+    "pause": 2,
+    "stall": 2,
+    "freeze": 2,
+}
+_SERVER_FAULTS = {"kill": 3, "exit": 2, "pause": 1, "stall": 1, "freeze": 1}
+
+
+class Op(NamedTuple):
+    """One step of a script. An opener's steps act on what it made, up to the matching `close`."""
+
+    name: str
+    #: A backend, or for `subgroup` and `split`, each process's colour and key.
+    detail: object = None
+
+
+class Group(NamedTuple):
+    #: The process of each rank.
+    members: tuple[int, ...]
+    #: The process that the server is in.
+    server: int
+    script: tuple[Op, ...]
+    #: What the survivors do after an error.
+    recovery: tuple[Op, ...]
+
+
+class Fault(NamedTuple):
+    kind: str
+    victim: int
+    #: It strikes `delay` seconds after process `cue` reaches `step` of `group`, or else recovers.
+    cue: int
+    group: int
+    step: int
+    delay: float
+    #: For a pause or a stall.
+    seconds: float = 0.0
+
+
+class Plan(NamedTuple):
+    seed: int
+    groups: tuple[Group, ...]
+    #: For each process, the group that its main thread runs. The others get a thread each.
+    mains: dict[int, int]
+    faults: tuple[Fault, ...]
+
+    def faults_on(self, number):
+        """Those that may make a call of this group fail."""
+        group = self.groups[number]
+        return [
+            fault
+            for fault in self.faults
+            if fault.victim in (*group.members, group.server)
+            and fault.kind != "pause"
+            and (fault.kind not in ("abort", "interrupt") or fault.group == number)
+        ]
+
+    def timeout(self, number, call):
+        kinds = {fault.kind for fault in self.faults_on(number)}
+        return SHORT if kinds & {"stall", "freeze"} or (kinds and call == "join") else LONG
+
+    def __str__(self):
+        lines = [f"main threads: {self.mains}", *map(str, self.faults)]
+        for number, group in enumerate(self.groups):
+            steps = enumerate(group.script + group.recovery)
+            lines.append(f"group {number}: processes {group.members}, server in {group.server}")
+            lines.append("  " + " ".join(f"{i}:{op.name}{op.detail or ''}" for i, op in steps))
+        return "\n".join(lines)
+
+
+def draw(seed):
+    rng = random.Random(seed)
+    processes = range(rng.choice((3, 3, 4, 4, 5)))
+    groups = tuple(_group(rng, processes) for _ in range(rng.choice((2, 2, 3))))
+    seats = {p: [n for n, group in enumerate(groups) if p in group.members] for p in processes}
+    mains = {p: rng.choice(numbers) for p, numbers in seats.items() if numbers}
+    faults = {}
+    for _ in range(rng.choices((0, 1, 2), (1, 13, 6))[0]):
+        fault = _fault(rng, groups, mains)
+        faults[fault.victim] = fault
+    return Plan(seed, groups, mains, tuple(faults.values()))
+
+
+def _group(rng, processes):
+    members = tuple(rng.sample(processes, rng.randint(2, min(4, len(processes)))))
+    recovery = [Op("shrink"), Op("all_gather_obj")]
+    recovery += _communicator(rng) if rng.random() < 0.3 else []
+    return Group(
+        members,
+        rng.choice((SERVER, members[0])),
+        (Op("join"), *_steps(rng, members, rng.randint(3, 6), nested=False), Op("close")),
+        (*recovery, Op("close")),
+    )
+
+
+def _steps(rng, members, count, nested):
+    """They end with a collective: once a host has left, its members cannot message each other."""
+    steps = []
+    for left in reversed(range(count)):
+        kinds = {"collective": 5, "communicator": 2, "messages": 2 * bool(left)}
+        kinds["derive"] = 2 * bool(left and not nested)
+        match rng.choices(list(kinds), list(kinds.values()))[0]:
+            case "collective":
+                steps.append(Op(rng.choice(OBJECT_COLLECTIVES)))
+            case "communicator":
+                steps += _communicator(rng)
+            case "messages":
+                steps += [Op("send_obj"), Op("recv_obj")]
+            case "derive":
+                name = rng.choice(("subgroup", "split"))
+                colors = (0, 0, None) if name == "subgroup" else (0, 0, 1, 1, None)
+                places = {p: (rng.choice(colors), rng.randrange(3)) for p in members}
+                inner = _steps(rng, members, rng.randint(1, 3), nested=True)
+                steps += [Op(name, places), *inner, Op("close")]
+    return steps
+
+
+def _communicator(rng):
+    names = rng.choices((*TENSOR_COLLECTIVES, "ring", "ring"), k=rng.randint(0, 3))
+    calls = [Op(name) for name in (*names, rng.choice(TENSOR_COLLECTIVES))]
+    return [Op("communicator", rng.choice(("shm", "gloo"))), *calls, Op("close")]
+
+
+def _fault(rng, groups, mains):
+    victim = cue = rng.choice(list(mains))
+    number = rng.choice([n for n, group in enumerate(groups) if cue in group.members])
+    kinds = _RANK_FAULTS
+    if groups[number].server == SERVER and rng.random() < 0.3:
+        victim, kinds = SERVER, _SERVER_FAULTS
+    kind = rng.choices(list(kinds), list(kinds.values()))[0]
+    if victim != SERVER and kind in ("interrupt", "exit"):
+        number = mains[victim]
+    script = groups[number].script
+    weights = [2 if op.name in OPENERS else 1 for op in script]
+    step = rng.choices(range(len(script)), weights)[0]
+    delay = rng.choice((0, rng.uniform(0, 0.002), rng.uniform(0, 0.02)))
+    seconds = {"pause": rng.uniform(0.01, 0.5), "stall": SHORT + rng.uniform(-0.2, 1.5)}
+    return Fault(kind, victim, cue, number, step, round(delay, 4), round(seconds.get(kind, 0), 2))

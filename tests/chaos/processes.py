@@ -1,0 +1,137 @@
+"""The processes of a round: workers that hold ranks, and the standalone server."""
+
+import ctypes
+import faulthandler
+import gc
+import os
+import signal
+import sys
+import threading
+import time
+
+from stateless_pg import RendezvousServer
+from tests.chaos.seat import Leaving, Seat
+from tests.group.helpers import status, store_of
+from tests.support import holdings
+
+#: How long threads and sockets that were told to end may take to do so.
+_SETTLE_SECONDS = 5.0
+_PR_SET_PDEATHSIG = 1
+
+
+def die_with_parent():
+    """So that no process is left stopped, however the run ends."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def main(body, log, *args):
+    die_with_parent()
+    os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
+    sys.stderr = sys.__stderr__
+    faulthandler.enable(2)
+    faulthandler.register(signal.SIGUSR1, 2)
+    body(*args)
+
+
+def serve(pipe):
+    with RendezvousServer() as server:
+        store, before = store_of(server), holdings()
+
+        def leftovers():
+            held = _excess(before) | {"keys": store.num_keys()}
+            return {kind: count for kind, count in held.items() if count} or status(server.address)
+
+        pipe.send(server.address)
+        if pipe.recv() == "census":
+            pipe.send(_settled(leftovers))
+
+
+def work(*args):
+    Worker(*args).run()
+
+
+class Worker:
+    def __init__(self, pipe, number, plan, addresses, journal):
+        self.number = number
+        self.plan = plan
+        self.addresses = addresses
+        self.journal = journal
+        self._pipe = pipe
+        self._threads = []
+        self._errors = []
+        self._exiting = False
+        self._in_call = False
+        self._interrupted = False
+
+    def run(self):
+        signal.signal(signal.SIGINT, self._on_interrupt)
+        threading.excepthook = self._on_thread_error
+        before = holdings()
+        self._pipe.send("ready")
+        self._pipe.recv()
+        for number, group in enumerate(self.plan.groups):
+            if self.number in group.members and number != self.plan.mains[self.number]:
+                self.start(threading.Thread(target=Seat(self, number).run))
+        try:
+            self._main_seat = Seat(self, self.plan.mains[self.number])  # keeps its groups open
+            self._main_seat.run()
+        except Leaving:
+            self._exiting, now = True, time.monotonic()
+            self.journal.blow("exit", self.number, now, now)
+            return
+        for thread in self._threads:
+            thread.join()
+        self._pipe.send("done")
+        self._pipe.recv()
+        gc.collect()
+        self._pipe.send(_settled(lambda: _excess(before)))
+        sys.exit(bool(self._errors))
+
+    def start(self, thread):
+        thread.daemon = True
+        thread.start()
+        self._threads.append(thread)
+
+    def cue(self, fault):
+        self._pipe.send(fault)
+
+    def stop_if_exiting(self):
+        if self._exiting:
+            threading.Event().wait()
+
+    def interruptibly(self, action, options, returned):
+        """Ctrl-C is held back outside the package's calls, where it would only test the harness."""
+        if threading.current_thread() is not threading.main_thread():
+            returned.append(action(**options))
+            return
+        try:
+            self._in_call = True
+            if self._interrupted:
+                self._interrupted = False
+                raise KeyboardInterrupt
+            returned.append(action(**options))
+        finally:
+            self._in_call = False
+
+    def _on_interrupt(self, number, frame):
+        if self._in_call:
+            self._in_call = False
+            raise KeyboardInterrupt
+        self._interrupted = True
+
+    def _on_thread_error(self, details):
+        self._errors.append(details.exc_type)
+        threading.__excepthook__(details)
+
+
+def _excess(before):
+    return {kind: n - before[kind] for kind, n in holdings().items() if n > before[kind]}
+
+
+def _settled(leftovers):
+    until = time.monotonic() + _SETTLE_SECONDS
+    while (found := leftovers()) and time.monotonic() < until:
+        time.sleep(0.02)
+    if found:
+        faulthandler.dump_traceback(2)
+    return found

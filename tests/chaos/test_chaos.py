@@ -1,0 +1,95 @@
+"""A few rounds, and proof that the oracle objects when the package is broken on purpose."""
+
+import os
+import signal
+import time
+
+import pytest
+
+from stateless_pg import PyNcclCommunicator, StatelessProcessGroup
+from stateless_pg._group.coordinator.group import Group as Rules
+from stateless_pg._group.mailbox import Mailbox
+from stateless_pg._group.store import StoreHost
+from tests.chaos import conductor, oracle, processes
+from tests.chaos.__main__ import main
+from tests.chaos.plan import SERVER, Fault, Group, Op, Plan
+
+_COMMUNICATOR = Op("communicator", "shm"), Op("all_reduce"), Op("close")
+_SCRIPT = Op("join"), Op("all_gather_obj"), *_COMMUNICATOR, *[Op("barrier")] * 300, Op("close")
+_GROUP = Group((0, 1, 2), SERVER, _SCRIPT, (Op("shrink"), Op("all_gather_obj"), Op("close")))
+QUIET = Plan(0, (_GROUP,), {0: 0, 1: 0, 2: 0}, ())
+KILL = QUIET._replace(faults=(Fault("kill", victim=2, cue=2, group=0, step=6, delay=0),))
+
+
+def test_seeded_rounds_keep_the_contract(crowd):
+    assert crowd.start(main, ["--seed", "74", "--rounds", "8", "--jobs", "8"]).result(100) == 0
+
+
+def _blame_rank_0(patch):
+    loss = Rules.loss
+    patch.setattr(Rules, "loss", lambda self, ranks: loss(self, ranks)._replace(ranks=[0]))
+
+
+def _tell_late(patch):
+    leave = Rules.leave
+
+    def slowly(self, rank, how):
+        time.sleep(0.3 * (how == "died"))
+        leave(self, rank, how)
+
+    patch.setattr(oracle, "PROMISE", 0.1)
+    patch.setattr(oracle, "ALLOWANCE", 0.0)
+    patch.setattr(Rules, "leave", slowly)
+
+
+def _hang(patch):
+    patch.setattr(conductor, "_HANG_SECONDS", 0.5)
+    patch.setattr(StatelessProcessGroup, "barrier", lambda *_, **__: signal.pause())
+
+
+def _replace(owner, name, function):
+    return lambda patch: patch.setattr(owner, name, function)
+
+
+SABOTAGE = {
+    "objects": (_replace(StatelessProcessGroup, "_in_order", lambda *_: []), QUIET, "wrong data"),
+    "tensors": (_replace(PyNcclCommunicator, "all_reduce", lambda *_: None), QUIET, "wrong data"),
+    "error": (
+        _replace(StatelessProcessGroup, "barrier", lambda g, **_: g.abort() or g.split(0)),
+        QUIET,
+        "no fault",
+    ),
+    "blame": (_blame_rank_0, KILL, "had done no such thing"),
+    "delay": (_tell_late, KILL, "late news"),
+    "sockets": (
+        _replace(Mailbox, "close", lambda self, kept=[]: kept.append(self)),
+        QUIET,
+        "'descriptors'",
+    ),
+    "keys": (_replace(StoreHost, "delete", lambda *_: None), QUIET, "'keys'"),
+    "crash": (_replace(PyNcclCommunicator, "destroy", lambda _: os._exit(3)), QUIET, "a crash"),
+    "hang": (_hang, QUIET, "a hang"),
+}
+
+
+def _play(plan, sabotage):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(processes, "_SETTLE_SECONDS", 0.2 if sabotage else 5)
+        conductor.warm_up()
+        if sabotage:
+            sabotage(patch)
+        return conductor.play(plan)
+
+
+def test_the_oracle_accepts_the_round_that_is_sabotaged_below(crowd):
+    verdict = crowd.start(_play, KILL, None).result(60)
+    assert not verdict.problems, verdict.account
+    assert verdict.outcomes["PeerLostError"] == 4
+
+
+@pytest.mark.parametrize("what", SABOTAGE)
+def test_the_oracle_objects_to_a_broken_package(crowd, what):
+    sabotage, plan, objection = SABOTAGE[what]
+    verdict = crowd.start(_play, plan, sabotage).result(60)
+    assert any(objection in problem for problem in verdict.problems), verdict.problems
+    assert "group 0: processes (0, 1, 2)" in verdict.account

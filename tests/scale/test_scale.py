@@ -1,0 +1,34 @@
+"""Small versions of `python -m tests.scale`, with nothing timed."""
+
+import pytest
+
+from stateless_pg._group.coordinator import Coordinator, Peer
+from tests.scale import endurance, limits, sizes
+
+
+@pytest.mark.parametrize("measure, size", [(sizes.of_threads, 48), (sizes.of_processes, 6)])
+def test_a_crowd_joins_meets_and_shrinks(measure, size):
+    assert tuple(measure(size)) == sizes.PHASES
+
+
+def test_ranks_that_are_threads_of_the_server_get_few_messages_each_as_they_join():
+    coordinator, size = Coordinator(10**6, lambda *_: None), 500
+    for rank in range(size):
+        coordinator.receive(Peer("here", 1, "here", hosting=True), ["join", "", size, rank], 0.0)
+    assert size <= len(coordinator.out.messages) < 3 * size
+
+
+@pytest.mark.parametrize("backend", ["shm", "gloo"])
+def test_rebuilding_leaves_nothing(backend):
+    assert [endurance.misses(*readings) for readings in endurance.rebuilds(9, backend)] == [[], []]
+
+
+def test_a_leak_would_be_seen(monkeypatch):
+    kept = []
+    monkeypatch.setattr(endurance, "_on_tensors", lambda *_: kept.append([]))
+    assert endurance.misses(*endurance.operations(600)[0]) == ["Python objects"]
+
+
+@pytest.mark.parametrize("case", limits.CASES)
+def test_too_few_descriptors_get_an_error_that_names_a_limit_which_is_enough(case):
+    assert "ulimit -n" in case(48)
