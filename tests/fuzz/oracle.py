@@ -27,10 +27,10 @@ class Cost(NamedTuple):
 
 def judge(target, data):
     """tracemalloc must be on. It counts what Python and NumPy ask for, even if never touched."""
-    tracemalloc.clear_traces()
-    started = time.thread_time()
+    tracemalloc.reset_peak()  # not `clear_traces`, which leaks
+    started, held = time.thread_time(), tracemalloc.get_traced_memory()[0]
     target.run(data)
-    cost = Cost(time.thread_time() - started, tracemalloc.get_traced_memory()[1])
+    cost = Cost(time.thread_time() - started, tracemalloc.get_traced_memory()[1] - held)
     assert cost.seconds < CPU_SECONDS, f"{len(data)} bytes took {cost.seconds:.1f} s"
     allowed = target.base_bytes + BYTES_PER_BYTE * len(data)
     assert cost.nbytes <= allowed, f"{len(data)} bytes made it allocate {cost.nbytes:,}"
