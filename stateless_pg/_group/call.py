@@ -6,10 +6,15 @@ import threading
 
 from stateless_pg._group.cause import EXITING, Cause, Failure, describe_exception
 from stateless_pg._group.member import Member
+from stateless_pg.errors import StatelessError
+
+#: A bad argument or object, or an inner call's error. Any other is a Ctrl-C or a signal handler's,
+#: which may have landed anywhere, even between taking a lock and the `try` that releases it.
+_HARMLESS = (ValueError, TypeError, MemoryError, StatelessError)
 
 
 class Call:
-    """Names the call and the group in its error, and tells the member's peers of a Ctrl-C."""
+    """Names the call and the group in its error, and tells the member's peers of an interrupt."""
 
     __slots__ = ("label", "member", "name")
 
@@ -30,7 +35,7 @@ class Call:
         """For an `except` clause, which unlike `with` costs a call nothing until it fails."""
         if isinstance(error, Failure):
             raise public_error(error.cause, self.name, self.label) from error.__cause__
-        if self.member and not isinstance(error, Exception):
+        if self.member and not isinstance(error, _HARMLESS):
             self.member.abort(describe_exception(error))
 
 

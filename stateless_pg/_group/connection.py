@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import fcntl
 import hmac
+import termios
 
 from stateless_pg._group import auth, process, wire
 from stateless_pg._group.cause import printable
@@ -72,6 +74,17 @@ class Connection:
                 return True
         self.unsent += data[sent:]
         return False
+
+    def in_transit(self) -> bool:
+        """Whether closing could lose what was sent: a reset discards all that is unacknowledged."""
+        if self.unsent:
+            return True
+        try:
+            if self.socket.getsockname()[0] == self.socket.getpeername()[0]:
+                return False  # within a host nothing is lost, and acknowledgements are slow
+            return any(fcntl.ioctl(self.socket, termios.TIOCOUTQ, bytes(4)))
+        except OSError:
+            return False
 
     def flush(self) -> None:
         """Send what fits. The next read finds any failure, after the peer's last words."""

@@ -63,6 +63,12 @@ class Deadline:
         self._seen = self._seen or now
         return now >= max(self.at + GRACE, self._seen + LEAST_GRACE)
 
+    def overtime(self) -> Deadline:
+        """For a step that must be repeated although every rank came in time."""
+        later = Deadline(self.seconds)
+        later.at = self.at + LEAST_GRACE
+        return later
+
     def remaining(self) -> float:
         return max(0.0, self.at - monotonic())
 

@@ -89,6 +89,8 @@ class Member:
         if line.cause or not turn.acquire(False):
             self._take_turn("collective", 0, deadline)
         try:
+            if line.cause:  # the turn's last holder may have failed, and left its answer behind
+                raise Failure(line.cause)
             self._collectives += 1
             reads = bool(writers)
             if messages:
@@ -96,7 +98,7 @@ class Member:
             else:
                 frame = _bare_arrival(call, reads)
                 if (value := line.meet(frame, deadline)) is False:
-                    value = line.meet(frame, deadline)
+                    value = line.meet(frame, deadline.overtime())
             if not writers:
                 return {}
             slot = f"c{self._collectives}{slot}"
@@ -131,7 +133,8 @@ class Member:
             value = self.lifeline.meet(wire.frame(["arrive", call, reads, keys, posted]), deadline)
             if value is False:
                 mailbox.confirm_post(check)
-                value = self.lifeline.meet(wire.frame(["arrive", call, reads, keys, 0]), deadline)
+                again = wire.frame(["arrive", call, reads, keys, 0])
+                value = self.lifeline.meet(again, deadline.overtime())
             in_step = True
             return value
         finally:

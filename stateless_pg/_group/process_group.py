@@ -22,6 +22,7 @@ from stateless_pg._group.store_client import Buffer
 from stateless_pg._group.store_tensors import StoreTensors
 from stateless_pg._group.wire import Message
 
+_DECODED_TOGETHER_BYTES = 1 << 20
 _G = TypeVar("_G", bound="StatelessProcessGroup")
 
 
@@ -394,9 +395,11 @@ class StatelessProcessGroup(StoreTensors):
         return self._in_order(obj, received)
 
     def _in_order(self, own: Any, received: dict[int, Buffer]) -> list[Any]:
-        objects = codec.decode_all(
-            [received[rank] for rank in sorted(received)], self._allow_pickle
-        )
+        ranks, pickles = sorted(received), self._allow_pickle
+        if sum(map(len, received.values())) <= _DECODED_TOGETHER_BYTES:
+            objects = codec.decode_all([received[rank] for rank in ranks], pickles)
+        else:  # each message is freed as soon as it has been decoded
+            objects = [codec.decode(received.pop(rank), allow_pickle=pickles) for rank in ranks]
         objects.insert(self._member.rank, own)
         return objects
 

@@ -52,6 +52,7 @@ class Switchboard:
         self._accept_again_at: float | None = None
         self._delete_at: float | None = None
         self._searches: deque[tuple[float, tuple[str, ...]]] = deque()
+        self._draining = False  # an acknowledgement wakes nobody, so it is polled for
         self._now = monotonic()
         self._last_frame = b""
         self._last_message: Message = []
@@ -66,7 +67,7 @@ class Switchboard:
         """Wait for something to happen, and deal with it."""
         timed = self._handshakes or self._accept_again_at or self._delete_at or self._searches
         polled_at = self._now
-        ready = self._poller.poll(_TICK_SECONDS if timed else -1, _EVENTS_AT_ONCE)
+        ready = self._poller.poll(_TICK_SECONDS if timed or self._draining else -1, _EVENTS_AT_ONCE)
         self._now = monotonic()
         for descriptor, events in ready:
             if connection := self._connections.get(descriptor):
@@ -90,8 +91,9 @@ class Switchboard:
             self._store.delete_under(self._searches.popleft()[1])
 
     def sending(self) -> bool:
-        """Whether an answer, which may hold an object, has yet to fit into a member's socket."""
-        return any(connection.unsent for connection in self._connections.values())
+        """Whether an answer, which may hold an object, has yet to reach a member's host."""
+        self._draining = any(each.in_transit() for each in self._connections.values())
+        return self._draining
 
     def stop_listening(self) -> None:
         if self._listener.fileno() >= 0:

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from stateless_pg import PyNcclCommunicator
+from stateless_pg import AbortedError, PyNcclCommunicator
 
 
 class Alarm(Exception):
@@ -18,12 +18,18 @@ def ring(*_):
 
 
 @pytest.mark.ranks(1)
-def test_it_never_leaves_the_communicator_waiting_for_itself(group):
-    comm, moments = PyNcclCommunicator(group, "cpu", timeout=1), random.Random(0)
+@pytest.mark.parametrize("call", ["synchronize", "barrier"])
+def test_the_next_call_works_or_fails_at_once_and_everything_is_freed(group, call):
+    moments = random.Random(0)
     signal.signal(signal.SIGALRM, ring)
-    for _ in range(300):
-        with contextlib.suppress(Alarm):
-            signal.setitimer(signal.ITIMER_REAL, moments.uniform(1e-5, 3e-4))
-            while True:
-                comm.synchronize()
-        assert not comm._backend.lock.locked()
+    for _ in range(60):
+        with group.subgroup([0]) as own:
+            comm = PyNcclCommunicator(own, "cpu")
+            repeated = comm.synchronize if call == "synchronize" else own.barrier
+            with contextlib.suppress(Alarm):
+                signal.setitimer(signal.ITIMER_REAL, moments.uniform(1e-5, 3e-4))
+                while True:
+                    repeated()
+            assert not comm._backend.lock.locked()
+            with contextlib.suppress(AbortedError):
+                own.barrier(timeout=5)

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from stateless_pg import GroupTimeoutError, PeerLostError, StatelessProcessGroup
-from tests.group.helpers import create, expect, freeze, idle, join, serve
+from tests.group.helpers import create, expect, freeze, idle, join, serve, status
 from tests.namespaces import Network
-from tests.support import caught, eventually, results
+from tests.support import caught, eventually, results, tell
 
 KEEPALIVE = 5
 
@@ -97,3 +97,24 @@ def test_the_store_probes_its_connections_so_that_a_vanished_members_are_freed(p
     with create(port, 0, 1) as group:
         store_port = f":{group._member.mailbox.endpoint.port:04X}"
         eventually(lambda: timers() == {"02"})  # the kernel's number for a keepalive timer
+
+
+@pytest.mark.parametrize("call", ["barrier", "broadcast_obj"])
+def test_an_answer_that_the_network_lost_outlasts_the_hosts_exit(crowd, hosts, call):
+    def job(rank):
+        group = StatelessProcessGroup.create(hosts[0].ip, 29500, rank, 2, timeout=30)
+        if rank == 0:
+            eventually(lambda: status(group.address)[0]["missing"])
+            idle(group)
+        tell(group.barrier() if call == "barrier" else group.broadcast_obj(rank or "hi", 0))
+
+    host, reader = [crowd.start(hosts[rank].run, job, rank) for rank in range(2)]
+    host.hear()
+    hosts[1].unplug()
+    host.resume()
+    sent = host.hear()
+    time.sleep(0.2)
+    # Had it gone, whatever the reader said next would draw a reset that discards the answer.
+    assert host.process.is_alive()
+    hosts[1].plug_in()
+    assert reader.hear() == sent and results([host, reader]) == [None, None]

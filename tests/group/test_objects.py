@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -15,7 +16,7 @@ import torch
 
 from stateless_pg import GroupTimeoutError
 from stateless_pg._group.store_client import StoreClient
-from tests.group.helpers import create, fails, in_threads
+from tests.group.helpers import create, fails, in_threads, status
 from tests.support import eventually, results
 
 
@@ -59,6 +60,27 @@ def test_every_size_around_what_comes_with_the_answer_arrives_whole(group):
         assert group.broadcast_obj(noise[:size], 1) == noise[:size]
         assert group.all_gather_obj(noise[:size]) == [noise[:size]] * 2
         assert group.all_gather_obj(noise[: size * group.rank]) == [b"", noise[:size]]
+
+
+def test_arriving_again_does_not_time_out_a_rank_that_came_in_time(port):
+    def gather(rank):
+        with create(port, rank, 3) as group:
+            for _ in range(10):
+                if rank == 2:
+                    eventually(lambda: status(group.address)[0]["missing"] == [2])
+                got = group.all_gather_obj(bytes(sizes[rank]), timeout=0 if rank == 2 else 30)
+                assert list(map(len, got)) == sizes
+
+    sizes = [10, 9000, 10]
+    in_threads(gather, 3)
+
+
+@pytest.mark.ranks(4)
+def test_a_large_gather_frees_each_message_as_it_decodes_it(group):
+    own = bytes(4 << 20)
+    tracemalloc.start()
+    assert group.all_gather_obj(own) == [own] * 4
+    assert tracemalloc.get_traced_memory()[1] < 4.5 * len(own)
 
 
 def test_an_arrival_that_overtakes_its_write_loses_nothing(port, monkeypatch):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from time import monotonic
@@ -77,8 +78,12 @@ class Backend(abc.ABC):
 
     def synchronize(self) -> None:
         self.in_turn(_nothing)
+        try:
+            cause = self.closed or self.failure or self.line.poll()
+        except BaseException as error:  # a signal handler's, which may have cut a read short
+            self.abort(describe_exception(error))
+            raise
         # A host that left once the work was done has spoilt nothing.
-        cause = self.closed or self.failure or self.line.poll()
         if cause and (cause is self.failure or cause is self.closed or cause is not self.line.lost):
             raise Failure(cause)
 
@@ -121,7 +126,8 @@ class Backend(abc.ABC):
             # Through `map`, as a signal's handler could run between a call and its assignment.
             held += map(self.lock.acquire, (False,))
             if not held[-1]:
-                held += map(self.lock.acquire, (True,), (min(self.seconds, threading.TIMEOUT_MAX),))
+                seconds = min(self.seconds, threading.TIMEOUT_MAX)
+                held += itertools.starmap(self.lock.acquire, [(True, seconds)])
             if not held[-1]:
                 text = f"timed out after {self.seconds:g} s behind another thread's call"
                 raise Failure(Cause("timeout", text, (self.link.rank,)))
@@ -132,7 +138,8 @@ class Backend(abc.ABC):
 
     def guard(self, work: Callable[..., _T], *arguments: Any) -> _T:
         """Run `work` as one call: alone, and so that its failure reaches every rank."""
-        return self.in_turn(self._as_one_call, work, arguments)
+        result: _T = self.in_turn(self._as_one_call, work, arguments)
+        return result
 
     def _as_one_call(self, work: Callable[..., _T], arguments: Sequence[Any]) -> _T:
         try:

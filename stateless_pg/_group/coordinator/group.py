@@ -88,7 +88,11 @@ class Group:
     def handle(self, rank: int, message: Message, now: float) -> None:
         match message:
             case ["arrive", call, reads, keys, posted] if (
-                type(call) is str and type(keys) is list and type(posted) is int and posted >= 0
+                type(call) is str
+                and type(reads) is bool
+                and type(keys) is list
+                and type(posted) is int
+                and posted >= 0
             ):  # class patterns would cost as much as the rest of this, the commonest message
                 self._arrive(rank, call, reads, keys and self._own(keys), posted, now)
             case ["read"]:
@@ -223,7 +227,7 @@ class Group:
             self.fail(self.loss(sorted(self.gone)))
             return
         if call != collective.call:
-            other = next(iter(arrived))
+            other = next(iter(arrived), rank)
             text = (
                 f"rank {other} called {collective.call} but rank {rank} called {call}; "
                 "every rank must make the same collective calls in the same order"
@@ -246,6 +250,8 @@ class Group:
             to_readers = ["ok", COLLECTIVE, value]
         else:
             to_readers = to_others = AGAIN
+            self._gathering = _Collective(collective.call)
+            self._gathering.keys = keys
         if not self._reading and to_others is GO:
             self._out.spent_keys += keys
         peers = self.peers
