@@ -7,21 +7,24 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 CXX_FILES := $(shell find csrc -type f \( -name '*.cpp' -o -name '*.h' \))
 
-.PHONY: demo test test-python test-cxx test-peers peers lint format install clean
+.PHONY: demo test test-python test-cxx test-peers peers chaos scale test-installs
+.PHONY: lint format install clean
 
 demo: install
 	$(BIN)/stateless-pg demo
 
 test: test-cxx test-python
 
+# Most tests spend their time waiting for a deadline, so two run at once.
 test-python: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 
 test-cxx: $(VENV)/.tools
 	$(BIN)/cmake -S . -B build/test -DSTATELESS_PG_TESTS=ON -DSTATELESS_PG_WERROR=ON \
+		-DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 \
 		-DPython_EXECUTABLE=$(abspath $(BIN))/python
 	$(BIN)/cmake --build build/test --parallel $(shell nproc)
-	$(BIN)/ctest --test-dir build/test --output-on-failure
+	$(BIN)/ctest --test-dir build/test --output-on-failure --parallel $(shell nproc)
 
 download_vllm = ls build/peers/vllm-$(1)-*.whl >/dev/null 2>&1 \
 	|| $(BIN)/python -m pip download --quiet --no-deps --dest build/peers vllm==$(1)
@@ -38,6 +41,18 @@ build/peers/server/.installed: $(VENV)/.tools
 	$(PIP) --upgrade --target $(@D) fastapi==0.136.3 uvicorn==0.58.0 prometheus_client==0.27.0 \
 		pybase64==1.5.3
 	touch $@
+
+# `make chaos CHAOS="--seed 7 --rounds 1"` repeats one round.
+CHAOS ?= --rounds 2000
+chaos: install
+	$(BIN)/python -m tests.chaos $(CHAOS)
+
+scale: install
+	$(BIN)/python -m tests.scale
+
+INSTALLS ?= torch==2.13.0
+test-installs: install
+	$(BIN)/python -m tests.installs $(INSTALLS)
 
 lint: install
 	$(BIN)/ruff check .
@@ -68,4 +83,4 @@ $(VENV)/.installed: $(VENV)/.tools pyproject.toml CMakeLists.txt $(CXX_FILES)
 clean:
 	rm -rf $(VENV) build dist
 
-include benchmarks/bench.mk
+include benchmarks/bench.mk csrc/tests/checks.mk tests/fuzz/fuzz.mk

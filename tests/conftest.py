@@ -16,6 +16,15 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """In a parallel run, the tests that share a Ray cluster go to one process."""
+    if config.pluginmanager.hasplugin("xdist"):
+        for item in items:
+            if "ray" in item.path.relative_to(config.rootpath).parts:
+                item.add_marker(pytest.mark.xdist_group("ray"))
+
+
 @pytest.fixture
 def crowd():
     with Crowd() as started:
