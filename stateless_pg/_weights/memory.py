@@ -12,6 +12,9 @@ from torch import Tensor
 from stateless_pg._weights.description import Form, Listing
 
 _HUGE_FROM_BYTES = 4 << 20
+#: Much of a tensor of these sizes lies in small pages, which one call can fault in together.
+_POPULATED_BYTES = range(256 << 10, 32 << 20)
+_MADV_POPULATE_WRITE = 23
 
 _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
@@ -29,7 +32,9 @@ def too_large(listing: Listing, device: torch.device) -> str | None:
 def empty(form: Form, device: torch.device) -> Tensor:
     tensor = torch.empty(size=form.shape, dtype=form.dtype, device=device)
     if form.nbytes >= _HUGE_FROM_BYTES and tensor.is_cpu:
-        _ask_for_huge_pages(tensor)
+        _advise(tensor, mmap.MADV_HUGEPAGE)
+    if form.nbytes in _POPULATED_BYTES and tensor.is_cpu:
+        _advise(tensor, _MADV_POPULATE_WRITE)
     return tensor
 
 
@@ -38,12 +43,12 @@ def zeros(nbytes: int, device: torch.device) -> Tensor:
     if nbytes < _HUGE_FROM_BYTES or device.type != "cpu":
         return torch.zeros(nbytes, dtype=torch.uint8, device=device)
     tensor = torch.frombuffer(mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE), dtype=torch.uint8)
-    _ask_for_huge_pages(tensor)
+    _advise(tensor, mmap.MADV_HUGEPAGE)
     return tensor
 
 
-def _ask_for_huge_pages(tensor: Tensor) -> None:
-    """Only advice: a kernel that has none refuses it, and nothing is lost."""
+def _advise(tensor: Tensor, advice: int) -> None:
+    """A kernel that does not know the advice refuses it, and nothing is lost."""
     lead = -tensor.data_ptr() % mmap.PAGESIZE
     length = (tensor.nbytes - lead) & -mmap.PAGESIZE
-    _madvise(tensor.data_ptr() + lead, length, mmap.MADV_HUGEPAGE)
+    _madvise(tensor.data_ptr() + lead, length, advice)

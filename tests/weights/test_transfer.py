@@ -155,14 +155,19 @@ def test_a_lazy_source_may_reuse_or_free_each_tensor_once_it_is_resumed(group):
 
 @pytest.mark.ranks(2)
 def test_a_tensor_that_is_kept_owns_its_memory_and_no_more(group):
+    def weights(value):
+        return layers(value=value) | {str(n): torch.full((n,), value) for n in (70001, 1100001)}
+
     comm = connect(group, "shm")
     if comm.rank == 0:
         for value in (1.0, 50.0):
-            send_weights(comm, layers(value=value), bucket_bytes=1024)
+            send_weights(comm, weights(value))
         return
     kept, _ = dict(recv_weights(comm)), dict(recv_weights(comm))
-    assert_same(kept, layers())
-    assert {tensor.untyped_storage().nbytes() for tensor in kept.values()} == {256}
+    assert_same(kept, weights(1.0))
+    for tensor in kept.values():
+        assert tensor.untyped_storage().nbytes() == tensor.nbytes
+        tensor.untyped_storage().resize_(0)  # as offloading does
 
 
 def peak_growth(call):
