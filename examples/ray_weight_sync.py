@@ -42,7 +42,9 @@ class Engine:
         """Each of a replica's two actors computes half of the product."""
         comm = get_communicator("replica")
         half = self.model.weight[0, comm.rank] * prompt[comm.rank]
-        return f"version {self.version} answers {comm.all_reduce(half).item():g}"
+        comm.all_reduce(half)
+        comm.synchronize()
+        return f"version {self.version} answers {half.item():g}"
 
 
 ray.init()

@@ -6,7 +6,7 @@ except ModuleNotFoundError as _error:
     if _error.name != "ray":
         raise
     raise ModuleNotFoundError(
-        f"{__name__} needs Ray; install it with: pip install 'stateless-pg[ray]'", name="ray"
+        f"{__name__} needs Ray; in the package's clone, run: pip install '.[ray]'", name="ray"
     ) from None
 
 from stateless_pg.integrations.ray._actor_group import ActorGroup

@@ -19,12 +19,14 @@ from stateless_pg.errors import AbortedError, ClosedError, StatelessError
 from stateless_pg.integrations.ray import (
     _calls,
     _connections,
+    _guard,
     _memberships,
     _node,
     _placement,
     _surroundings,
 )
-from stateless_pg.integrations.ray._calls import GroupCall, Method
+from stateless_pg.integrations.ray._calls import GroupCall
+from stateless_pg.integrations.ray._guard import Method
 from stateless_pg.integrations.ray._placement import Placement, Seat
 from stateless_pg.integrations.ray._venue import Place
 
@@ -40,7 +42,9 @@ class ActorGroup(Sequence[Any]):
 
     def __init__(self, actors: Iterable[Any], *, timeout: Timeout = 300) -> None:
         self._seconds = to_seconds(timeout)
-        self._seats = [Seat(actor) for actor in _checked(actors)]
+        self._seats: list[Seat] = [Seat(actor) for actor in _checked(actors)]
+        if isinstance(actors, ActorGroup):  # so that its placement group is not forgotten
+            self._seats = actors._seats
 
     @classmethod
     def create(
@@ -148,8 +152,7 @@ class ActorGroup(Sequence[Any]):
         communicator from `get_communicator(name)`: by default on its GPU, or else on the CPU.
         """
         name = arguments.group_name(name)
-        groups = (each if isinstance(each, ActorGroup) else ActorGroup(each) for each in others)
-        parts = [self, *groups]
+        parts = [self, *map(ActorGroup, others)]
         seconds = self._seconds if timeout is None else to_seconds(timeout)
         if device is not None and device != "cuda":  # which would start CUDA in the driver
             parse_device(device)
@@ -159,7 +162,8 @@ class ActorGroup(Sequence[Any]):
         connection = _connections.Connection(name, everyone)
         try:
             # A roll call first: once all are waiting for one, the driver cannot tell which it is.
-            everyone._ask(call, _memberships.present, deadline=deadline)
+            methods = everyone._ask(call, _guard.survey, deadline=deadline)
+            connection.methods = dict(zip(everyone, methods, strict=True))
             everyone._ask(
                 call,
                 _memberships.join,
@@ -169,7 +173,7 @@ class ActorGroup(Sequence[Any]):
         except BaseException as error:
             _connections.end([connection], patience=0)
             if isinstance(error, AbortedError) and error.__cause__:
-                own = _calls.original(error.__cause__)
+                own = _guard.original(error.__cause__)
                 if isinstance(own, StatelessError):
                     raise own from None
             raise

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import concurrent.futures
+import functools
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import FIRST_EXCEPTION, Future
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future
 from typing import Any
 
 import ray
@@ -20,61 +21,71 @@ from stateless_pg.errors import (
     PeerLostError,
     StatelessError,
 )
-from stateless_pg.integrations.ray import _connections, _memberships
+from stateless_pg.integrations.ray import _connections, _guard
 from stateless_pg.integrations.ray._connections import PATIENCE, Connection
-
-#: The name of a method, or a function that takes the actor's instance first.
-Method = str | Callable[..., Any]
+from stateless_pg.integrations.ray._guard import Method, Traits, original
 
 
 def start(
     method: Method, actors: Mapping[int, Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> GroupCall:
     """`actors` is by rank. A method that one of them lacks is refused before any is called."""
-    if isinstance(method, str):
-        name, targets = method, [getattr(actor, method) for actor in actors.values()]
-    elif callable(method):
-        name, args = getattr(method, "__name__", "a function"), (method, *args)
-        targets = [actor.__ray_call__ for actor in actors.values()]
-    else:
+    if not (isinstance(method, str) or callable(method)):
         raise TypeError(f"method must be a method's name or a function, not {method!r}")
-    refs = [target.options(num_returns=1).remote(*args, **kwargs) for target in targets]
+    name = method if isinstance(method, str) else getattr(method, "__name__", "a function")
     # Taken now: a straggler's failure must not break a group that has been rebuilt since.
-    return GroupCall(name, actors, refs, _connections.involving(actors.values()))
+    at_stake = {rank: _connections.involving([actor]) for rank, actor in actors.items()}
+    calls = [_bind(actor, method, at_stake[rank], args, kwargs) for rank, actor in actors.items()]
+    return GroupCall(name, actors, [call() for call in calls], at_stake)
 
 
-def original(error: BaseException) -> BaseException:
-    """What the actor raised, without Ray's wrapping."""
-    return error.cause if isinstance(error, RayTaskError) else error
+def _bind(
+    actor: Any,
+    method: Method,
+    at_stake: Sequence[Connection],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+) -> Callable[[], Any]:
+    traits = Traits()
+    if isinstance(method, str):
+        direct = getattr(actor, method).options(num_returns=1)
+        known = [each.methods[actor] for each in at_stake if actor in each.methods]
+        if not known:  # it has no group to abort, so it need not even have this package
+            return functools.partial(direct.remote, *args, **kwargs)
+        traits = known[0].get(method, traits)
+    tokens = [each.venue.token for each in at_stake]
+    return _guard.bind(actor, method, traits, tokens, args, kwargs)
 
 
 class GroupCall:
     """A thread follows it until every actor has finished, whether or not anyone waits for it.
 
-    An actor that raises has its groups among `at_stake` aborted.
+    `refs` has a ref, or a generator of one ref, for each of `ranks`. `at_stake` has the groups
+    that each rank's failure must break.
     """
 
     def __init__(
         self,
         name: str,
-        actors: Mapping[int, Any],
+        ranks: Iterable[int],
         refs: Sequence[Any],
-        at_stake: Sequence[Connection] = (),
+        at_stake: Mapping[int, Sequence[Connection]] | None = None,
     ) -> None:
         self.future: Future[list[Any]] = Future()
         self.future.set_running_or_notify_cancel()
         self._label = f"{name} on an ActorGroup"
-        self._actors = actors
-        self._refs = refs
-        self._ranks = {ref.future(): rank for ref, rank in zip(refs, actors, strict=True)}
-        self._at_stake = at_stake
+        self._refs = dict(zip(ranks, refs, strict=True))
+        self._answers: dict[int, Future[Any]] = {
+            rank: (ref.completed() if isinstance(ref, ray.ObjectRefGenerator) else ref).future()
+            for rank, ref in self._refs.items()
+        }
+        self._at_stake = at_stake or {}
         self._failures: list[tuple[int, BaseException]] = []
-        self._aborts: list[tuple[Future[Any], Deadline, list[Connection]]] = []
         threading.Thread(target=self._run, name="stateless-pg-ray-call", daemon=True).start()
 
     def result(self, deadline: Deadline) -> list[Any]:
         while not concurrent.futures.wait([self.future], SLICE).done:
-            late = [rank for each, rank in self._ranks.items() if not each.done()]
+            late = [rank for rank, each in self._answers.items() if not each.done()]
             if late and deadline.passed() and not self._failures:
                 raise GroupTimeoutError(
                     f"{self._label} failed: timed out after {deadline.seconds:g} s: "
@@ -92,46 +103,32 @@ class GroupCall:
                 self.future.set_exception(error)
 
     def _follow(self) -> None:
-        pending, inquest = set(self._ranks), None
-        while pending or self._aborts:
+        pending, inquest = {each: rank for rank, each in self._answers.items()}, None
+        while pending:
             if not ray.is_initialized():
                 raise ClosedError(f"{self._label} failed: Ray was shut down in this process")
-            awaited = pending or {answer for answer, _, _ in self._aborts}
-            done = concurrent.futures.wait(awaited, SLICE, FIRST_EXCEPTION).done & pending
-            pending -= done
-            for each in sorted(done, key=self._ranks.__getitem__):
-                if error := each.exception():
-                    self._note_failure(self._ranks[each], error)
-            self._enforce_aborts()
+            done = concurrent.futures.wait(pending, SLICE, FIRST_COMPLETED).done
+            for rank in sorted(pending.pop(each) for each in done):
+                if isinstance(stream := self._refs[rank], ray.ObjectRefGenerator):
+                    self._refs[rank] = next(stream)  # the result, or the error
+                    self._answers[rank] = self._refs[rank].future()
+                    pending[self._answers[rank]] = rank
+                elif error := self._answers[rank].exception():
+                    self._note_failure(rank, error)
             if self._failures and not self.future.done():
                 inquest = inquest or Deadline(PATIENCE)
                 rank, error = min(self._failures, key=lambda failure: _is_echo(failure[1]))
                 # A peer's complaint can overtake the failure that it complains of.
-                settled = not _is_echo(error) or not pending or inquest.passed()
-                # Before the abort, the caller's next collective could pair with a peer's last.
-                if settled and not self._aborts:
+                if not _is_echo(error) or not pending or inquest.passed():
                     self.future.set_exception(self._describe(rank, error))
         if not self._failures:
-            self.future.set_result([each.result() for each in self._ranks])
+            self.future.set_result([each.result() for each in self._answers.values()])
 
     def _note_failure(self, rank: int, error: BaseException) -> None:
-        """Have the actor abort its groups. A dead one's peers hear from its lifelines."""
+        """End the peers' waits, unless the actor's abort or its lifelines have done so."""
         self._failures.append((rank, error))
-        actor = self._actors[rank]
-        if not _is_death(error) and (own := [c for c in self._at_stake if actor in c.actors]):
-            tokens, reason = [c.venue.token for c in own], describe_exception(original(error))
-            answer = actor.__ray_call__.remote(_memberships.abort, tokens, reason).future()
-            self._aborts.append((answer, Deadline(PATIENCE), own))
-
-    def _enforce_aborts(self) -> None:
-        """The actor may have gone on to a call that was queued, and be blocked in that."""
-        waiting = [abort for abort in self._aborts if not abort[0].done()]
-        self._aborts = []
-        for answer, deadline, connections in waiting:
-            if not deadline.passed():
-                self._aborts.append((answer, deadline, connections))
-                continue
-            for connection in connections:
+        if not (_is_death(error) or _guard.has_aborted(error)):
+            for connection in self._at_stake.get(rank, ()):
                 connection.server.close()
 
     def _describe(self, rank: int, error: BaseException) -> StatelessError:

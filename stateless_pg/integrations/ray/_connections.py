@@ -13,8 +13,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from stateless_pg.integrations.ray import _memberships, _node, _venue
+from stateless_pg.integrations.ray._guard import Traits
 
-#: How long an actor has to leave or abort a group, before its server is closed instead.
+#: How long an actor has to leave a group, before its server is closed instead.
 PATIENCE = 1.0
 
 # An actor may be in several `ActorGroup`s, and its failure in any one concerns all of its groups.
@@ -26,6 +27,8 @@ class Connection:
     def __init__(self, name: str, actors: Sequence[Any]) -> None:
         self.name = name
         self.actors = frozenset(actors)
+        #: Each actor's, by name, once it has answered the roll call.
+        self.methods: dict[Any, dict[str, Traits]] = {}
         self.session = _node.session()
         with _lock:
             end(each for each in _open if each.session != self.session)

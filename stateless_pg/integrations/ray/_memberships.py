@@ -8,6 +8,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Collection
 
+from stateless_pg._comm.backends.base import Backend
 from stateless_pg._comm.communicator import PyNcclCommunicator
 from stateless_pg._comm.startup import Device
 from stateless_pg._group import process
@@ -32,10 +33,6 @@ def get_communicator(name: str) -> PyNcclCommunicator:
         return _held[name][1]
 
 
-def present(actor: object) -> None:
-    """That it returns shows that the actor is free, and has imported this package."""
-
-
 def join(actor: object, venue: Venue, place: Place, device: Device | None, seconds: float) -> None:
     chosen = _node.choose_device(device)
     group = _venue.enter(venue, place, Deadline(seconds), seconds)
@@ -56,9 +53,14 @@ def leave(actor: object, name: str, token: bytes) -> None:
         member.close()
 
 
-def abort(actor: object, tokens: Collection[bytes], reason: str) -> None:
-    for member in _members(tokens):
+def abort(tokens: Collection[bytes], reason: str) -> None:
+    members = _members(tokens)
+    for member in members:
         member.abort(reason)
+    # On a GPU, a communicator would go on taking calls until its watchdog had seen the abort.
+    for each in [each for member in members for each in list(member.dependents)]:
+        if isinstance(each, Backend):
+            each.abort(reason)
 
 
 def _members(tokens: Collection[bytes]) -> list[Member]:

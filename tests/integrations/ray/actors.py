@@ -1,10 +1,12 @@
 """The actors that the tests use, and short ways to run things in them."""
 
 import asyncio
+import time
 
 import ray
 import torch
 
+from stateless_pg import StatelessError
 from stateless_pg.integrations.ray import get_communicator, register_backend
 from tests.support import DEADLINE
 
@@ -32,6 +34,16 @@ class Plain:
             raise KeyError("lost my batch")
         return comm.all_reduce(torch.tensor([comm.rank + 1], device=comm.device)).item()
 
+    def step(self, value, *, fails=False, fn=None):
+        """Gives the group's sum of `value`, or what went wrong with it."""
+        if fails:
+            time.sleep(0.2)  # for the peer to be waiting, and the next call to be queued
+            raise KeyError("lost my batch")
+        try:
+            return get_communicator("pair").all_reduce(torch.tensor([value])).item()
+        except StatelessError as error:
+            return error
+
 
 class Worker(Plain):
     def __init__(self):
@@ -57,6 +69,10 @@ class Worker(Plain):
 class AsyncWorker(Worker):
     async def describe(self, prefix="", *, suffix=""):
         return f"{prefix}async{suffix}"
+
+    async def step(self, value, *, fails=False, fn=None):
+        await asyncio.sleep(0)
+        return super().step(value, fails=fails)
 
     async def aside(self, function, *args):
         return await asyncio.to_thread(function, self, *args)

@@ -5,6 +5,7 @@ import pickle
 import socket
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -139,18 +140,61 @@ def test_an_error_that_nobody_awaits_ends_waits_in_other_collections_and_in_spli
     trainer.disconnect()
 
 
+@pytest.mark.parametrize("kind", ["sync", "threaded", "async"])
 @on_ray
-def test_waits_end_even_if_the_failed_actor_has_gone_on_to_block_in_its_next_call(cluster):
-    def hear(actor, src):
-        return caught(get_communicator("pair").group.recv_obj, src).error
+def test_a_call_queued_behind_a_failed_one_never_pairs_with_the_peers(cluster, kind):
+    def fill_a_thread(actor):
+        return caught(get_communicator("pair").group.recv_obj, 0)
+
+    peer = ActorGroup(cluster.pool[:1])
+    failing = ActorGroup([cluster.pool[1 + ["sync", "threaded", "async"].index(kind)]])
+    peer.connect("pair", failing)
+    assert (peer + failing).call("step", value=ray.put(1), fn="a name of Ray's") == [2, 2]
+    others = [run(failing[0], fill_a_thread) for _ in range(3 if kind == "threaded" else 0)]
+    waiting = peer.submit("step", 1)
+    failed, queued = failing.submit("step", 1, fails=True), failing.submit("step", 100)
+    error = failed.exception(DEADLINE)
+    assert isinstance(error.__cause__, KeyError) and "in step" in str(error.__cause__)
+    for [heard] in (waiting.result(DEADLINE), queued.result(DEADLINE)):
+        assert type(heard) is AbortedError and (heard.rank, heard.reason) == (1, error.reason)
+    get(others)
+    peer.disconnect()
+
+
+@on_ray
+def test_waits_end_if_ray_fails_a_call_before_its_method_starts(cluster):
+    class Unreadable:
+        def __reduce__(self):
+            return int, ("not a number",)
 
     group = ActorGroup(cluster.pool[:2])
     group.connect("pair")
-    failed = group[1:].submit(lambda actor: (time.sleep(0.3), 1 / 0))
-    blocked = [run(group[1], hear, 0), run(group[0], hear, 1)]
-    assert "ZeroDivisionError" in failed.exception(5).reason
-    assert [type(error) for error in ray.get(blocked, timeout=5)] == [PeerLostError] * 2
+    waiting = group[:1].submit("step", 1)
+    with pytest.raises(AbortedError, match="not a number"):
+        group.call_rank(1, "step", Unreadable())
+    assert type(waiting.result(DEADLINE)[0]) is PeerLostError
     group.disconnect()
+
+
+@on_ray
+def test_a_connected_async_actor_keeps_its_concurrency_groups_and_its_death_is_seen(cluster):
+    class Engine:
+        @ray.method(concurrency_group="spare")
+        async def apart(self):
+            return threading.get_ident()
+
+        async def usual(self):
+            return threading.get_ident()
+
+        async def die(self):
+            os._exit(1)
+
+    with ActorGroup.create(ray.remote(concurrency_groups={"spare": 1})(Engine), 1) as group:
+        before = group.call("apart"), group.call("usual")
+        group.connect("alone")
+        assert (group.call("apart"), group.call("usual")) == before and before[0] != before[1]
+        with pytest.raises(PeerLostError):
+            group.call("die")
 
 
 @on_ray

@@ -24,7 +24,7 @@ def test_the_exports_are_these():
 def test_without_ray_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     monkeypatch.delitem(sys.modules, module.__name__)
-    with pytest.raises(ImportError, match=r"stateless-pg\[ray\]"):
+    with pytest.raises(ImportError, match=r"pip install '\.\[ray\]'"):
         importlib.import_module(module.__name__)
 
 

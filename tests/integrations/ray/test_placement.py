@@ -112,7 +112,9 @@ def test_actors_with_gpus_are_ordered_counted_and_pinned_by_them(cluster):
 
         error = group.call_rank(0, default_device)
         assert type(error) is NcclError and "cuda" in str(error).lower()
-        group[:1].terminate()
+        ActorGroup(group[:1]).terminate()
+        with pytest.raises(ClosedError):
+            group.call("describe")
         assert len(placement_groups()) == 1 and len(group[1:].call("describe")) == 2
 
 

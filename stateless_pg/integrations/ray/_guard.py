@@ -1,0 +1,130 @@
+"""Running a call so that, if it raises, the actor aborts its groups before the call ends.
+
+Any later, and a call that is queued behind it could pair with the collective its peers are in.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ray.exceptions import RayTaskError
+
+from stateless_pg._group.cause import abort_reason
+from stateless_pg.integrations.ray import _memberships
+
+#: The name of a method, or a function that takes the actor's instance first.
+Method = str | Callable[..., Any]
+
+_MARK = "_stateless_pg_aborted"
+
+
+class Traits(NamedTuple):
+    """What Ray would see to in a direct call of a method, and an actor's handle does not tell."""
+
+    signature: inspect.Signature | None = None
+    is_async: bool = False
+    concurrency_group: str | None = None
+
+
+def survey(actor: object) -> dict[str, Traits]:
+    """In the actor: its methods, by name."""
+    found = {}
+    for name, _ in inspect.getmembers(type(actor), _is_method):
+        method = getattr(actor, name, None)
+        group = getattr(method, "__ray_concurrency_group__", None)
+        found[name] = Traits(_bare_signature(method), inspect.iscoroutinefunction(method), group)
+    return found
+
+
+def _is_method(member: object) -> bool:
+    """Not `isroutine`, which takes in cached properties: looking at one would run it."""
+    return inspect.isfunction(member) or inspect.ismethod(member)
+
+
+def _bare_signature(method: Any) -> inspect.Signature | None:
+    """Without annotations or the defaults' values, which the driver might fail to unpickle."""
+    try:
+        parameters = inspect.signature(method).parameters.values()
+    except (TypeError, ValueError):
+        return None
+    return inspect.Signature(
+        [
+            each.replace(
+                annotation=each.empty, default=each.empty if each.default is each.empty else None
+            )
+            for each in parameters
+        ]
+    )
+
+
+class _Request(NamedTuple):
+    method: Method
+    tokens: Sequence[bytes]
+    #: Their values come last. All travel as positional arguments, so Ray resolves object refs.
+    keywords: Sequence[str]
+
+    def run(self, actor: object, values: Sequence[Any]) -> Any:
+        count = len(values) - len(self.keywords)
+        args, kwargs = values[:count], dict(zip(self.keywords, values[count:], strict=True))
+        if isinstance(self.method, str):
+            return getattr(actor, self.method)(*args, **kwargs)
+        return self.method(actor, *args, **kwargs)
+
+
+def bind(
+    actor: Any,
+    method: Method,
+    traits: Traits,
+    tokens: Sequence[bytes],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+) -> Callable[[], Any]:
+    """On the driver: what makes the call, and returns a ref or a generator of one ref."""
+    if traits.signature:
+        traits.signature.bind(*args, **kwargs)
+    runner, returns = (_await, "streaming") if traits.is_async else (_run, 1)
+    values = runner, _Request(method, tokens, list(kwargs)), *args, *kwargs.values()
+    # What `options(...).remote` calls. `options` lets only generator methods stream.
+    return functools.partial(
+        actor.__ray_call__._remote,
+        values,
+        num_returns=returns,
+        concurrency_group=traits.concurrency_group,
+    )
+
+
+def _run(actor: object, request: _Request, *values: Any) -> Any:
+    with _aborting(request.tokens):
+        return request.run(actor, values)
+
+
+async def _await(actor: object, request: _Request, *values: Any) -> AsyncIterator[Any]:
+    """`__ray_call__` does not await a coroutine, but Ray does drive a generator that it returns."""
+    with _aborting(request.tokens):
+        result = await request.run(actor, values)
+    yield result
+
+
+@contextlib.contextmanager
+def _aborting(tokens: Sequence[bytes]) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as error:
+        if reason := abort_reason(original(error)):
+            _memberships.abort(tokens, reason)
+            vars(original(error))[_MARK] = True
+        raise
+
+
+def has_aborted(error: BaseException) -> bool:
+    """False if Ray failed the call outside the method, as for an argument it cannot unpickle."""
+    return _MARK in vars(original(error))
+
+
+def original(error: BaseException) -> BaseException:
+    """What the actor raised, without Ray's wrapping."""
+    return error.cause if isinstance(error, RayTaskError) else error
