@@ -87,5 +87,7 @@ def test_the_c_declarations_are_the_headers(code=block("host-library.md", "state
 def test_every_example_has_a_test():
     for path in Path(__file__).parent.glob("test_*.py"):
         importlib.import_module(f"{__package__}.{path.stem}")
+    for name in ("test_docs", "test_placement"):  # importing them starts no Ray
+        importlib.import_module(f"tests.integrations.ray.{name}")
     examples = [each for each in BLOCKS if each.language not in ("sh", "")]
     assert [each for each in examples if each not in pages.claimed] == []
