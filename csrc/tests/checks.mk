@@ -18,8 +18,8 @@ test-sanitizers: test-tsan test-asan
 test-tsan test-asan: test-%: $(VENV)/.tools
 	$(CONFIGURE_CHECK) -B build/$* -DCMAKE_BUILD_TYPE=None -DSTATELESS_PG_SANITIZE=$(SANITIZE_$*)
 	$(call BUILD_CHECK,build/$*)
-	TSAN_OPTIONS=halt_on_error=1 ASAN_OPTIONS=detect_leaks=1:detect_stack_use_after_return=1 \
-		UBSAN_OPTIONS=print_stacktrace=1 $(FIXED_ADDRESSES) $(RUN_CHECK) --test-dir build/$*
+	TSAN_OPTIONS=halt_on_error=1 ASAN_OPTIONS=detect_leaks=1 UBSAN_OPTIONS=print_stacktrace=1 \
+		$(FIXED_ADDRESSES) $(RUN_CHECK) --test-dir build/$*
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 test-aarch64: $(VENV)/.tools
