@@ -24,7 +24,7 @@ def misses(before, after):
 
 
 def operations(count):
-    """`count` operations on each rank: a third on objects, a third on `shm`, a third on `gloo`."""
+    """`count` on each rank. Of every 33, 16 are on objects, 16 on `shm` and one on slow `gloo`."""
     return _run(_operate, count)
 
 
@@ -70,12 +70,14 @@ def _reading(server, store):
 
 def _operate(control, port):
     group = join(control.address, control.rank, RANKS, "work")
-    comms = [PyNcclCommunicator(group, "cpu", backend=backend) for backend in ("shm", "gloo")]
+    shm, gloo = (PyNcclCommunicator(group, "cpu", backend=name) for name in ("shm", "gloo"))
     for number in itertools.count():
         _on_objects(group, number)
         yield
-        for comm in comms:
-            _on_tensors(comm, number)
+        _on_tensors(shm, number)
+        yield
+        if number % 16 == 0:
+            _on_tensors(gloo, number // 16)
             yield
 
 
