@@ -1,6 +1,7 @@
 """The actors that the tests use, and short ways to run things in them."""
 
 import asyncio
+import threading
 import time
 
 import ray
@@ -34,9 +35,10 @@ class Plain:
             raise KeyError("lost my batch")
         return comm.all_reduce(torch.tensor([comm.rank + 1], device=comm.device)).item()
 
-    def step(self, value, *, fails=False, fn=None):
-        """Gives the group's sum of `value`, or what went wrong with it."""
-        if fails:
+    def step(self, value, *, doom=None, fn=None):
+        """The group's sum of `value`, or its error. With `doom`, it makes that file and raises."""
+        if doom:
+            doom.touch()
             time.sleep(0.2)  # for the peer to be waiting, and the next call to be queued
             raise KeyError("lost my batch")
         try:
@@ -70,9 +72,16 @@ class AsyncWorker(Worker):
     async def describe(self, prefix="", *, suffix=""):
         return f"{prefix}async{suffix}"
 
-    async def step(self, value, *, fails=False, fn=None):
+    async def step(self, value, *, doom=None, fn=None):
         await asyncio.sleep(0)
-        return super().step(value, fails=fails)
+        return super().step(value, doom=doom)
+
+    async def usual_thread(self):
+        return threading.get_ident()
+
+    @ray.method(concurrency_group="spare")
+    async def spare_thread(self):
+        return threading.get_ident()
 
     async def aside(self, function, *args):
         return await asyncio.to_thread(function, self, *args)

@@ -60,7 +60,8 @@ class Cluster:
         """Two plain actors, a threaded one and an async one, on nodes 0, 1, 0 and 1."""
         kinds = [(Worker, {}), (Worker, {}), (Worker, {"max_concurrency": 4}), (AsyncWorker, {})]
         for number, (kind, options) in enumerate(kinds):
-            remote = ray.remote(enable_tensor_transport=number < 2)(kind)
+            groups = {"concurrency_groups": {"spare": 1}} if kind is AsyncWorker else {}
+            remote = ray.remote(enable_tensor_transport=number < 2, **groups)(kind)
             where = {"num_cpus": 0, "resources": {f"node{number % 2}": 1}}
             self._pool.append(remote.options(name=f"pool{number}", **where, **options).remote())
         get([actor.__ray_ready__.remote() for actor in self._pool])

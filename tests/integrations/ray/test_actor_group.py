@@ -5,8 +5,9 @@ import pickle
 import socket
 import subprocess
 import sys
-import threading
+import tempfile
 import time
+from pathlib import Path
 
 import pytest
 import ray
@@ -17,7 +18,7 @@ from stateless_pg import AbortedError, GroupTimeoutError, NcclError, PeerLostErr
 from stateless_pg.integrations.ray import ActorGroup, get_communicator
 from tests.integrations.ray.actors import NODES, get, run
 from tests.integrations.ray.harness import on_ray
-from tests.support import DEADLINE, caught
+from tests.support import DEADLINE, caught, eventually
 
 UNTIDY_JOB = """
 import sys, time, ray
@@ -143,16 +144,20 @@ def test_an_error_that_nobody_awaits_ends_waits_in_other_collections_and_in_spli
 @pytest.mark.parametrize("kind", ["sync", "threaded", "async"])
 @on_ray
 def test_a_call_queued_behind_a_failed_one_never_pairs_with_the_peers(cluster, kind):
-    def fill_a_thread(actor):
+    def fill_a_thread(actor, started):
+        started.touch()
         return caught(get_communicator("pair").group.recv_obj, 0)
 
     peer = ActorGroup(cluster.pool[:1])
     failing = ActorGroup([cluster.pool[1 + ["sync", "threaded", "async"].index(kind)]])
     peer.connect("pair", failing)
     assert (peer + failing).call("step", value=ray.put(1), fn="a name of Ray's") == [2, 2]
-    others = [run(failing[0], fill_a_thread) for _ in range(3 if kind == "threaded" else 0)]
-    waiting = peer.submit("step", 1)
-    failed, queued = failing.submit("step", 1, fails=True), failing.submit("step", 100)
+    with tempfile.TemporaryDirectory() as folder:  # Ray keeps the order for sync actors alone
+        own, *spare = marks = [Path(folder, str(n)) for n in range(4 if kind == "threaded" else 1)]
+        others = [run(failing[0], fill_a_thread, mark) for mark in spare]
+        waiting, failed = peer.submit("step", 1), failing.submit("step", 1, doom=own)
+        eventually(lambda: all(mark.exists() for mark in marks), DEADLINE)
+    queued = failing.submit("step", 100)
     error = failed.exception(DEADLINE)
     assert isinstance(error.__cause__, KeyError) and "in step" in str(error.__cause__)
     for [heard] in (waiting.result(DEADLINE), queued.result(DEADLINE)):
@@ -177,24 +182,12 @@ def test_waits_end_if_ray_fails_a_call_before_its_method_starts(cluster):
 
 
 @on_ray
-def test_a_connected_async_actor_keeps_its_concurrency_groups_and_its_death_is_seen(cluster):
-    class Engine:
-        @ray.method(concurrency_group="spare")
-        async def apart(self):
-            return threading.get_ident()
-
-        async def usual(self):
-            return threading.get_ident()
-
-        async def die(self):
-            os._exit(1)
-
-    with ActorGroup.create(ray.remote(concurrency_groups={"spare": 1})(Engine), 1) as group:
-        before = group.call("apart"), group.call("usual")
-        group.connect("alone")
-        assert (group.call("apart"), group.call("usual")) == before and before[0] != before[1]
-        with pytest.raises(PeerLostError):
-            group.call("die")
+def test_a_connected_actors_methods_keep_their_concurrency_groups(cluster):
+    group = ActorGroup(cluster.pool[3:])
+    usual, spare = group.call("usual_thread"), group.call("spare_thread")
+    group.connect("alone")
+    assert group.call("usual_thread") == usual != spare == group.call("spare_thread")
+    group.disconnect()
 
 
 @on_ray

@@ -40,18 +40,19 @@ def count_with(actor, setting):
 
 @on_ray
 def test_a_killed_actor_is_reported_replaced_and_rejoined(cluster):
-    def die(actor):
-        os.kill(os.getpid(), signal.SIGKILL)
+    class Replica(Plain):
+        async def add_up(self, name, failing=None):
+            if failing:
+                os.kill(os.getpid(), signal.SIGKILL)
+            return Plain.add_up(self, name)
 
     trainer = ActorGroup(cluster.pool[:2])
-    with ActorGroup.create(Plain, 1, ["replica"]) as replica:
+    with ActorGroup.create(Replica, 1, ["replica"]) as replica:
         view, first = replica.ordered(), replica[0]
         trainer.connect("weights", replica)
         trainer.connect("own")
         everyone = trainer + replica
-        outcome = caught(
-            everyone.call, lambda a: die(a) if a.label == "replica" else a.add_up("weights")
-        )
+        outcome = caught(everyone.call, "add_up", "weights", 2)
         assert type(outcome.error) is PeerLostError and outcome.error.ranks == [2]
         assert outcome.seconds < 3
         heard = trainer.submit(lambda actor: caught(actor.add_up, "weights").error).result(5)
