@@ -60,7 +60,7 @@ def require_items(packed: bytes | bytearray | memoryview) -> None:
     msgpack allocates a list as soon as it reads the length, so nested false lengths could claim
     thousands of times the input's size. Skipping allocates nothing.
     """
-    scanner = msgpack.Unpacker(max_buffer_size=len(packed))
+    scanner = msgpack.Unpacker(max_buffer_size=len(packed) or 1)  # 0 would mean no limit
     scanner.feed(packed)
     scanner.skip()
 
