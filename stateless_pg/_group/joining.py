@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stateless_pg._group import auth, descriptors, process, sockets
+from stateless_pg._group import answers, auth, descriptors, process, sockets
 from stateless_pg._group.address import Endpoint
 from stateless_pg._group.cause import EXITING, Cause, Failure, aborted, describe_exception
 from stateless_pg._group.coordinator.parties import JOIN_REQUEST
@@ -106,13 +106,7 @@ def ask_status(endpoints: Sequence[Endpoint], token: bytes | None, deadline: Dea
             raise Failure(Cause("rendezvous", _explain(trouble))) from None
         lifeline.send(["status"])
         lifeline.answer(JOIN_REQUEST, deadline)
-    groups: list[Any] = []
-    for kind, fields in lifeline.mail:
-        if kind == "group":
-            groups.append(fields | {"members": []})
-        else:
-            groups[-1]["members"].append(fields)
-    return groups
+    return answers.status(lifeline.mail)
 
 
 def _attempt(
@@ -136,7 +130,7 @@ def _attempt(
             if process.has_left_behind():
                 raise Failure(EXITING)
             lifeline.send(request)
-            terms = lifeline.answer(JOIN_REQUEST, deadline)
+            terms = answers.terms(lifeline.answer(JOIN_REQUEST, deadline))
         except Failure as failure:
             if failure.cause is lifeline.lost is not EXITING and not lifeline.hosts:
                 raise ConnectionResetError("the server closed before the group formed") from None
@@ -180,6 +174,8 @@ def _greet(
         case ["welcome", bytes(proof), int(store_port)] if hmac.compare_digest(
             proof, auth.proof(token, "server", challenge, nonce)
         ):
+            if not 0 < store_port < 1 << 16:
+                raise _refused("the server's greeting is malformed")
             return lifeline, store_port
     raise _refused("the server could not prove that it has the token")
 

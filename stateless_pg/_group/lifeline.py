@@ -253,7 +253,8 @@ class Lifeline:
             for message in self._parser.feed(data):
                 self._note(message)
         except ValueError as error:
-            self.protocol_error = error
+            # A copy, as a traceback would keep the callers, and so their group, alive.
+            self.protocol_error = ProtocolError(str(error))
             self._end("broke the protocol")
 
     def _note(self, message: Message) -> None:
@@ -271,7 +272,7 @@ class Lifeline:
             case ["retired", int(channel), int(rank), [int(), int(), int()] as counts]:
                 if channel in self.retired:
                     self.retired[channel] = self.retired.get(channel, {}) | {rank: counts}
-            case ["hosts", list(ranks)]:
+            case ["hosts", list(ranks)] if all(type(rank) is int for rank in ranks):
                 self.hosts = ranks
             case ["closing"]:
                 self._end("has closed")

@@ -21,6 +21,7 @@ from stateless_pg._group.store_client import Buffer, StoreClient, ValueSizeError
 _HEADER = struct.Struct("<IQ")
 _INLINE_BYTES = 1 << 16
 _CHUNK_BYTES = 1 << 21
+_GROWTH = 16
 _SIGNATURE_BYTES = 32
 
 
@@ -125,10 +126,13 @@ class Mailbox:
                 self._idle.pop().close()
 
     def _read_chunks(self, slot: str, writer: int, size: int, check: Check) -> memoryview:
-        body = allocate(size)
+        body = allocate(0)
         with self._connection(check) as client:
             for index, start in enumerate(range(0, size, _CHUNK_BYTES)):
                 check()
+                if start == len(body):
+                    body, read = allocate(_room(size, index)), body
+                    body[:start] = read
                 key = self._prefix + _chunk_key(slot, writer, index)
                 client.get_into(key, body[start : start + _CHUNK_BYTES], check)
         return body
@@ -165,6 +169,17 @@ class Mailbox:
         self._idle.append(client)
         if self._closed:
             self.close()
+
+
+def _room(size: int, chunks_read: int) -> int:
+    """A size is only a claim, so memory grows with what has really come.
+
+    The stages are counted down from the full size, so that the last copy is a small part of it.
+    """
+    chunks = -(-size // _CHUNK_BYTES)
+    while chunks > max(2, _GROWTH * chunks_read):
+        chunks = -(-chunks // _GROWTH)
+    return min(size, chunks * _CHUNK_BYTES)
 
 
 def _chunk_key(slot: str, writer: int, index: int) -> str:

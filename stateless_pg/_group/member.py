@@ -104,6 +104,8 @@ class Member:
             slot = f"c{self._collectives}{slot}"
             check = self._store_check(deadline, writing=False)
             if value:
+                if type(value) is not bytes:
+                    raise Failure(line.server_loss("broke the protocol"))
                 return self.mailbox.open(slot, value, writers, self.rank, check)
             received = self.mailbox.read(slot, writers, self.rank, check)
             line.send(["read"], urgent=sum(map(len, received.values())) > _SMALL_BYTES)

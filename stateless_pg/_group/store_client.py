@@ -30,7 +30,7 @@ _DELETES_AT_ONCE = 512
 
 
 def allocate(size: int) -> memoryview:
-    """Memory that costs nothing until it is filled, so a forged size does no harm."""
+    """Unlike a bytearray, it is not zeroed first."""
     return np.empty(size, np.uint8).data
 
 

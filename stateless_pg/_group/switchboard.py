@@ -178,7 +178,9 @@ class Switchboard:
         try:
             for message in messages:
                 if message[:1] == ["bye"]:
-                    self._drop(connection, printable(str(message[-1])[:1000]))
+                    if type(message[-1]) is not str:
+                        raise wire.ProtocolError("a client's farewell is malformed")
+                    self._drop(connection, printable(message[-1][:1000]))
                     return
                 if not connection.peer or connection in self._handshakes:
                     self._introduce(connection, message)

@@ -1,11 +1,19 @@
 """Inputs to the lifeline that it once mishandled. The codec's are among the codec's own tests."""
 
+import gc
 import struct
 import tracemalloc
 
+import msgpack
 import pytest
 
+from stateless_pg import StatelessProcessGroup
 from stateless_pg._group import wire
+from stateless_pg._group.cause import Failure
+from stateless_pg._group.mailbox import Mailbox
+
+from . import mailbox, member, script, server
+from .oracle import judge
 
 
 @pytest.mark.parametrize("size", [wire.MAX_HANDSHAKE_FRAME_BYTES, wire.MAX_FRAME_BYTES])
@@ -22,3 +30,58 @@ def test_false_lengths_in_a_frame_claim_no_memory(size):
         assert tracemalloc.get_traced_memory()[1] < 4 * size + (1 << 17)
     finally:
         tracemalloc.stop()
+
+
+def test_a_stranger_s_deeply_nested_farewell_does_not_stop_the_server():
+    greeting = script.Step(0, script.How.RAW, 0, wire.PREAMBLE)
+    farewell = script.Step(0, script.How.FRAME, 0, b"\x92\xa3bye" + b"\x91" * 1020 + b"\0")
+    server.run(script.write([greeting, farewell]))
+
+
+@pytest.mark.parametrize("odd", [None, -1, 2**40, "x", [None], {}])
+def test_any_field_that_a_server_sends_may_be_of_the_wrong_kind(odd):
+    def variants(value):
+        yield odd
+        if type(value) is list:
+            for at, item in enumerate(value):
+                yield from ([*value[:at], new, *value[at + 1 :]] for new in variants(item))
+        elif type(value) is dict:
+            for key, item in value.items():
+                yield from (value | {key: new} for new in variants(item))
+
+    scripts = [script.read(seed) for seed in member.seeds()]
+    status = next(steps for steps in scripts if steps[0].who == 2)
+    for steps in (scripts[0], status[:5] + status[-4:]):
+        for at, step in enumerate(steps):
+            for message in variants(msgpack.unpackb(step.data)) if not step.how else ():
+                spoilt = step._replace(data=msgpack.packb(message))
+                member.run(script.write([*steps[:at], spoilt, *steps[at + 1 :]]))
+
+
+def test_a_record_s_forged_size_claims_no_memory():
+    tracemalloc.start()
+    try:
+        judge(mailbox.TARGET, b"\4" + struct.pack("<IQ", 1, 1 << 32))
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("chunks", [1, 2, 3, 17, 33])
+def test_a_body_arrives_whole_however_often_its_memory_grows(chunks):
+    body = bytes(range(251)) * ((chunks << 21) // 251)
+    box = Mailbox(store := mailbox.Store(), None, "id", 1, None)
+    box.write({"slot": [body]}, lambda: None)
+    assert bytes(box.open("slot", store["id/slot"], [1], None, lambda: None)[1]) == body
+    del store[f"id/slot/1.{chunks - 1}"]
+    with pytest.raises(Failure, match="missing"):
+        box.open("slot", store["id/slot"], [1], None, lambda: None)
+
+
+def test_a_malformed_frame_does_not_keep_its_group_alive():
+    def groups():
+        gc.collect()
+        return sum(type(each) is StatelessProcessGroup for each in gc.get_objects())
+
+    before, joined = groups(), script.read(member.seeds()[0])[:5]
+    assert member.run(script.write([*joined, script.say(0, "nonsense")])) == [None] * 5
+    assert groups() <= before
