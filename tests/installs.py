@@ -1,6 +1,6 @@
 """Installs the committed tree from an sdist, a wheel and a git URL, and runs each outside it.
 
-    python -m tests.installs --python python3.13 torch==2.14.1
+python -m tests.installs --python python3.13 torch==2.14.1
 """
 
 import argparse

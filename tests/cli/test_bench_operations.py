@@ -116,7 +116,7 @@ def test_the_plot_is_drawn(bench, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("all_reduce --plot out.png", "pip install 'stateless-pg[plot]'"),
+        ("all_reduce --plot out.png", "pip install '.[plot]'"),
         ("all_reduce --json no/such/folder.json", "cannot write to"),
         ("barrier --plot out.png", "no size to plot"),
         ("all_reduce --graph", "needs --device cuda"),

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import pytest
 import torch
 
 from stateless_pg import RendezvousServer
@@ -12,6 +13,8 @@ from tests.group.helpers import store_of
 
 def test_request_numbers_are_those_in_torchs_header():
     folder = Path(torch.__file__).parent / "include/torch/csrc/distributed/c10d"
+    if not (folder / "TCPStoreBackend.hpp").exists():
+        pytest.skip("this torch ships no such header; the next test still talks to its server")
     header = (folder / "TCPStoreBackend.hpp").read_text()
     body = re.search(r"enum class QueryType : uint8_t \{(.*?)\}", header, re.DOTALL)[1]
     assert "=" not in body, "the names are no longer numbered by their order"

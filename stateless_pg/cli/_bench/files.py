@@ -18,7 +18,7 @@ def check(json_file: Path | None, plot_file: Path | None) -> None:
         try:
             from matplotlib.backend_bases import FigureCanvasBase
         except ImportError:
-            raise ValueError("--plot needs matplotlib: pip install 'stateless-pg[plot]'") from None
+            raise ValueError("--plot needs matplotlib; in a clone: pip install '.[plot]'") from None
         if plot_file.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
             raise ValueError(f"--plot: {plot_file} must end in a format such as .png or .svg")
 
