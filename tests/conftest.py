@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -11,6 +12,9 @@ pytest_plugins = ["pytester"]
 # Keep the real NCCL on loopback.
 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
 os.environ.setdefault("NCCL_RAS_ENABLE", "0")
+
+# Earlier tests' garbage may hold descriptors. A child that collected it would miscount its own.
+os.register_at_fork(after_in_child=gc.freeze)
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")

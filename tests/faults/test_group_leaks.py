@@ -63,6 +63,7 @@ def test_a_server_keeps_nothing_of_a_group_that_crashed():
 
     with RendezvousServer() as server:
         store = store_of(server)
+        gc.collect()
         before = holdings()["descriptors"]
         with Crowd() as own:
             [rank.hear() for rank in own.ranks(job, 3)]

@@ -94,8 +94,11 @@ class Mutator:
 def _unpack(data):
     """The value in a list of one, or None if it is malformed or too deep to take apart."""
     try:
+        scanner = msgpack.Unpacker()  # first, or false lengths would fill the fuzzer's own memory
+        scanner.feed(data)
+        scanner.skip()
         holder = [msgpack.unpackb(data, strict_map_key=False, unicode_errors="surrogatepass")]
-    except (ValueError, TypeError):
+    except (ValueError, TypeError, msgpack.UnpackException):
         return None
     level = [holder]
     for _ in range(40):
