@@ -1,7 +1,7 @@
 """What a fork and an exit do to this process's groups and servers.
 
-This is the package's only process-wide state: a list of what is open, so that a forked child can
-let go of it and an exiting process can close it in order.
+It keeps a process-wide list of what is open, so that a forked child can let go of it and an
+exiting process can close it in order.
 """
 
 from __future__ import annotations
