@@ -10,7 +10,7 @@ import stateless_pg
 from stateless_pg import cli
 
 PACKAGE = Path(__file__).parents[1] / "stateless_pg"
-_PROTOCOLS = ("__enter__", "__exit__", "__iter__", "__next__", "__len__", "__getitem__")
+_PROTOCOLS = ("__enter__", "__exit__", "__iter__", "__next__", "__len__", "__getitem__", "__add__")
 _ONLY_RETURNED = ("Summary", "WeightStream")
 
 

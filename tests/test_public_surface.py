@@ -1,8 +1,11 @@
 """What a release offered stays. To add to it: python -m tests.surface > tests/surface.txt"""
 
+import os
 from pathlib import Path
 
+from stateless_pg import AbortedError, NCCLLibrary, StatelessError, host_library_path
 from stateless_pg.devices import set_numa_affinity
+from stateless_pg.testing import RankError
 from tests import surface
 from tests.docs.pages import PAGES
 
@@ -21,6 +24,12 @@ def test_nothing_has_become_public_unnoticed():
 def test_the_fields_of_an_affinity(crowd):
     fields = crowd.start(lambda: set_numa_affinity()._fields).result()
     assert fields == ("pinned", "device", "cpus", "message")
+
+
+def test_the_attributes_that_only_instances_have():
+    assert vars(AbortedError("text", [2], "why")) == {"ranks": [2], "rank": 2, "reason": "why"}
+    assert StatelessError("text", [1]).ranks == [1] and RankError("text", 3).rank == 3
+    assert os.path.samefile(NCCLLibrary(host_library_path()).path, host_library_path())
 
 
 def test_the_docs_mention_every_public_name():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 
 from stateless_pg._group.cause import EXITING, Cause, Failure, describe_exception
+from stateless_pg._group.codec import Malformed
 from stateless_pg._group.member import Member
 from stateless_pg.errors import StatelessError
 
@@ -35,7 +36,7 @@ class Call:
         """For an `except` clause, which unlike `with` costs a call nothing until it fails."""
         if isinstance(error, Failure):
             raise public_error(error.cause, self.name, self.label) from error.__cause__
-        if self.member and not isinstance(error, _HARMLESS):
+        if self.member and (isinstance(error, Malformed) or not isinstance(error, _HARMLESS)):
             self.member.abort(describe_exception(error))
 
 

@@ -89,7 +89,7 @@ class Lifeline:
         with self._sending:
             self._flush(arrival, AT_ONCE)
         stretch = answer_slice()
-        if deadline.seconds > stretch and self._reading.acquire(False):
+        if deadline.at - monotonic() > stretch and self._reading.acquire(False):
             try:
                 if answers[COLLECTIVE] is None and not (self.cause or self._unsent):
                     data = self._receive(stretch)

@@ -7,6 +7,7 @@ import signal
 import pytest
 
 from stateless_pg import AbortedError, PyNcclCommunicator
+from stateless_pg._group.codec import decoder
 
 
 class Alarm(Exception):
@@ -33,3 +34,14 @@ def test_the_next_call_works_or_fails_at_once_and_everything_is_freed(group, cal
             assert not comm._backend.lock.locked()
             with contextlib.suppress(AbortedError):
                 own.barrier(timeout=5)
+
+
+@pytest.mark.ranks(1)
+def test_a_message_that_is_lost_to_one_breaks_the_group(group, monkeypatch):
+    group.send_obj(("first",), 0)
+    group.send_obj("second", 0)
+    monkeypatch.setattr(decoder, "_unpack", ring)
+    with pytest.raises(ValueError, match="Alarm"):
+        group.recv_obj(0)
+    with pytest.raises(AbortedError):
+        group.recv_obj(0)

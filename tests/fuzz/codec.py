@@ -39,7 +39,7 @@ def _outcome(function, argument):
         return function(argument, allow_pickle=False)
     except (ValueError, TypeError) as error:
         require_no_failed_allocation(error)
-        hints = ("malformed message",) if type(error) is ValueError else _TYPE_ERRORS
+        hints = ("malformed message",) if isinstance(error, ValueError) else _TYPE_ERRORS
         assert any(hint in str(error) for hint in hints), error
         return type(error)()
 

@@ -3,6 +3,14 @@
 from .decoder import decode, decode_all
 from .encoder import encode
 from .registry import register_type
-from .wire import MAX_DEPTH, MAX_MESSAGE_BYTES
+from .wire import MAX_DEPTH, MAX_MESSAGE_BYTES, Malformed
 
-__all__ = ["MAX_DEPTH", "MAX_MESSAGE_BYTES", "decode", "decode_all", "encode", "register_type"]
+__all__ = [
+    "MAX_DEPTH",
+    "MAX_MESSAGE_BYTES",
+    "Malformed",
+    "decode",
+    "decode_all",
+    "encode",
+    "register_type",
+]

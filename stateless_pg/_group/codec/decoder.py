@@ -17,6 +17,7 @@ from .wire import (
     TAGGED,
     TAGGED_HEADER,
     UNICODE_ERRORS,
+    Malformed,
     Tag,
     Unreceivable,
     require,
@@ -59,7 +60,7 @@ def decode(data: bytes | bytearray | memoryview, *, allow_pickle: bool = False) 
         raise  # sizes are checked against the input first, so the machine really has run out
     except Exception as error:
         problem = str(error)[:300] or type(error).__name__  # the text may quote the message
-        raise ValueError(f"malformed message: {problem}") from error
+        raise Malformed(f"malformed message: {problem}") from error
 
 
 def decode_all(messages: Sequence[bytes | bytearray | memoryview], allow_pickle: bool) -> list[Any]:

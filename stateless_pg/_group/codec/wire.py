@@ -87,6 +87,10 @@ class Unsendable(Exception):
         self.path: list[str] = []  # innermost step first
 
 
+class Malformed(ValueError):
+    """A message was taken and cannot be read: it was damaged, or a signal's handler raised."""
+
+
 class Unreceivable(Exception):
     """The message may be sound, but this process is not set up to accept it."""
 
