@@ -149,7 +149,8 @@ class Lifeline:
         """Break the group, and return the cause that stands: another rank's may have come first."""
         if self.poll() is None:
             self.send(["fail", cause.to_wire()])
-            self.await_cause(patience)
+            if cause.kind != "closed":  # which the others hear as this rank's loss
+                self.await_cause(patience)
         self.cause = self.cause or cause
         return self.cause
 

@@ -5,8 +5,9 @@ import gc
 import pytest
 import torch
 
-from stateless_pg import PeerLostError, PyNcclCommunicator
+from stateless_pg import ClosedError, PeerLostError, PyNcclCommunicator
 from stateless_pg._comm.backends.gloo import backend as gloo
+from stateless_pg._group.cause import EXITING, Failure
 from stateless_pg._group.mailbox import Mailbox
 from stateless_pg._group.member import Member
 from stateless_pg._nccl.handle import Handle
@@ -61,3 +62,15 @@ def test_an_interrupted_close_still_tells_the_peers(crowd, port):
     waiter, leaver = crowd.ranks(job, 2)
     expect(leaver.hear(), KeyboardInterrupt)
     expect(waiter.result(), PeerLostError, [1], "closed the group")
+
+
+@pytest.mark.ranks(2)
+def test_a_rank_that_begins_to_exit_during_a_split_is_a_lost_peer_to_the_others(group):
+    def exiting(*_):
+        raise Failure(EXITING)
+
+    if group.rank == 1:
+        group._derive = exiting
+        fails(ClosedError, group.split, 0)
+    else:
+        expect(caught(group.split, 0), PeerLostError, [1])

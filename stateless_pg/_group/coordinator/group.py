@@ -108,7 +108,7 @@ class Group:
             case ["expire", int(request), float(seconds)]:
                 self._expire(rank, request, seconds)
             case ["fail", fields]:
-                self.fail(Cause.from_wire(fields))
+                self.fail(self._as_others_see(rank, Cause.from_wire(fields)))
             case ["tidy"]:
                 self._tidy.add(rank)
             case ["watch"]:
@@ -200,6 +200,13 @@ class Group:
             "members": members,
             "missing": sorted(missing),
         }
+
+    def _as_others_see(self, rank: int, cause: Cause) -> Cause:
+        """That a process has closed something is true for it alone."""
+        if cause.kind != "closed":
+            return cause
+        text = f"rank {rank} ({self.peers[rank]}) exited or closed the group during a call"
+        return Cause("lost", f"{text}; see its log, or go on without it with shrink()", (rank,))
 
     def _waits(self) -> list[tuple[int, _Wait | _TensorWait]]:
         waits: list[tuple[int, _Wait | _TensorWait]] = list(self._tensor_waits.items())
