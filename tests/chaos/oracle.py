@@ -212,6 +212,13 @@ class Oracle:
         # A server that runs again names those who have not got through, though it held them up.
         if call.name != "barrier" and any(b.until < call.ended for b in self._stops(call, server)):
             return None
+        # So does a rank that runs again just before the deadline of a call that has several steps.
+        if call.name in ("communicator", "split") and any(
+            0 < c.began + c.timeout - blow.until < ALLOWANCE and blow.kind == "stall"
+            for c in expired
+            for blow in self._stops(call, c.process)
+        ):
+            return None
         if any(all(p in stopped or self._was_absent(p, c) for p in named) for c in expired):
             return None
         return "a timeout that names a rank that was there"
