@@ -43,7 +43,7 @@ build/peers/server/.installed: $(VENV)/.tools
 	touch $@
 
 # `make chaos CHAOS="--seed 7 --rounds 1"` repeats one round.
-CHAOS ?= --rounds 2000
+CHAOS ?= --rounds 2000 --jobs 10
 chaos: install
 	$(BIN)/python -m tests.chaos $(CHAOS)
 
