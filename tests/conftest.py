@@ -5,9 +5,12 @@ import pytest
 from hypothesis import settings
 
 from stateless_pg.testing import get_open_port
+from tests.namespaces import name_loopback_privately
 from tests.support import Crowd
 
 pytest_plugins = ["pytester"]
+
+name_loopback_privately()
 
 # Keep the real NCCL on loopback.
 os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")

@@ -7,6 +7,7 @@
 The namespaces have no names and no route out. They go with the last descriptor or process in them.
 """
 
+import atexit
 import contextlib
 import ctypes
 import os
@@ -14,6 +15,7 @@ import socket
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -25,6 +27,30 @@ _libc = ctypes.CDLL(None, use_errno=True)
 def _must(status):
     if status:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def _use_hosts_file(path):
+    """For this thread, and the threads and processes that it starts."""
+    _must(_libc.unshare(_NEW_MOUNTS))
+    _must(_libc.mount(None, b"/", None, _MS_REC | _MS_PRIVATE, None))
+    _must(_libc.mount(path.encode(), b"/etc/hosts", None, _MS_BIND, None))
+
+
+def name_loopback_privately():
+    """torch's store looks loopback up in its IPv6 form. That must not ask a name server."""
+    with contextlib.suppress(OSError):  # it takes root
+        known = Path("/etc/hosts").read_text()
+        if "::ffff:127.0.0.1" not in known:
+            with tempfile.NamedTemporaryFile("w", delete=False) as names:
+                names.write(f"{known}\n::ffff:127.0.0.1 mapped-loopback\n::1 ip6-loopback\n")
+            # Not sooner: nothing can be mounted over a file that has been deleted.
+            atexit.register(_remove_if_owner, names.name, os.getpid())
+            _use_hosts_file(names.name)
+
+
+def _remove_if_owner(path, pid):
+    if os.getpid() == pid:
+        os.remove(path)
 
 
 def _on_spare_thread(function):
@@ -81,9 +107,8 @@ class Host:
     def run(self, function, *args):
         """Move here for good, then call `function`. For a forked child that has no threads yet."""
         self._namespace.enter()
-        _must(_libc.unshare(_NEW_MOUNTS | _NEW_HOSTNAME))
-        _must(_libc.mount(None, b"/", None, _MS_REC | _MS_PRIVATE, None))
-        _must(_libc.mount(self._hosts_file.encode(), b"/etc/hosts", None, _MS_BIND, None))
+        _must(_libc.unshare(_NEW_HOSTNAME))
+        _use_hosts_file(self._hosts_file)
         socket.sethostname(self.name)
         return function(*args)
 

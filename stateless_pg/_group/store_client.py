@@ -117,7 +117,8 @@ class LocalClient:
     def __init__(self, endpoint: Endpoint) -> None:
         self._socket = sockets.connect(endpoint, _keep_waiting)
         self._socket.setblocking(True)
-        self._socket.sendall(_GREETING, AT_ONCE)
+        self._socket.sendall(_GREETING + bytes([PING]) + _NONCE, AT_ONCE)
+        self._read(len(_NONCE))
 
     def fetch(self, key: str, size: int) -> bytes | None:
         """A small value, or None if it has another size."""

@@ -45,7 +45,9 @@ def test_a_graphs_collectives_pass_through_our_communicator(cluster):
 
 @on_ray
 def test_destroy_frees_an_actor_whose_peer_skipped_the_collective(cluster):
-    actors = cluster.pool[::2]  # on one node: Ray's raylet can crash on a result in flight at teardown
+    actors = cluster.pool[
+        ::2
+    ]  # on one node: Ray's raylet can crash on a result in flight at teardown
     communicator = CompiledGraphCommunicator(actors)
     with InputNode() as factors:
         nodes = [actor.scaled.bind(factors[rank]) for rank, actor in enumerate(actors)]
