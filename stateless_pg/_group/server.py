@@ -191,14 +191,24 @@ def start(
     for server in _running():
         if server.endpoint in endpoints or server.store.endpoint.port == store_port:
             server.settle()  # it may be on its way out, since dropping a group does not wait
-        if server.store.endpoint.port == store_port:
-            server.await_delivery(deadline)
-    with process.fork_lock:  # also makes two threads that start on one port find each other
+
+    def reused() -> Server | None:
         for server in _running():
             alike = server.token == token and store_port in (0, server.store.endpoint.port)
             reusable = embedded and server.embedded and alike and server.endpoint in endpoints
             if reusable and server.hold():
                 return server
+        return None
+
+    if old := reused():
+        return old
+    # Only now: one that could not be held has stopped listening, however lately.
+    for server in _running():
+        if server.store.endpoint.port == store_port:
+            server.await_delivery(deadline)
+    with process.fork_lock:  # also makes two threads that start on one port find each other
+        if old := reused():
+            return old
         if process.has_left_behind():
             raise Failure(EXITING)
         require_descriptors()

@@ -1,13 +1,16 @@
 """Ranks that disagree get an error, and nobody ever reads a value meant for another call."""
 
 import socket
+import time
 
 import pytest
 
 from stateless_pg import MismatchError, RendezvousError
+from stateless_pg._group.server import Server
+from stateless_pg._group.store import StoreHost
 from stateless_pg.testing import get_open_port
 from tests.group.helpers import await_waiters, create, expect, fails
-from tests.support import caught, results
+from tests.support import caught, eventually, results
 
 
 @pytest.mark.ranks(3)
@@ -95,3 +98,22 @@ def test_a_message_that_nobody_took_does_not_reach_the_next_group(crowd, port):
         return received
 
     assert results(crowd.ranks(job, 2)) == ["new", "new"]
+
+
+def test_a_pinned_store_port_is_awaited_if_its_server_stops_just_as_it_is_wanted(port, monkeypatch):
+    def hold_too_late(server, hold=Server.hold):
+        while kept:
+            kept.pop()
+            eventually(lambda: not server._listening)
+        return hold(server)
+
+    def close_slowly(store, close=StoreHost.close):
+        time.sleep(0.2)
+        close(store)
+
+    kept, store_port = [], get_open_port()
+    kept.append(create(port, 0, 1, store_port=store_port))
+    monkeypatch.setattr(Server, "hold", hold_too_late)
+    monkeypatch.setattr(StoreHost, "close", close_slowly)
+    with create(port, 0, 1, store_port=store_port) as group:
+        assert group.all_gather_obj("new") == ["new"]
