@@ -17,6 +17,8 @@ _ERRORS: dict[str, type[errors.StatelessError]] = {
     "rendezvous": errors.RendezvousError,
     "timeout": errors.GroupTimeoutError,
 }
+#: The `reason` of a cause that is the loss of the server, as against that of a rank.
+SERVER_LOST = "server"
 _MAX_TEXT = 8000
 _MAX_LISTED = 16
 
@@ -61,6 +63,10 @@ def aborted(rank: int | None, reason: str) -> Cause:
     if rank is None:
         return Cause("aborted", f"a member that had no rank yet gave up: {reason}", (), reason)
     return Cause("aborted", f"rank {rank} aborted the group: {reason}", (rank,), reason)
+
+
+def server_lost(what: str, hosts: Sequence[int], advice: str = "") -> Cause:
+    return Cause("lost", f"{what}, which ends every group on it{advice}", hosts, SERVER_LOST)
 
 
 def timed_out(rank: int, call: str, seconds: float, missing: Sequence[int]) -> Cause:

@@ -14,7 +14,14 @@ from typing import Any
 
 from stateless_pg._group import answers, auth, descriptors, process, sockets
 from stateless_pg._group.address import Endpoint
-from stateless_pg._group.cause import EXITING, Cause, Failure, aborted, describe_exception
+from stateless_pg._group.cause import (
+    EXITING,
+    Cause,
+    Failure,
+    aborted,
+    describe_exception,
+    server_lost,
+)
 from stateless_pg._group.coordinator.parties import JOIN_REQUEST
 from stateless_pg._group.deadline import GRACE, SLICE, Deadline, seconds_from_env
 from stateless_pg._group.lifeline import Lifeline, answer_slice
@@ -87,8 +94,7 @@ def enter(
             if not sockets.is_network_trouble(trouble):
                 raise
             if not patient and isinstance(trouble, ConnectionRefusedError):
-                text = "the server has closed, which ends every group on it"
-                raise Failure(Cause("lost", text, hosts)) from None
+                raise Failure(server_lost("the server has closed", hosts)) from None
             if deadline.passed():
                 text = f"timed out after {deadline.seconds:g} s: {_explain(trouble)}"
                 raise Failure(Cause("timeout", text, hosts)) from None

@@ -16,7 +16,7 @@ from time import monotonic
 from typing import Any, Literal
 
 from stateless_pg._group import wire
-from stateless_pg._group.cause import Cause, Failure, clip, name_ranks
+from stateless_pg._group.cause import Cause, Failure, clip, name_ranks, server_lost
 from stateless_pg._group.coordinator.parties import COLLECTIVE, GO, GO_FRAME, JOIN_REQUEST
 from stateless_pg._group.deadline import GRACE, LEAST_GRACE, SLICE, Deadline
 from stateless_pg._group.sockets import AT_ONCE, WITH_THE_NEXT, Socket, is_network_trouble
@@ -166,8 +166,7 @@ class Lifeline:
         return Cause("timeout", text, self.hosts)
 
     def server_loss(self, how: str) -> Cause:
-        text = f"{self._server()} {how}, which ends every group on it; see its log"
-        return Cause("lost", text, self.hosts)
+        return server_lost(f"{self._server()} {how}", self.hosts, "; see its log")
 
     def close(self, cause: Cause, how: str, patience: float = 0.0) -> None:
         """Leave. With `patience`, wait that long for the server to have taken note."""
