@@ -29,11 +29,11 @@ def _must(status):
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
-def _use_hosts_file(path):
+def _mount_over(target, path):
     """For this thread, and the threads and processes that it starts."""
     _must(_libc.unshare(_NEW_MOUNTS))
     _must(_libc.mount(None, b"/", None, _MS_REC | _MS_PRIVATE, None))
-    _must(_libc.mount(path.encode(), b"/etc/hosts", None, _MS_BIND, None))
+    _must(_libc.mount(path.encode(), target.encode(), None, _MS_BIND, None))
 
 
 def name_loopback_privately():
@@ -45,12 +45,28 @@ def name_loopback_privately():
                 names.write(f"{known}\n::ffff:127.0.0.1 mapped-loopback\n::1 ip6-loopback\n")
             # Not sooner: nothing can be mounted over a file that has been deleted.
             atexit.register(_remove_if_owner, names.name, os.getpid())
-            _use_hosts_file(names.name)
+            _mount_over("/etc/hosts", names.name)
 
 
 def _remove_if_owner(path, pid):
     if os.getpid() == pid:
         os.remove(path)
+
+
+def silent_name_server(hosts, folder):
+    """Move this thread for good to a network of loopback alone, where only `hosts` has names.
+
+    Returns the name server's socket, which receives every other look-up and answers none.
+    """
+    _must(_libc.unshare(_NEW_NETWORK))
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True, timeout=30)
+    settings = folder / "resolv.conf"
+    settings.write_text("nameserver 127.0.0.1\noptions timeout:30 attempts:5\n")
+    _mount_over("/etc/resolv.conf", str(settings))
+    _mount_over("/etc/hosts", str(hosts))
+    server = socket.socket(type=socket.SOCK_DGRAM)
+    server.bind(("127.0.0.1", 53))
+    return server
 
 
 def _on_spare_thread(function):
@@ -108,7 +124,7 @@ class Host:
         """Move here for good, then call `function`. For a forked child that has no threads yet."""
         self._namespace.enter()
         _must(_libc.unshare(_NEW_HOSTNAME))
-        _use_hosts_file(self._hosts_file)
+        _mount_over("/etc/hosts", self._hosts_file)
         socket.sethostname(self.name)
         return function(*args)
 

@@ -5,11 +5,10 @@ from __future__ import annotations
 import ipaddress
 import operator
 import socket
-import threading
-from concurrent.futures import Future, wait
 from typing import Any, NamedTuple
 
-from stateless_pg._group.deadline import SLICE, Deadline
+from stateless_pg._group import errand
+from stateless_pg._group.deadline import Deadline
 
 _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -114,21 +113,18 @@ def resolve(host: str, port: int, deadline: Deadline) -> list[Endpoint]:
         return _look_up(host, port, socket.AI_NUMERICHOST)
     except socket.gaierror:
         pass
-    answer: Future[list[Endpoint]] = Future()
 
-    def ask() -> None:
+    def ask() -> list[Endpoint]:
         try:
-            answer.set_result(_look_up(host, port, 0))
+            return _look_up(host, port, 0)
         except OSError as error:
-            answer.set_exception(ConnectionError(f"the name {host!r} does not resolve ({error})"))
+            raise ConnectionError(f"the name {host!r} does not resolve ({error})") from None
 
-    thread = threading.Thread(target=ask, name="stateless-pg-resolve", daemon=True)
-    thread.start()
-    while not wait([answer], SLICE).done:
+    def check() -> None:
         if deadline.passed():
             raise ConnectionError(f"the name server gave no answer for {host!r}")
-    thread.join()
-    return answer.result()
+
+    return errand.run("resolve", ask, check)
 
 
 def _look_up(host: str, port: int, flags: int) -> list[Endpoint]:

@@ -25,6 +25,7 @@ from stateless_pg._group.lifeline import Answer
 from stateless_pg._group.mailbox import Mailbox
 from stateless_pg._group.server import servers_at
 from stateless_pg._group.sockets import Check, is_network_trouble
+from stateless_pg._group.store import Store, open_client, stalled
 from stateless_pg._group.store_client import Buffer
 
 #: Up to this size, word that a value has been read can wait to go with the next call.
@@ -173,6 +174,30 @@ class Member:
             raise self._break(error) from None
         finally:
             turn.release()
+
+    def open_store(self, seconds: float, deadline: Deadline, collective: bool) -> Store:
+        """torch's client, for keys of the caller's own. `seconds` is the timeout of its calls.
+
+        A broken group's store can still be opened, except as a step of a `collective`.
+        """
+        line, where = self.lifeline, self.mailbox.endpoint
+
+        def check() -> None:
+            cause = line.poll()
+            if cause and (collective or line.lost):
+                raise Failure(cause)
+            if deadline.out_of_grace():
+                what = f"rank {self.rank} could not open the store, whose server may be frozen"
+                raise stalled(deadline, what, sorted({self.rank, *line.hosts}))
+
+        try:
+            check()  # or torch would retry a dead server until its timeout, printing as it goes
+            self.tidy = False
+            return open_client(where.numeric_host(), where.port, f"{self.id}/user", seconds, check)
+        except Failure as failure:
+            if collective:
+                raise self._break(failure) from None
+            raise
 
     def abort(self, reason: str) -> None:
         if not self.lifeline.cause:

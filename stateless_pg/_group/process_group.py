@@ -17,7 +17,7 @@ from stateless_pg._group.deadline import Deadline, Timeout, to_seconds
 from stateless_pg._group.joining import Entry
 from stateless_pg._group.launchers import read_launch
 from stateless_pg._group.member import Member, describe_group
-from stateless_pg._group.store import Store, open_client
+from stateless_pg._group.store import Store
 from stateless_pg._group.store_client import Buffer
 from stateless_pg._group.store_tensors import StoreTensors
 from stateless_pg._group.wire import Message
@@ -150,13 +150,14 @@ class StatelessProcessGroup(StoreTensors):
         *,
         timeout: Timeout = 300,
         bind_host: str | None = None,
+        store_port: int | str = 0,
         token: str | bytes | None = None,
         allow_pickle: bool = False,
     ) -> _G:
         """All that torchrun, Slurm or Open MPI started; with no launcher, a world of one."""
         rank, size, host, port, agent_prefix = read_launch(os.environ)
-        options: dict[str, Any] = {"bind_host": bind_host, "token": token}
-        options |= {"timeout": timeout, "allow_pickle": allow_pickle}
+        options: dict[str, Any] = {"bind_host": bind_host, "store_port": store_port}
+        options |= {"timeout": timeout, "token": token, "allow_pickle": allow_pickle}
         if agent_prefix is None:
             return cls.create(host, port, rank, size, **options)
         seconds = to_seconds(timeout)
@@ -205,19 +206,11 @@ class StatelessProcessGroup(StoreTensors):
     @property
     def store(self) -> Store:
         """A torch `Store` that the members share, for keys of the caller's own."""
-        member, line = self._member, self._member.lifeline
-        with Call("store", member.label):
-            if line.cause and line.cause.kind == "closed":
-                member.check()
-            # torch's client would retry a dead server until its timeout, printing as it goes.
-            if self._store is None and line.poll() and line.lost:
-                member.check()
-        if self._store is None:
-            member.tidy = False
-            where = member.mailbox.endpoint
-            prefix = f"{member.id}/user"
-            self._store = open_client(where.numeric_host(), where.port, prefix, self._timeout)
-        return self._store
+        try:
+            return self._open_store(self._deadline(None), collective=False)
+        except BaseException as error:
+            self._call("store").failed(error)
+            raise
 
     @store.setter
     def store(self, store: None) -> None:
@@ -359,6 +352,14 @@ class StatelessProcessGroup(StoreTensors):
 
     def _deadline(self, timeout: Timeout | None) -> Deadline:
         return Deadline(self._timeout if timeout is None else to_seconds(timeout))
+
+    def _open_store(self, deadline: Deadline, collective: bool) -> Store:
+        cause = self._member.lifeline.cause
+        if cause and cause.kind == "closed":
+            raise Failure(cause)
+        if self._store is None:
+            self._store = self._member.open_store(self._timeout, deadline, collective)
+        return self._store
 
     def _encode(self, obj: Any) -> Sequence[Buffer]:
         return codec.encode(obj, allow_pickle=self._allow_pickle)

@@ -13,7 +13,7 @@ from stateless_pg._group.cause import Cause, Failure
 from stateless_pg._group.deadline import Deadline
 from stateless_pg._group.joining import Entry
 from stateless_pg._group.member import Member
-from stateless_pg._group.store import Store, open_client, tcp_host_of
+from stateless_pg._group.store import Store, open_client, stalled, tcp_host_of
 from stateless_pg._group.wire import Message
 
 ADDRESS_KEY = "stateless_pg/address"
@@ -51,12 +51,15 @@ def as_host(running: server.Server, request: Message, deadline: Deadline) -> Ent
         entry = joining.enter(locate, running.token, deadline, 0, hosts=(0,))
     except BaseException as error:
         running.release()
+        cause = error.cause if isinstance(error, Failure) else None
+        timeout = cause if cause and cause.kind == "timeout" else None
+        if timeout and not running.store.started:
+            raise stalled(deadline, "the store did not start", [0]) from None
         running.settle()
         # Many systems resolve their own name to a loopback address.
-        local = running.endpoint.is_loopback
-        if local and isinstance(error, Failure) and error.cause.kind == "timeout":
+        if timeout and running.endpoint.is_loopback:
             advice = f"; if some are on other hosts, pass bind_host, as {running.endpoint} is local"
-            raise Failure(error.cause._replace(text=error.cause.text + advice)) from None
+            raise Failure(timeout._replace(text=timeout.text + advice)) from None
         raise
     running.release()
     return entry
@@ -129,8 +132,13 @@ def from_parent(parent: Member, request: Message, deadline: Deadline) -> Entry:
 
 
 def agent_store(host: str, port: int, prefix: str, seconds: float) -> Store:
-    with _as_rendezvous_failure():
-        return open_client(host, port, f"stateless_pg/{prefix}", seconds)
+    deadline = Deadline(seconds)
+
+    def check() -> None:
+        if deadline.out_of_grace():
+            raise stalled(deadline, "the store is down, frozen or slow to open")
+
+    return open_client(host, port, f"stateless_pg/{prefix}", seconds, check)
 
 
 def on_socket(given: socket.socket, store_port: int, token: bytes | None) -> server.Server:

@@ -13,15 +13,19 @@ from datetime import timedelta
 
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
-from stateless_pg._group import process
-from stateless_pg._group.address import Endpoint
-from stateless_pg._group.sockets import Socket
+from stateless_pg._group import errand, process
+from stateless_pg._group.address import Endpoint, format_address
+from stateless_pg._group.cause import Cause, Failure
+from stateless_pg._group.deadline import Deadline
+from stateless_pg._group.sockets import Check, Socket
 from stateless_pg._group.store_client import LocalClient
 
-__all__ = ["Store", "StoreHost", "open_client", "tcp_host_of"]
+__all__ = ["Store", "StoreHost", "open_client", "stalled", "tcp_host_of"]
 
 _log = logging.getLogger("stateless_pg.server")
 _LONGEST_TIMEOUT = 365 * 86400.0
+#: An attempt that was given up goes on dialling a dead server, and printing, for this long.
+_ATTEMPT_SECONDS = 20.0
 
 
 class StoreHost:
@@ -49,6 +53,10 @@ class StoreHost:
             use_libuv=True,
         )
         self._client = LocalClient(self.endpoint.reachable())
+
+    @property
+    def started(self) -> bool:
+        return self._client is not None
 
     def fetch(self, key: str, size: int) -> bytes | None:
         assert self._client is not None
@@ -102,10 +110,36 @@ def _is_bound_to(descriptor: int, endpoint: Endpoint) -> bool:
         probe.detach()
 
 
-def open_client(host: str, port: int, prefix: str, seconds: float) -> Store:
-    """torch's own client, for a server that is known to be up."""
-    timeout = timedelta(seconds=min(max(seconds, 1.0), _LONGEST_TIMEOUT))
-    return PrefixStore(prefix, TCPStore(host, port, timeout=timeout, wait_for_workers=False))
+def open_client(host: str, port: int, prefix: str, seconds: float, check: Check) -> Store:
+    """torch's own client, for a server that is known to be up.
+
+    Its constructor heeds neither its timeout nor Ctrl-C while a name server or the store is silent.
+    """
+
+    def attempt() -> Store | None:
+        turn = Deadline(_ATTEMPT_SECONDS)
+        try:
+            timeout = timedelta(seconds=turn.seconds)
+            return TCPStore(host, port, timeout=timeout, wait_for_workers=False)
+        except RuntimeError as error:
+            if turn.passed():
+                return None
+            reason = str(error).partition("\n")[0]
+            text = f"torch's client cannot connect to {format_address(host, port)}: {reason}"
+            raise Failure(Cause("rendezvous", text)) from error
+
+    while (client := errand.run("store", attempt, check)) is None:
+        check()
+    client.set_timeout(timedelta(seconds=min(max(seconds, 1.0), _LONGEST_TIMEOUT)))
+    return PrefixStore(prefix, client)
+
+
+def stalled(deadline: Deadline, what: str, ranks: Sequence[int] = ()) -> Failure:
+    text = (
+        f"timed out after {deadline.seconds:g} s: {what}; "
+        "torch looks up the name of its address, so check that the name server answers"
+    )
+    return Failure(Cause("timeout", text, ranks))
 
 
 def tcp_host_of(store: Store) -> tuple[str, int] | None:

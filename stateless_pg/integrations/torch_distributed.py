@@ -126,7 +126,7 @@ def _make(
     link = Link.of_group(group)
     with Call(_CALL, link.label, group._member):
         prefix = _agree(backend, exchange, deadline)
-        store = c10d.PrefixStore(f"torch/{prefix}", group.store)
+        store = c10d.PrefixStore(f"torch/{prefix}", group._open_store(deadline, collective=True))
         made = ProcessGroup(store, group.rank, group.world_size)
         if backend == "gloo":
             kind, devices = ProcessGroup.BackendType.GLOO, ["cpu", "cuda"]
