@@ -184,10 +184,7 @@ def start(
     host: str, port: int, store_port: int, token: bytes | None, deadline: Deadline, embedded: bool
 ) -> Server:
     """A held server. An embedded one that this process still runs there is used again."""
-    try:
-        endpoints = resolve(host, port, deadline)
-    except ConnectionError as error:
-        raise Failure(Cause("rendezvous", str(error))) from None
+    endpoints = _resolve(host, port, deadline)
     for server in _running():
         if server.endpoint in endpoints or server.store.endpoint.port == store_port:
             server.settle()  # it may be on its way out, since dropping a group does not wait
@@ -230,14 +227,27 @@ def _running() -> list[Server]:
     return [each for each in process.tracked() if isinstance(each, Server)]
 
 
+def listen(host: str, port: int, deadline: Deadline) -> sockets.Socket:
+    return _listen(_resolve(host, port, deadline), "port")
+
+
+def _resolve(host: str, port: int, deadline: Deadline) -> list[Endpoint]:
+    try:
+        return resolve(host, port, deadline)
+    except ConnectionError as error:
+        raise Failure(Cause("rendezvous", str(error))) from None
+
+
 def _listen(endpoints: Sequence[Endpoint], argument: str) -> sockets.Socket:
     try:
         return sockets.listen(endpoints)
     except OSError as error:
+        if error.errno is None:  # a signal handler's
+            raise
         advice = {
             errno.EADDRINUSE: f"; stop whatever holds it, or choose another {argument}",
             errno.EADDRNOTAVAIL: "; if peers reach this host by that address, pass bind_host too",
-        }.get(error.errno or 0, "")
+        }.get(error.errno, "")
         where = format_address(endpoints[-1].ip, endpoints[-1].port)
-        text = f"cannot listen on {where}: {os.strerror(error.errno or 0)}{advice}"
+        text = f"cannot listen on {where}: {os.strerror(error.errno)}{advice}"
         raise Failure(Cause("rendezvous", text)) from None

@@ -1,4 +1,4 @@
-"""A client for the five TCPStore requests that objects need.
+"""A client for the few TCPStore requests that this package needs.
 
 torch's own client cannot keep the failure contract: while its server is frozen, neither a timeout
 nor Ctrl-C ends a call, and when the server dies it prints a C++ backtrace.
@@ -18,12 +18,14 @@ from stateless_pg._group.sockets import AT_ONCE, Check
 Buffer = bytes | bytearray | memoryview
 
 # From QueryType in torch's TCPStoreBackend.hpp. A test compares them with the installed header.
-VALIDATE, GET, DELETE_KEY, APPEND, PING = 0, 3, 8, 9, 13
+VALIDATE, GET, ADD, CHECK, DELETE_KEY, APPEND, PING = 0, 3, 4, 5, 8, 9, 13
 VALIDATION_MAGIC = 0x3C85F7CE
 
 _SIZE = struct.Struct("=Q")
 _GREETING = struct.pack("=BI", VALIDATE, VALIDATION_MAGIC)
 _REQUEST = struct.Struct("=BQ")
+#: torch's count of the ranks that have connected. Unlike a caller's key, it has no leading slash.
+_ARRIVALS = b"init/"
 _NONCE = b"ping"
 _BATCH_BYTES = 1 << 16
 _DELETES_AT_ONCE = 512
@@ -147,6 +149,39 @@ class LocalClient:
         data = bytearray(size)
         self._socket.read_into(memoryview(data), _keep_waiting)
         return bytes(data)
+
+
+class GuestClient:
+    """For a store that torch's clients use, on a socket that the caller has connected and closes.
+
+    It sends nothing that torch's older, non-libuv server would hang up on.
+    """
+
+    def __init__(self, connected: sockets.Socket, check: Check) -> None:
+        self._socket, self._check = connected, check
+        connected.write(_GREETING, check)
+
+    def arrive(self) -> int:
+        """Be counted as torch's client is by a server that waits for workers. Returns the count."""
+        return self._ask_size(_REQUEST.pack(ADD, len(_ARRIVALS)) + _ARRIVALS + _SIZE.pack(1))
+
+    def has(self, key: str) -> bool:
+        one_key = _REQUEST.pack(CHECK, 1) + _request(CHECK, key)[1:]
+        return self._ask(one_key, 1) == b"\0"
+
+    def get(self, key: str, most: int) -> bytes | None:
+        """The value of a key that it `has`, or None if that is longer than `most`."""
+        size = self._ask_size(_request(GET, key))
+        return self._ask(b"", size) if size <= most else None
+
+    def _ask_size(self, request: bytes) -> int:
+        return int(_SIZE.unpack(self._ask(request, _SIZE.size))[0])
+
+    def _ask(self, request: bytes, size: int) -> bytes:
+        answer = bytearray(size)
+        self._socket.write(request, self._check)
+        self._socket.read_into(memoryview(answer), self._check)
+        return bytes(answer)
 
 
 def _keep_waiting() -> None:

@@ -19,7 +19,7 @@ def test_request_numbers_are_those_in_torchs_header():
     body = re.search(r"enum class QueryType : uint8_t \{(.*?)\}", header, re.DOTALL)[1]
     assert "=" not in body, "the names are no longer numbered by their order"
     names = re.findall(r"\w+", re.sub(r"//.*", "", body))
-    for name in ("VALIDATE", "GET", "DELETE_KEY", "APPEND", "PING"):
+    for name in ("VALIDATE", "GET", "ADD", "CHECK", "DELETE_KEY", "APPEND", "PING"):
         assert getattr(store_client, name) == names.index(name)
     magic = re.search(r"validationMagicNumber = (\w+);", header)[1]
     assert int(magic, 16) == store_client.VALIDATION_MAGIC

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import pickle
-import re
 import signal
 import socket
 import sys
@@ -16,7 +15,7 @@ import torch
 from torch.distributed import TCPStore
 
 from stateless_pg import GroupTimeoutError, PeerLostError, RendezvousError, get_unique_id
-from stateless_pg.integrations.vllm import _store, connect
+from stateless_pg.integrations.vllm import connect
 from tests.integrations.vllm_stand_in import assert_holds_no_more_than, stock_rank
 from tests.support import DEADLINE, HOST, await_parent, caught, eventually, holdings, results, tell
 
@@ -154,13 +153,6 @@ def test_a_rank_zero_that_exits_first_is_named(crowd, port):
     with pytest.raises(PeerLostError) as raised:
         connect(HOST, port, 1, 2, "cpu", timeout=DEADLINE)
     assert raised.value.ranks == [0]
-
-
-def test_request_numbers_are_those_in_torchs_header():
-    header = Path(torch.__file__).parent / "include/torch/csrc/distributed/c10d/TCPStoreBackend.hpp"
-    body = re.search(r"enum class QueryType : uint8_t \{(.*?)\}", header.read_text(), re.DOTALL)[1]
-    names = re.findall(r"\w+", re.sub(r"//.*", "", body))
-    assert (names[_store.ADD], names[_store.CHECK]) == ("ADD", "CHECK")
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from stateless_pg._comm.link import Link
 from stateless_pg._comm.startup import Setup
 from stateless_pg._group.cause import Cause, Failure
 from stateless_pg._group.deadline import Deadline
+from stateless_pg._group.server import listen
 from stateless_pg._group.wire import MAX_WORLD_SIZE
 from stateless_pg.errors import StatelessError
 from stateless_pg.integrations.vllm import _connect, _store
@@ -70,7 +71,7 @@ class Channel:
                 info["nccl_unique_id_b64"] = base64.b64encode(unique_id).decode()
             else:
                 deadline, own = Deadline(seconds), asked.local.numeric_host()
-                listener = _store.listen(store.bind_host or store.host or own, store.port, deadline)
+                listener = listen(store.bind_host or store.host or own, store.port, deadline)
                 board = until_joined.enter_context(contextlib.closing(_store.Noticeboard(listener)))
                 board.post(unique_id, deadline)
                 info |= {"master_address": store.host or own, "master_port": board.endpoint.port}

@@ -17,6 +17,7 @@ from stateless_pg._group.address import format_address, parse_host, parse_port
 from stateless_pg._group.call import Call
 from stateless_pg._group.cause import Failure
 from stateless_pg._group.deadline import Deadline, Timeout, to_seconds
+from stateless_pg._group.server import listen
 from stateless_pg._nccl import abi
 from stateless_pg.errors import StatelessError
 from stateless_pg.integrations.vllm import _store
@@ -98,7 +99,7 @@ def connect(
         if made is None:
             return join(setup, link, _store.fetch(host, port, size, deadline))
         if listen_socket is None:
-            listener = _store.listen(bound, port, deadline)
+            listener = listen(bound, port, deadline)
         else:
             listener = sockets.adopt_listener(listen_socket)
         with contextlib.closing(_store.Noticeboard(listener)) as board:

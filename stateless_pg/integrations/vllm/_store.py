@@ -3,47 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import errno
-import os
-import struct
 import threading
 import time
 from concurrent.futures import Future, wait
 
 from stateless_pg._group import process, sockets
-from stateless_pg._group.address import format_address, resolve
 from stateless_pg._group.cause import Cause, Failure, describe_exception
 from stateless_pg._group.deadline import SLICE, Deadline
 from stateless_pg._group.sockets import Socket
-from stateless_pg._group.store import StoreHost
-from stateless_pg._group.store_client import GET, VALIDATE, VALIDATION_MAGIC, StoreClient
+from stateless_pg._group.store import StoreHost, stalled
+from stateless_pg._group.store_client import GuestClient, StoreClient
 from stateless_pg.integrations.vllm import _pickled_id
 from stateless_pg.integrations.vllm._dial import Unreachable, dial
 
-# From QueryType in torch's TCPStoreBackend.hpp, like store_client's.
-ADD, CHECK = 4, 5
-
 _ID_KEY = "broadcast_from/0/0"
-#: torch's count of the ranks that have connected. Unlike a caller's key, it has no leading slash.
-_ARRIVALS_KEY = b"init/"
-_SIZE = struct.Struct("=Q")
 _LONGEST_PICKLE = 4096
 _POLL_SECONDS = 0.01
-
-
-def listen(host: str, port: int, deadline: Deadline) -> Socket:
-    try:
-        return sockets.listen(resolve(host, port, deadline))
-    except OSError as error:
-        if not sockets.is_network_trouble(error):
-            raise
-        advice = {
-            errno.EADDRINUSE: "; stop whatever holds it, or choose another port",
-            errno.EADDRNOTAVAIL: "; if peers reach this host by that address, pass bind_host too",
-        }.get(error.errno or 0, "")
-        reason = os.strerror(error.errno) if error.errno else error
-        text = f"cannot listen on {format_address(host, port)}: {reason}{advice}"
-        raise Failure(Cause("rendezvous", text)) from None
 
 
 class Noticeboard:
@@ -58,8 +33,7 @@ class Noticeboard:
     def post(self, unique_id: bytes, deadline: Deadline) -> None:
         def check() -> None:
             if deadline.passed():
-                text = f"the store did not start in {deadline.seconds:g} s; is DNS answering?"
-                raise Failure(Cause("timeout", text))
+                raise stalled(deadline, "the store did not start")
 
         started = self._started
         # On a thread, as torch may stall in a reverse DNS look-up.
@@ -111,24 +85,15 @@ def fetch(host: str, port: int, world_size: int, deadline: Deadline) -> bytes:
             text = f"timed out after {deadline.seconds:g} s waiting for rank 0: {waiting_for}"
             raise Failure(Cause("timeout", text, [0]))
 
-    def ask(request: bytes, size: int) -> bytes:
-        answer = bytearray(size)
-        store.write(request, check)
-        store.read_into(memoryview(answer), check)
-        return bytes(answer)
-
     try:
-        store = dial(host, port, deadline, check=lambda: None, patient=True)
+        connected = dial(host, port, deadline, check=lambda: None, patient=True)
     except Unreachable as error:
         text = f"timed out after {deadline.seconds:g} s waiting for rank 0: {error}"
         raise Failure(Cause("timeout", text, [0])) from None
-    key = _key(b"/" + _ID_KEY.encode())
-    with store:
+    with connected:
         try:
-            store.write(struct.pack("=BI", VALIDATE, VALIDATION_MAGIC), check)
-            arrival = bytes([ADD]) + _key(_ARRIVALS_KEY) + _SIZE.pack(1)
-            (count,) = _SIZE.unpack(ask(arrival, _SIZE.size))
-            if count > world_size:
+            store = GuestClient(connected, check)
+            if store.arrive() > world_size:
                 text = (
                     f"its store has counted more than {world_size} ranks: the world sizes differ, "
                     "or the port belongs to an earlier group or to another program"
@@ -136,21 +101,17 @@ def fetch(host: str, port: int, world_size: int, deadline: Deadline) -> bytes:
                 raise Failure(Cause("rendezvous", text))
             waiting_for = "it has posted no id, which it does once every rank has connected"
             # Asking for a key that is not there yet would make this kind of store hang up.
-            while ask(bytes([CHECK]) + _SIZE.pack(1) + key, 1) != b"\0":
+            while not store.has(_ID_KEY):
                 check()
                 time.sleep(_POLL_SECONDS)
-            (size,) = _SIZE.unpack(ask(bytes([GET]) + key, _SIZE.size))
-            unique_id = _pickled_id.read(ask(b"", size)) if size <= _LONGEST_PICKLE else None
+            pickled = store.get(_ID_KEY, _LONGEST_PICKLE)
         except OSError as error:
             if not sockets.is_network_trouble(error):
                 raise
             text = f"rank 0's store hung up ({error}); it has exited, or is not vLLM's"
             raise Failure(Cause("lost", text, [0])) from None
+    unique_id = None if pickled is None else _pickled_id.read(pickled)
     if unique_id is None:
         text = "rank 0's first broadcast is not a unique id; it must make its communicator first"
         raise Failure(Cause("rendezvous", text, [0]))
     return unique_id
-
-
-def _key(name: bytes) -> bytes:
-    return _SIZE.pack(len(name)) + name
