@@ -6,21 +6,24 @@ import contextlib
 import logging
 import os
 import re
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 
 from stateless_pg import _gpus
 from stateless_pg._comm import cuda
 
-__all__ = ["cuda_device_count_stateless", "set_numa_affinity"]
+__all__ = ["Affinity", "cuda_device_count_stateless", "set_numa_affinity"]
 
 _LOCAL_RANK_VARIABLES = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 
 _log = logging.getLogger("stateless_pg")
 
 
-class _Affinity(NamedTuple):
+@dataclass(frozen=True)
+class Affinity:
+    """What `set_numa_affinity` did."""
+
     pinned: bool
     #: The GPU's CUDA index, if one was settled on.
     device: int | None
@@ -34,12 +37,12 @@ def cuda_device_count_stateless() -> int:
     return len(_gpus.survey().visible)
 
 
-def set_numa_affinity(device: int | str | torch.device | None = None) -> _Affinity:
+def set_numa_affinity(device: int | str | torch.device | None = None) -> Affinity:
     """Pin this process's threads to those of its allowed CPUs that are nearest to a GPU.
 
     By default that is the current CUDA device, or before CUDA has started, the launcher's local
     rank, counted round the visible GPUs. Where it cannot pin, it logs a warning and changes
-    nothing. The result has `pinned`, `device`, `cpus` and `message`.
+    nothing.
     """
     index, survey = _index_of(device), _gpus.survey()
     if not survey.visible:
@@ -63,7 +66,7 @@ def set_numa_affinity(device: int | str | torch.device | None = None) -> _Affini
     _pin_other_threads(cpus)
     message = f"pinned to CPUs {_ranges(cpus)}, near cuda:{index}"
     _log.info("%s", message)
-    return _Affinity(True, index, cpus, message)
+    return Affinity(True, index, cpus, message)
 
 
 def _index_of(device: object) -> int | None:
@@ -92,10 +95,10 @@ def _pin_other_threads(cpus: frozenset[int]) -> None:
                 os.sched_setaffinity(int(thread), cpus)
 
 
-def _left_alone(index: int | None, why: str) -> _Affinity:
+def _left_alone(index: int | None, why: str) -> Affinity:
     message = f"the CPU affinity was left alone: {why}"
     _log.warning("%s", message)
-    return _Affinity(False, index, frozenset(os.sched_getaffinity(0)), message)
+    return Affinity(False, index, frozenset(os.sched_getaffinity(0)), message)
 
 
 def _ranges(cpus: set[int] | frozenset[int]) -> str:

@@ -3,7 +3,7 @@
 import os
 import threading
 import types
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 
 import pynvml
 import pytest
@@ -149,7 +149,7 @@ def _pin(device):
     older = threading.Thread(target=threading.Event().wait, daemon=True)
     older.start()
     report = set_numa_affinity(device)
-    return tuple(report), os.sched_getaffinity(0), os.sched_getaffinity(older.native_id)
+    return astuple(report), os.sched_getaffinity(0), os.sched_getaffinity(older.native_id)
 
 
 @needs_two_cpus

@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 
 from stateless_pg import AbortedError, NCCLLibrary, StatelessError, host_library_path
-from stateless_pg.devices import set_numa_affinity
 from stateless_pg.testing import RankError
 from tests import surface
 from tests.docs.pages import PAGES
@@ -19,11 +18,6 @@ def test_no_public_name_signature_or_flag_has_changed_or_gone():
 
 def test_nothing_has_become_public_unnoticed():
     assert [line for line in surface.lines() if line not in PINNED] == []
-
-
-def test_the_fields_of_an_affinity(crowd):
-    fields = crowd.start(lambda: set_numa_affinity()._fields).result()
-    assert fields == ("pinned", "device", "cpus", "message")
 
 
 def test_the_attributes_that_only_instances_have():
