@@ -86,4 +86,5 @@ def _number(env: Mapping[str, str], name: str) -> int:
 
 def _missing(names: list[str], given: str) -> ValueError:
     verb = "is" if len(names) == 1 else "are"
-    return ValueError(f"{given} is set, but {' and '.join(names)} {verb} not; from_env() needs all")
+    advice = "set them all, or unset them all to run without a launcher"
+    return ValueError(f"{given} is set, but {' and '.join(names)} {verb} not; {advice}")

@@ -246,7 +246,7 @@ def _listen(endpoints: Sequence[Endpoint], argument: str) -> sockets.Socket:
             raise
         advice = {
             errno.EADDRINUSE: f"; stop whatever holds it, or choose another {argument}",
-            errno.EADDRNOTAVAIL: "; if peers reach this host by that address, pass bind_host too",
+            errno.EADDRNOTAVAIL: "; give an address of this host's or 0.0.0.0 (a rank's bind_host)",
         }.get(error.errno, "")
         where = format_address(endpoints[-1].ip, endpoints[-1].port)
         text = f"cannot listen on {where}: {os.strerror(error.errno)}{advice}"

@@ -21,7 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    device = options.device or ("cuda" if cuda.visible_gpus() >= _RANKS else "cpu")
+    gpus = cuda.visible_gpus()
+    device = options.device or ("cuda" if gpus >= _RANKS else "cpu")
+    if device == "cuda" and gpus < _RANKS:
+        raise ValueError(f"--device cuda needs {_RANKS} GPUs, and this process sees {gpus}")
     print(f"Group A has ranks 0 to 3, and group B ranks 0 to 2, on {device}.")
     print("Each rank all-reduces the tensor [rank] in A, and then in B.\n", flush=True)
     ports = get_open_port(), get_open_port()

@@ -6,6 +6,7 @@ import pytest
 
 from stateless_pg import PyNcclCommunicator
 from stateless_pg.cli import main
+from tests.support import caught
 
 
 def bench(flags):
@@ -23,6 +24,12 @@ def test_the_installed_demo_shows_each_ranks_result():
     assert (run.returncode, run.stderr) == (0, "")
     for line in ("rank 0: 18", "rank 1: 18", "rank 2: 18", "rank 3:  6"):
         assert line in run.stdout
+
+
+def test_the_demo_says_how_many_gpus_it_lacks(crowd, capfd, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert crowd.start(caught, main, ["demo", "--device", "cuda"]).result().error.code == 2
+    assert "needs 4 GPUs, and this process sees 0" in capfd.readouterr().err
 
 
 def test_bench_prints_nccl_tests_columns_for_each_size(capfd):
