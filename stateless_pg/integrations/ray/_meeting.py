@@ -22,8 +22,6 @@ from stateless_pg.integrations.ray._venue import Place, Venue
 
 #: The least and the most that ranks get to move, once all have met.
 _SECONDS_TO_MOVE = 5.0, 30.0
-#: How the loss of a server is worded, as against that of a rank.
-_SERVER_LOST = "which ends every group on it"
 
 
 def create_nccl_communicator_in_ray(
@@ -130,7 +128,7 @@ def _enter_lobby(
     try:
         return _venue.enter(lobby.venue, place, deadline, deadline.seconds)
     except PeerLostError as error:
-        if _SERVER_LOST in str(error) and lobby.opener not in error.ranks:
+        if _venue.server_was_lost(error) and lobby.opener not in error.ranks:
             return None  # its opener had left it, so it belonged to an earlier meeting
         raise
 

@@ -11,7 +11,7 @@ from stateless_pg._comm.communicator import PyNcclCommunicator
 from stateless_pg._group import joining
 from stateless_pg._group.address import parse_address, resolve
 from stateless_pg._group.call import Call
-from stateless_pg._group.cause import describe_exception
+from stateless_pg._group.cause import SERVER_LOST, Failure, describe_exception
 from stateless_pg._group.deadline import Deadline
 from stateless_pg._group.member import describe_group
 from stateless_pg._group.process_group import StatelessProcessGroup
@@ -56,6 +56,12 @@ def enter(
         )
     group = StatelessProcessGroup.__new__(StatelessProcessGroup)
     return group._take_place(entry, venue.address, venue.token, seconds, allow_pickle)
+
+
+def server_was_lost(error: BaseException) -> bool:
+    """Whether `enter` raised `error` for the loss of its server, as against that of a rank."""
+    failure = error.__context__  # `Call` hides it from tracebacks, but keeps it
+    return isinstance(failure, Failure) and failure.cause.reason == SERVER_LOST
 
 
 def communicator_owning(group: StatelessProcessGroup, device: torch.device) -> PyNcclCommunicator:
