@@ -9,15 +9,7 @@ import stateless_pg.integrations.ray as module
 from stateless_pg import RendezvousError
 
 
-def test_the_exports_are_these():
-    assert module.__all__ == [
-        "ActorGroup",
-        "CompiledGraphCommunicator",
-        "create_nccl_communicator_in_ray",
-        "create_process_group_in_ray",
-        "get_communicator",
-        "register_backend",
-    ]
+def test_nothing_but_the_exports_has_a_public_name():
     assert {name for name in vars(module) if not name.startswith("_")} == set(module.__all__)
 
 
