@@ -177,6 +177,7 @@ class ActorGroup(Sequence[Any]):
                 if isinstance(own, StatelessError):
                     raise own from None
             raise
+        connection.start_numbering()
         return list(itertools.accumulate(map(len, parts[:-1]), initial=0))
 
     def disconnect(self, name: str | None = None) -> None:
@@ -254,7 +255,9 @@ class ActorGroup(Sequence[Any]):
     ) -> list[Any]:
         """Run a function of this package in every actor, in time. A failure breaks no group."""
         actors = self._by_rank()
-        refs = [actor.__ray_call__.remote(function, *args_of(r)) for r, actor in actors.items()]
+        # Joining waits for the peers, so it must not cross another thread's collective.
+        with _connections.in_one_order(_connections.involving(actors.values())):
+            refs = [actor.__ray_call__.remote(function, *args_of(r)) for r, actor in actors.items()]
         return GroupCall(name, actors, refs).result(deadline or Deadline(self._seconds))
 
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import concurrent.futures
 import functools
+import itertools
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future
 from typing import Any
 
@@ -36,7 +37,21 @@ def start(
     # Taken now: a straggler's failure must not break a group that has been rebuilt since.
     at_stake = {rank: _connections.involving([actor]) for rank, actor in actors.items()}
     calls = [_bind(actor, method, at_stake[rank], args, kwargs) for rank, actor in actors.items()]
-    return GroupCall(name, actors, [call() for call in calls], at_stake)
+    refs = []
+    with _connections.in_one_order(itertools.chain(*at_stake.values())):
+        try:
+            for call in calls:
+                refs.append(call())
+        except BaseException as error:
+            # An interrupt may have come just after Ray took the call.
+            reached = len(refs) if isinstance(error, Exception) else len(refs) + 1
+            entered = set(itertools.chain(*list(at_stake.values())[:reached]))
+            for rank in list(actors)[len(refs) :]:
+                for connection in entered.intersection(at_stake[rank]):
+                    connection.note_missed(actors[rank])
+                    connection.server.close()
+            raise
+    return GroupCall(name, actors, refs, at_stake)
 
 
 def _bind(
@@ -53,28 +68,39 @@ def _bind(
         if not known:  # it has no group to abort, so it need not even have this package
             return functools.partial(direct.remote, *args, **kwargs)
         traits = known[0].get(method, traits)
-    tokens = [each.venue.token for each in at_stake]
-    return _guard.bind(actor, method, traits, tokens, args, kwargs)
+    if traits.signature:
+        traits.signature.bind(*args, **kwargs)
+    in_order = _guard.keeps_order(actor, traits)
+
+    def send() -> Any:
+        tickets = [each.ticket(actor, in_order) for each in at_stake]
+        ref = _guard.send(actor, method, traits, tickets, args, kwargs)
+        for connection, ticket in zip(at_stake, tickets, strict=True):
+            connection.note_sent(actor, ticket)
+        return ref
+
+    return send
 
 
 class GroupCall:
     """A thread follows it until every actor has finished, whether or not anyone waits for it.
 
-    `refs` has a ref, or a generator of one ref, for each of `ranks`. `at_stake` has the groups
-    that each rank's failure must break.
+    `refs` has a ref, or a generator of one ref, for each of `actors`, which is by rank.
+    `at_stake` has the groups that each rank's failure must break.
     """
 
     def __init__(
         self,
         name: str,
-        ranks: Iterable[int],
+        actors: Mapping[int, Any],
         refs: Sequence[Any],
         at_stake: Mapping[int, Sequence[Connection]] | None = None,
     ) -> None:
         self.future: Future[list[Any]] = Future()
         self.future.set_running_or_notify_cancel()
         self._label = f"{name} on an ActorGroup"
-        self._refs = dict(zip(ranks, refs, strict=True))
+        self._actors = actors
+        self._refs = dict(zip(actors, refs, strict=True))
         self._answers: dict[int, Future[Any]] = {
             rank: (ref.completed() if isinstance(ref, ray.ObjectRefGenerator) else ref).future()
             for rank, ref in self._refs.items()
@@ -127,8 +153,11 @@ class GroupCall:
     def _note_failure(self, rank: int, error: BaseException) -> None:
         """End the peers' waits, unless the actor's abort or its lifelines have done so."""
         self._failures.append((rank, error))
-        if not (_is_death(error) or _guard.has_aborted(error)):
-            for connection in self._at_stake.get(rank, ()):
+        if _guard.has_aborted(error):
+            return
+        for connection in self._at_stake.get(rank, ()):
+            connection.note_missed(self._actors[rank])  # one that Ray cannot reach may yet be alive
+            if not _is_death(error):
                 connection.server.close()
 
     def _describe(self, rank: int, error: BaseException) -> StatelessError:

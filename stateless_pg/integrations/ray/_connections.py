@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import atexit
 import concurrent.futures
+import contextlib
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from stateless_pg.integrations.ray import _memberships, _node, _venue
 from stateless_pg.integrations.ray._guard import Traits
+from stateless_pg.integrations.ray._memberships import Ticket
 
 #: How long an actor has to leave a group, before its server is closed instead.
 PATIENCE = 1.0
@@ -29,6 +31,10 @@ class Connection:
         self.actors = frozenset(actors)
         #: Each actor's, by name, once it has answered the roll call.
         self.methods: dict[Any, dict[str, Traits]] = {}
+        #: Held while a call goes out to the members, from taking its tickets to `note_sent`.
+        self.sending = threading.RLock()
+        self._last_numbers: dict[Any, int] = {}
+        self._behind: set[Any] = set()
         self.session = _node.session()
         with _lock:
             end(each for each in _open if each.session != self.session)
@@ -42,6 +48,34 @@ class Connection:
             # Registered last, so it runs while Ray is up, and before servers wait for their groups.
             atexit.unregister(_end_all)
             atexit.register(_end_all)
+
+    def start_numbering(self) -> None:
+        """Only once all have joined, as an actor counts no call that it ran before that."""
+        with self.sending:
+            self._last_numbers = dict.fromkeys(self.actors, 0)
+
+    def ticket(self, actor: Any, in_order: bool) -> Ticket:
+        numbered = in_order and actor in self._last_numbers
+        number = self._last_numbers[actor] + 1 if numbered else None
+        return Ticket(self.venue.token, number, actor in self._behind)
+
+    def note_sent(self, actor: Any, ticket: Ticket) -> None:
+        """Apart from `ticket`, so that a call which Ray refuses on the driver leaves no gap."""
+        if ticket.number is not None:
+            self._last_numbers[actor] = ticket.number
+
+    def note_missed(self, actor: Any) -> None:
+        """Its next call can be quicker than the news of a closed server, so that must tell it."""
+        self._behind.add(actor)
+
+
+@contextlib.contextmanager
+def in_one_order(connections: Iterable[Connection]) -> Iterator[None]:
+    """Keeps other threads from sending, so that all members get the driver's calls in one order."""
+    with contextlib.ExitStack() as held:
+        for each in sorted(set(connections), key=id):
+            held.enter_context(each.sending)
+        yield
 
 
 def involving(actors: Iterable[Any]) -> list[Connection]:

@@ -1,12 +1,12 @@
 """Running a call so that, if it raises, the actor aborts its groups before the call ends.
 
 Any later, and a call that is queued behind it could pair with the collective its peers are in.
+A call that Ray fails before its method starts runs none of this, so the next one must notice.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from ray.exceptions import RayTaskError
 
 from stateless_pg._group.cause import abort_reason
 from stateless_pg.integrations.ray import _memberships
+from stateless_pg.integrations.ray._memberships import Ticket
 
 #: The name of a method, or a function that takes the actor's instance first.
 Method = str | Callable[..., Any]
@@ -63,11 +64,12 @@ def _bare_signature(method: Any) -> inspect.Signature | None:
 
 class _Request(NamedTuple):
     method: Method
-    tokens: Sequence[bytes]
+    tickets: Sequence[Ticket]
     #: Their values come last. All travel as positional arguments, so Ray resolves object refs.
     keywords: Sequence[str]
 
     def run(self, actor: object, values: Sequence[Any]) -> Any:
+        _memberships.admit(self.tickets)
         count = len(values) - len(self.keywords)
         args, kwargs = values[:count], dict(zip(self.keywords, values[count:], strict=True))
         if isinstance(self.method, str):
@@ -75,47 +77,47 @@ class _Request(NamedTuple):
         return self.method(actor, *args, **kwargs)
 
 
-def bind(
+def keeps_order(actor: Any, traits: Traits) -> bool:
+    """Whether Ray starts such calls as they were sent: not so in async or threaded actors."""
+    return actor._ray_allow_out_of_order_execution is False and traits.concurrency_group is None
+
+
+def send(
     actor: Any,
     method: Method,
     traits: Traits,
-    tokens: Sequence[bytes],
+    tickets: Sequence[Ticket],
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
-) -> Callable[[], Any]:
-    """On the driver: what makes the call, and returns a ref or a generator of one ref."""
-    if traits.signature:
-        traits.signature.bind(*args, **kwargs)
+) -> Any:
+    """On the driver: make the call, and return a ref or a generator of one ref."""
     runner, returns = (_await, "streaming") if traits.is_async else (_run, 1)
-    values = runner, _Request(method, tokens, list(kwargs)), *args, *kwargs.values()
+    values = runner, _Request(method, tickets, list(kwargs)), *args, *kwargs.values()
     # What `options(...).remote` calls. `options` lets only generator methods stream.
-    return functools.partial(
-        actor.__ray_call__._remote,
-        values,
-        num_returns=returns,
-        concurrency_group=traits.concurrency_group,
+    return actor.__ray_call__._remote(
+        values, num_returns=returns, concurrency_group=traits.concurrency_group
     )
 
 
 def _run(actor: object, request: _Request, *values: Any) -> Any:
-    with _aborting(request.tokens):
+    with _aborting(request.tickets):
         return request.run(actor, values)
 
 
 async def _await(actor: object, request: _Request, *values: Any) -> AsyncIterator[Any]:
     """`__ray_call__` does not await a coroutine, but Ray does drive a generator that it returns."""
-    with _aborting(request.tokens):
+    with _aborting(request.tickets):
         result = await request.run(actor, values)
     yield result
 
 
 @contextlib.contextmanager
-def _aborting(tokens: Sequence[bytes]) -> Iterator[None]:
+def _aborting(tickets: Sequence[Ticket]) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
         if reason := abort_reason(original(error)):
-            _memberships.abort(tokens, reason)
+            _memberships.abort([each.token for each in tickets], reason)
             vars(original(error))[_MARK] = True
         raise
 

@@ -6,7 +6,8 @@ Functions that take the actor first are run in it by the driver.
 from __future__ import annotations
 
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
 from stateless_pg._comm.backends.base import Backend
 from stateless_pg._comm.communicator import PyNcclCommunicator
@@ -19,7 +20,21 @@ from stateless_pg.integrations.ray._venue import Place, Venue
 
 # A name is used again after a rebuild, so late requests say which group they mean by its token.
 _held: dict[str, tuple[bytes, PyNcclCommunicator]] = {}
+# By token: the highest number of a call that has started here.
+_reached: dict[bytes, int] = {}
 _lock = threading.Lock()
+
+_MISSED = "an earlier call of the driver's never ran in this actor, or failed outside its method"
+
+
+class Ticket(NamedTuple):
+    """Goes with a call, for each of the actor's groups, and shows whether it is still in step."""
+
+    token: bytes
+    #: Counts, from 1, the calls that Ray starts in order. None for any other.
+    number: int | None
+    #: The driver knows already that the actor has missed a call.
+    behind: bool
 
 
 def get_communicator(name: str) -> PyNcclCommunicator:
@@ -40,6 +55,7 @@ def join(actor: object, venue: Venue, place: Place, device: Device | None, secon
     with _lock:
         former = _held.get(place.name)
         _held[place.name] = venue.token, comm
+        _reached[venue.token] = 0
     if former:
         former[1].destroy()
 
@@ -47,10 +63,26 @@ def join(actor: object, venue: Venue, place: Place, device: Device | None, secon
 def leave(actor: object, name: str, token: bytes) -> None:
     with _lock:
         held = _held.pop(name) if name in _held and _held[name][0] == token else None
+        _reached.pop(token, None)
     if held:
         held[1].destroy()
     for member in _members([token]):
         member.close()
+
+
+def admit(tickets: Iterable[Ticket]) -> None:
+    """Before a call's method runs: abort the groups in which this actor has missed a call."""
+    missed = []
+    with _lock:
+        for token, number, behind in tickets:
+            # It has no count once it has left or been restarted. Ray's retries repeat a number.
+            if number is not None and token in _reached:
+                behind = behind or number > _reached[token] + 1
+                _reached[token] = max(_reached[token], number)
+            if behind:
+                missed.append(token)
+    if missed:
+        abort(missed, _MISSED)
 
 
 def abort(tokens: Collection[bytes], reason: str) -> None:
