@@ -17,13 +17,13 @@ def run(name: str, work: Callable[[], _T], check: Callable[[], None]) -> _T:
     If `check` or a signal's handler raises, the thread is left to finish, and its result dropped.
     """
     results: list[_T] = []
-    errors: list[Exception] = []
+    errors: list[BaseException] = []
     done = threading.Event()
 
     def attempt() -> None:
         try:
             results.append(work())
-        except Exception as error:
+        except BaseException as error:
             errors.append(error)
         finally:
             done.set()

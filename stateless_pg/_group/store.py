@@ -24,7 +24,7 @@ __all__ = ["Store", "StoreHost", "open_client", "stalled", "tcp_host_of"]
 
 _log = logging.getLogger("stateless_pg.server")
 _LONGEST_TIMEOUT = 365 * 86400.0
-#: An attempt that was given up goes on dialling a dead server, and printing, for this long.
+#: An abandoned attempt goes on dialling a dead server, and printing, for this and one more pause.
 _ATTEMPT_SECONDS = 20.0
 
 

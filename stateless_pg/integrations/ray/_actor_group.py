@@ -15,7 +15,7 @@ from ray.actor import ActorHandle
 from stateless_pg._comm.startup import Device, parse_device
 from stateless_pg._group import arguments
 from stateless_pg._group.deadline import Deadline, Timeout, to_seconds
-from stateless_pg.errors import AbortedError, ClosedError, StatelessError
+from stateless_pg.errors import AbortedError, ClosedError, GroupTimeoutError, StatelessError
 from stateless_pg.integrations.ray import (
     _calls,
     _connections,
@@ -254,11 +254,21 @@ class ActorGroup(Sequence[Any]):
         deadline: Deadline | None = None,
     ) -> list[Any]:
         """Run a function of this package in every actor, in time. A failure breaks no group."""
-        actors = self._by_rank()
+        actors, limit = self._by_rank(), deadline or Deadline(self._seconds)
+
+        def send() -> list[Any]:
+            return [actor.__ray_call__.remote(function, *args_of(r)) for r, actor in actors.items()]
+
+        def check() -> None:
+            if limit.out_of_grace():
+                raise GroupTimeoutError(
+                    f"{name} on an ActorGroup failed: timed out after {limit.seconds:g} s "
+                    "behind another thread's call, whose arguments are still being sent"
+                )
+
         # Joining waits for the peers, so it must not cross another thread's collective.
-        with _connections.in_one_order(_connections.involving(actors.values())):
-            refs = [actor.__ray_call__.remote(function, *args_of(r)) for r, actor in actors.items()]
-        return GroupCall(name, actors, refs).result(deadline or Deadline(self._seconds))
+        refs = _connections.in_one_order(_connections.involving(actors.values()), send, check)
+        return GroupCall(name, actors, refs).result(limit)
 
 
 def _checked(actors: Iterable[Any]) -> list[Any]:

@@ -37,21 +37,22 @@ def start(
     # Taken now: a straggler's failure must not break a group that has been rebuilt since.
     at_stake = {rank: _connections.involving([actor]) for rank, actor in actors.items()}
     calls = [_bind(actor, method, at_stake[rank], args, kwargs) for rank, actor in actors.items()]
-    refs = []
-    with _connections.in_one_order(itertools.chain(*at_stake.values())):
+
+    def send() -> GroupCall:
+        refs = []
         try:
             for call in calls:
                 refs.append(call())
-        except BaseException as error:
-            # An interrupt may have come just after Ray took the call.
-            reached = len(refs) if isinstance(error, Exception) else len(refs) + 1
-            entered = set(itertools.chain(*list(at_stake.values())[:reached]))
+        except BaseException:
+            entered = set(itertools.chain(*list(at_stake.values())[: len(refs)]))
             for rank in list(actors)[len(refs) :]:
                 for connection in entered.intersection(at_stake[rank]):
                     connection.note_missed(actors[rank])
                     connection.server.close()
             raise
-    return GroupCall(name, actors, refs, at_stake)
+        return GroupCall(name, actors, refs, at_stake)
+
+    return _connections.in_one_order(itertools.chain(*at_stake.values()), send)
 
 
 def _bind(

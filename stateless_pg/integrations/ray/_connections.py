@@ -10,9 +10,13 @@ import atexit
 import concurrent.futures
 import contextlib
 import threading
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
+from ray.exceptions import PendingCallsLimitExceeded
+
+from stateless_pg._group import errand
+from stateless_pg._group.sockets import Check
 from stateless_pg.integrations.ray import _memberships, _node, _venue
 from stateless_pg.integrations.ray._guard import Traits
 from stateless_pg.integrations.ray._memberships import Ticket
@@ -23,6 +27,9 @@ PATIENCE = 1.0
 # An actor may be in several `ActorGroup`s, and its failure in any one concerns all of its groups.
 _open: list[Connection] = []
 _lock = threading.RLock()
+_thread = threading.local()
+
+_T = TypeVar("_T")
 
 
 class Connection:
@@ -32,7 +39,7 @@ class Connection:
         #: Each actor's, by name, once it has answered the roll call.
         self.methods: dict[Any, dict[str, Traits]] = {}
         #: Held while a call goes out to the members, from taking its tickets to `note_sent`.
-        self.sending = threading.RLock()
+        self.sending = threading.Lock()
         self._last_numbers: dict[Any, int] = {}
         self._behind: set[Any] = set()
         self.session = _node.session()
@@ -51,8 +58,7 @@ class Connection:
 
     def start_numbering(self) -> None:
         """Only once all have joined, as an actor counts no call that it ran before that."""
-        with self.sending:
-            self._last_numbers = dict.fromkeys(self.actors, 0)
+        self._last_numbers = dict.fromkeys(self.actors, 0)
 
     def ticket(self, actor: Any, in_order: bool) -> Ticket:
         numbered = in_order and actor in self._last_numbers
@@ -69,13 +75,26 @@ class Connection:
         self._behind.add(actor)
 
 
-@contextlib.contextmanager
-def in_one_order(connections: Iterable[Connection]) -> Iterator[None]:
-    """Keeps other threads from sending, so that all members get the driver's calls in one order."""
-    with contextlib.ExitStack() as held:
-        for each in sorted(set(connections), key=id):
-            held.enter_context(each.sending)
-        yield
+def in_one_order(
+    connections: Iterable[Connection], send: Callable[[], _T], check: Check = lambda: None
+) -> _T:
+    """Run `send` while no other does, so that all members get the driver's calls in one order.
+
+    It runs on a spare thread, where no signal's handler can cut it short or make a call in its
+    midst. Once begun it reaches every actor, even if the caller stops waiting.
+    """
+    if getattr(_thread, "sending", False):
+        raise RuntimeError("an ActorGroup cannot be called while it pickles another call")
+    locks = [each.sending for each in sorted(set(connections), key=id)]
+
+    def locked() -> _T:
+        _thread.sending = True
+        with contextlib.ExitStack() as held:
+            for lock in locks:
+                held.enter_context(lock)
+            return send()
+
+    return errand.run("ray-send", locked, check)
 
 
 def involving(actors: Iterable[Any]) -> list[Connection]:
@@ -90,12 +109,13 @@ def end(connections: Iterable[Connection], patience: float = PATIENCE) -> None:
         ending = [each for each in connections if each in _open]
         _open[:] = [each for each in _open if each not in ending]
     try:
-        leaving = [
-            actor.__ray_call__.remote(_memberships.leave, each.name, each.venue.token).future()
-            for each in ending
-            if each.session == _node.session()
-            for actor in each.actors
-        ]
+        leaving = []
+        for each in ending:
+            for actor in each.actors if each.session == _node.session() else ():
+                # One that takes no more calls keeps a communicator that the closing server breaks.
+                with contextlib.suppress(PendingCallsLimitExceeded):
+                    ref = actor.__ray_call__.remote(_memberships.leave, each.name, each.venue.token)
+                    leaving.append(ref.future())
         concurrent.futures.wait(leaving, patience)
     finally:
         for each in ending:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 
 import ray
 from ray.actor import ActorClass
-from ray.exceptions import ActorDiedError
+from ray.exceptions import ActorDiedError, PendingCallsLimitExceeded
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -103,13 +104,13 @@ def kill(actors: Sequence[Any]) -> None:
         ray.kill(actor)
     deadline = Deadline(_SECONDS_TO_DIE)
     while actors and not deadline.passed():
-        pings = [actor.__ray_ready__.remote().future() for actor in actors]
+        pings = {}
+        for actor in actors:
+            with contextlib.suppress(PendingCallsLimitExceeded):  # until its calls have failed
+                pings[actor.__ray_ready__.remote().future()] = actor
         done = concurrent.futures.wait(pings, deadline.remaining()).done
-        actors = [
-            actor
-            for actor, ping in zip(actors, pings, strict=True)
-            if not (ping in done and isinstance(ping.exception(), ActorDiedError))
-        ]
+        dead = {pings[ping] for ping in done if isinstance(ping.exception(), ActorDiedError)}
+        actors = [actor for actor in actors if actor not in dead]
         time.sleep(SLICE if actors else 0)
 
 

@@ -1,7 +1,11 @@
 """An actor that misses a call must not pair its next one with the peers that are still in it."""
 
+import builtins
 import contextlib
+import os
+import signal
 import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -11,7 +15,7 @@ import ray
 import torch
 from ray.exceptions import PendingCallsLimitExceeded
 
-from stateless_pg import AbortedError, PeerLostError, RendezvousServer
+from stateless_pg import AbortedError, GroupTimeoutError, PeerLostError, RendezvousServer
 from stateless_pg.integrations.ray import ActorGroup, _memberships, get_communicator
 from stateless_pg.integrations.ray._memberships import Ticket
 from tests.integrations.ray.actors import get, run
@@ -32,6 +36,37 @@ class PicklesOnce:
             raise PendingCallsLimitExceeded("as for an actor with max_pending_calls")
         self.used = True
         return int, (1,)
+
+
+class Meddling:
+    """Arrives as 1. When it is pickled for the second actor, it first runs `meddle`."""
+
+    def __init__(self, meddle):
+        self._steps = iter([lambda: None, meddle])
+
+    def __reduce__(self):
+        next(self._steps)()
+        return int, (1,)
+
+
+@contextlib.contextmanager
+def signalling(handler):
+    """Gives a function that has the main thread run `handler`, and waits until that has begun."""
+    begun = threading.Event()
+
+    def handle(*_):
+        begun.set()
+        handler()
+
+    def meddle():
+        os.kill(os.getpid(), signal.SIGUSR1)
+        assert begun.wait(DEADLINE)
+
+    former = signal.signal(signal.SIGUSR1, handle)
+    try:
+        yield meddle
+    finally:
+        signal.signal(signal.SIGUSR1, former)
 
 
 def await_file(actor, path):
@@ -169,3 +204,72 @@ def test_the_calls_of_many_threads_reach_all_members_in_one_order(cluster):
             group.disconnect("passing")
         assert list(sums) == [[2 * value] * 2 for value in range(100)]
     group.disconnect()
+
+
+@pytest.mark.parametrize("kind", ["TimeoutError", "KeyboardInterrupt"])
+@on_ray
+def test_a_call_that_is_interrupted_on_the_driver_still_reaches_everyone(cluster, kind):
+    def interrupt():
+        raise getattr(builtins, kind)
+
+    group = ActorGroup(cluster.pool[:2])
+    group.connect("pair")
+    with signalling(interrupt) as meddle, pytest.raises(getattr(builtins, kind)):
+        group.submit("step", Meddling(meddle))
+    with ThreadPoolExecutor(1) as other_thread:
+        assert other_thread.submit(group.call, "step", 100).result(DEADLINE) == [200, 200]
+    group.disconnect()
+
+
+@on_ray
+def test_a_signal_handlers_call_goes_after_the_one_that_it_interrupted(cluster):
+    group, inner = ActorGroup(cluster.pool[:2]), []
+    group.connect("pair")
+    with signalling(lambda: inner.append(group.call("step", 100))) as meddle:
+        assert group.call("step", Meddling(meddle)) == [2, 2]
+    assert inner == [[200, 200]]
+    group.disconnect()
+
+
+@on_ray
+def test_a_call_from_inside_pickling_is_refused(cluster):
+    group = ActorGroup(cluster.pool[:2])
+    group.connect("pair")
+    with pytest.raises(RuntimeError, match="while it pickles"):
+        group.call("step", Meddling(lambda: group.call("step", 100)))
+    group.disconnect()
+
+
+@on_ray
+def test_the_timeout_holds_behind_a_call_that_is_slow_to_go_out(cluster):
+    def dawdle():
+        begun.set()
+        assert over.wait(DEADLINE)
+
+    group, begun, over = ActorGroup(cluster.pool[:2]), threading.Event(), threading.Event()
+    group.connect("pair")
+    with ThreadPoolExecutor(1) as other_thread:
+        slow = other_thread.submit(group.call, "step", Meddling(dawdle))
+        assert begun.wait(DEADLINE)
+        with pytest.raises(GroupTimeoutError, match="behind another thread's call"):
+            ActorGroup(group, timeout=0.1).ordered()
+        over.set()
+        assert slow.result(DEADLINE) == [2, 2]
+    group.disconnect()
+
+
+@on_ray
+def test_an_actor_at_its_limit_of_pending_calls_can_be_terminated(cluster):
+    @ray.remote(num_cpus=0, max_pending_calls=3)
+    class Limited:
+        def wait(self):
+            threading.Event().wait()
+
+    group = ActorGroup([Limited.remote()])
+    group.connect("alone")
+    pending = []
+    with pytest.raises(PendingCallsLimitExceeded):
+        for _ in range(4):
+            pending.append(group.submit("wait"))
+    group.terminate()
+    assert type(pending[0].exception(DEADLINE)) is PeerLostError
