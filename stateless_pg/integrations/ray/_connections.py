@@ -81,20 +81,27 @@ def in_one_order(
     """Run `send` while no other does, so that all members get the driver's calls in one order.
 
     It runs on a spare thread, where no signal's handler can cut it short or make a call in its
-    midst. Once begun it reaches every actor, even if the caller stops waiting.
+    midst. If the caller stops waiting, it either has the locks already and reaches every actor
+    ahead of the caller's next call, or never runs.
     """
     if getattr(_thread, "sending", False):
         raise RuntimeError("an ActorGroup cannot be called while it pickles another call")
     locks = [each.sending for each in sorted(set(connections), key=id)]
+    wanted = True
 
     def locked() -> _T:
         _thread.sending = True
         with contextlib.ExitStack() as held:
             for lock in locks:
                 held.enter_context(lock)
+            if not wanted:
+                raise concurrent.futures.CancelledError
             return send()
 
-    return errand.run("ray-send", locked, check)
+    try:
+        return errand.run("ray-send", locked, check)
+    finally:
+        wanted = False
 
 
 def involving(actors: Iterable[Any]) -> list[Connection]:

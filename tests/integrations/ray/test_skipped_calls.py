@@ -16,7 +16,7 @@ import torch
 from ray.exceptions import PendingCallsLimitExceeded
 
 from stateless_pg import AbortedError, GroupTimeoutError, PeerLostError, RendezvousServer
-from stateless_pg.integrations.ray import ActorGroup, _memberships, get_communicator
+from stateless_pg.integrations.ray import ActorGroup, _connections, _memberships, get_communicator
 from stateless_pg.integrations.ray._memberships import Ticket
 from tests.integrations.ray.actors import get, run
 from tests.integrations.ray.harness import on_ray
@@ -273,3 +273,18 @@ def test_an_actor_at_its_limit_of_pending_calls_can_be_terminated(cluster):
             pending.append(group.submit("wait"))
     group.terminate()
     assert type(pending[0].exception(DEADLINE)) is PeerLostError
+
+
+@on_ray
+def test_a_call_that_is_given_up_before_its_turn_never_goes_out(cluster):
+    def give_up():
+        raise KeyboardInterrupt
+
+    group, send = ActorGroup(cluster.pool[:2]), mock.Mock()
+    group.connect("pair")
+    [connection] = _connections.involving(group)
+    with connection.sending, pytest.raises(KeyboardInterrupt):
+        _connections.in_one_order([connection], send, give_up)
+    eventually(lambda: not any("ray-send" in each.name for each in threading.enumerate()))
+    send.assert_not_called()
+    group.disconnect()
