@@ -13,6 +13,7 @@ from stateless_pg._group import arguments, auth, codec, rendezvous, server, sock
 from stateless_pg._group.address import format_address, parse_address, parse_host, parse_port
 from stateless_pg._group.call import Call
 from stateless_pg._group.cause import Failure, abort_reason
+from stateless_pg._group.coordinator.parties import SPLIT_FORMED
 from stateless_pg._group.deadline import Deadline, Timeout, to_seconds
 from stateless_pg._group.joining import Entry
 from stateless_pg._group.launchers import read_launch
@@ -305,7 +306,7 @@ class StatelessProcessGroup(StoreTensors):
             except Failure as failure:
                 raise Failure(self._member.lifeline.fail(failure.cause, patience=0)) from None
         # Otherwise a rank could return, and end the server, before another colour had formed.
-        self._meet_or_close("split (forming)", deadline, part)
+        self._meet_or_close(SPLIT_FORMED, deadline, part)
         return part
 
     def shrink(self: _G, *, timeout: Timeout | None = None) -> _G:

@@ -1,8 +1,12 @@
 """`subgroup` and `split`."""
 
+import time
+
 import pytest
 
 from stateless_pg import AbortedError, GroupTimeoutError, MismatchError, PeerLostError
+from stateless_pg._group import rendezvous
+from stateless_pg._group.deadline import Deadline
 from tests.group.helpers import await_call, create, expect, fails, idle, listeners
 from tests.support import await_parent, caught, results, tell
 
@@ -110,3 +114,51 @@ def test_a_member_that_dies_while_a_subgroup_forms_is_named(crowd, port):
     victim.kill()
     late.resume()
     expect(late.result(), PeerLostError, [2])
+
+
+@pytest.mark.parametrize("mate", ["still waiting", "has timed out", "has its part"])
+def test_a_split_that_times_out_names_the_stuck_rank_and_not_one_that_waits_for_it(
+    crowd, port, mate
+):
+    """Ranks 1 and 2 have one colour and rank 2 is stuck. It is rank 0's time that runs out."""
+    form = rendezvous.from_parent
+
+    def stuck_before(parent, request, deadline):
+        await_parent()
+        return form(parent, request, deadline)
+
+    def stuck_after(parent, request, deadline):
+        try:
+            return form(parent, request, deadline)
+        finally:
+            tell()
+            await_parent()
+
+    def in_vain(parent, request, deadline):
+        return stuck_after(parent, request, Deadline(0.2))
+
+    def impatient(parent, request, deadline):
+        entry = stuck_after(parent, request, deadline)
+        deadline.at = time.monotonic()
+        return entry
+
+    def job(rank):
+        group = create(port, rank, 3)
+        rendezvous.from_parent = [
+            impatient,
+            in_vain if mate == "has timed out" else form,
+            stuck_after if mate == "has its part" else stuck_before,
+        ][rank]
+        return caught(group.split, min(rank, 1))
+
+    first, waiting, stuck = crowd.ranks(job, 3)
+    first.hear()
+    if mate == "still waiting":
+        await_call(port, "subgroup")
+    elif mate == "has timed out":
+        waiting.hear()
+    else:
+        stuck.hear()
+        await_call(port, "split (forming)")
+    first.resume()
+    expect(first.result(), GroupTimeoutError, [2])

@@ -104,6 +104,7 @@ class Coordinator:
                     raise ProtocolError("a subgroup's ranks are malformed")
                 self._check_room(len(ranks))
                 sub = self._enter(peer, Subgroup((parent_id, frozenset(valid)), parent, ranks), now)
+                parent.held_up.add(rank)
                 self._admit(peer, sub, sub.admit(peer, rank, ranks))
             case ["shrink", str(parent_id), int(rank)]:
                 self._shrink(peer, self._parent(parent_id, rank), rank, now)
@@ -212,6 +213,8 @@ class Coordinator:
         _log.info("group %r formed with %d members", group.name, len(group.peers))
         if isinstance(forming, Shrink):
             forming.parent.survivors = forming.parent_ranks()
+        elif isinstance(forming, Subgroup):
+            forming.parent.held_up -= forming.seats.keys()
         common = {
             "id": group.id,
             "name": group.name,

@@ -18,6 +18,7 @@ from stateless_pg._group.coordinator.parties import (
     COLLECTIVE,
     GO,
     HANDED_BYTES,
+    SPLIT_FORMED,
     Effects,
     Fetch,
     Peer,
@@ -69,6 +70,8 @@ class Group:
         self.gone: dict[int, str] = {}
         #: The ranks that `shrink` kept, once that is settled.
         self.survivors: list[int] | None = None
+        #: The ranks that have asked for a subgroup since the last collective, and not got it.
+        self.held_up: set[int] = set()
         self._out = out
         self._fetch = fetch
         # The host is answered last: its waking takes the GIL from the thread that sends answers.
@@ -249,6 +252,7 @@ class Group:
             self._release(collective)
 
     def _release(self, collective: _Collective) -> None:
+        self.held_up.clear()
         keys, readers = collective.keys, collective.readers
         to_readers = to_others = GO
         if not collective.posted:
@@ -349,7 +353,10 @@ class Group:
         self.fail(self._timed_out(rank, call, seconds, behind))
 
     def _absent(self, collective: _Collective) -> list[int]:
-        return [rank for rank in range(len(self.peers)) if rank not in collective.arrived]
+        absent = [rank for rank in range(len(self.peers)) if rank not in collective.arrived]
+        if collective.call == SPLIT_FORMED:
+            return [rank for rank in absent if rank not in self.held_up] or absent
+        return absent
 
     def _announce(self, message: Message) -> None:
         self._out.messages += [(p, message) for r, p in enumerate(self.peers) if r not in self.gone]

@@ -19,6 +19,8 @@ GO_FRAME = frame(GO)
 AGAIN: Message = ["ok", COLLECTIVE, False]
 #: A collective's value of up to this size is read from the store once, and comes with the answer.
 HANDED_BYTES = 1 << 14
+#: The collective that ends a split, where each rank arrives once its own part has formed.
+SPLIT_FORMED = "split (forming)"
 
 #: Returns a store key's value, if that has exactly the given size.
 Fetch = Callable[[str, int], bytes | None]
