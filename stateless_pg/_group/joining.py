@@ -33,6 +33,7 @@ Locate = Callable[[], tuple[Sequence[Endpoint], Message]]
 
 #: One attempt to connect. The kernel's own lasts minutes, in which nothing else would be noticed.
 _CONNECT_SECONDS = 2.0
+_CLOSED_EARLY = "the server closed before the group formed"
 _GAVE_UP = Cause("closed", "the attempt to join was given up")
 
 
@@ -96,6 +97,8 @@ def enter(
             if not patient and isinstance(trouble, ConnectionRefusedError):
                 raise Failure(server_lost("the server has closed", hosts)) from None
             if deadline.passed():
+                if not patient:
+                    locate()  # which raises if the server has gone, as that is then the cause
                 text = f"timed out after {deadline.seconds:g} s: {_explain(trouble)}"
                 raise Failure(Cause("timeout", text, hosts)) from None
         time.sleep(min(pause, deadline.remaining()))
@@ -139,7 +142,7 @@ def _attempt(
             terms = answers.terms(lifeline.answer(JOIN_REQUEST, deadline))
         except Failure as failure:
             if failure.cause is lifeline.lost is not EXITING and not lifeline.hosts:
-                raise ConnectionResetError("the server closed before the group formed") from None
+                raise ConnectionResetError(_CLOSED_EARLY) from None
             if failure.cause.kind == "timeout" and not failure.cause.ranks:
                 raise Failure(failure.cause._replace(ranks=hosts)) from None
             raise
@@ -235,12 +238,12 @@ def _open_store(endpoint: Endpoint, lifeline: Lifeline, deadline: Deadline) -> S
             f"the coordinator answers, but its store at {endpoint} does not ({trouble}); "
             "behind a firewall or a port mapping, pin store_port and open that port too"
         )
-        # A store that is out of descriptors hangs up, and the next attempt is told so. A server
-        # that is closing, and so may be replaced, drops the lifeline first.
-        hung_up = isinstance(trouble, ConnectionResetError | BrokenPipeError)
-        if hung_up or deadline.passed() or lifeline.await_cause(GRACE):
-            raise ConnectionError(text) from None
-        raise _refused(text) from None
+        # A store that is out of descriptors hangs up, and the next attempt is told so.
+        unsure = isinstance(trouble, ConnectionResetError | BrokenPipeError) or deadline.passed()
+        # A server that is closing, and so may be replaced, drops the lifeline first.
+        if lifeline.await_cause(0 if unsure else GRACE):
+            raise ConnectionResetError(_CLOSED_EARLY) from None
+        raise (ConnectionError(text) if unsure else _refused(text)) from None
 
 
 def _introduction(keepalive: float) -> dict[str, Any]:

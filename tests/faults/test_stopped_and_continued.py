@@ -6,11 +6,11 @@ import time
 
 import pytest
 
-from stateless_pg import GroupTimeoutError
+from stateless_pg import GroupTimeoutError, PeerLostError
 from stateless_pg._group import joining
 from stateless_pg._group.deadline import GRACE
 from stateless_pg._group.mailbox import Mailbox
-from tests.group.helpers import await_sleep, freeze, idle, join, serve
+from tests.group.helpers import await_sleep, expect, freeze, idle, join, serve
 from tests.support import await_parent, caught, results, tell
 
 
@@ -56,3 +56,36 @@ def test_a_member_that_overslept_does_not_blame_the_server(crowd, place):
     freeze(member)
     member.signal(signal.SIGCONT)
     assert member.result()
+
+
+@pytest.mark.parametrize("call", ["join", "subgroup", "shrink"])
+@pytest.mark.parametrize("step", ["_greet", "_open_store"])
+def test_a_joiner_that_overslept_its_servers_end_is_told_of_that(crowd, call, step):
+    def sleep_first(*arguments):
+        setattr(joining, step, original)
+        tell()
+        await_parent()
+        time.sleep(0.3)
+        return original(*arguments)
+
+    def job():
+        group = join(address, 0, 1)
+        setattr(joining, step, sleep_first)
+        calls = {
+            "join": lambda: join(address, 0, 1, "other", timeout=0.3),
+            "subgroup": lambda: group.subgroup([0], timeout=0.3),
+            "shrink": lambda: group.shrink(timeout=0.3),
+        }
+        return caught(calls[call])
+
+    original, server = getattr(joining, step), crowd.start(serve)
+    address = server.hear()
+    member = crowd.start(job)
+    member.hear()
+    server.resume()
+    server.result()
+    member.resume()
+    outcome = member.result()
+    # A server that is joined by its address may yet be replaced, so there it is a timeout.
+    expect(outcome, GroupTimeoutError if call == "join" else PeerLostError, [], "close")
+    assert "firewall" not in str(outcome.error)
