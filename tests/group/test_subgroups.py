@@ -116,31 +116,37 @@ def test_a_member_that_dies_while_a_subgroup_forms_is_named(crowd, port):
     expect(late.result(), PeerLostError, [2])
 
 
+form = rendezvous.from_parent
+
+
+def stuck_before(parent, request, deadline):
+    await_parent()
+    return form(parent, request, deadline)
+
+
+def stuck_after(parent, request, deadline):
+    try:
+        return form(parent, request, deadline)
+    finally:
+        tell()
+        await_parent()
+
+
+def in_vain(parent, request, deadline):
+    return stuck_after(parent, request, Deadline(0.2))
+
+
+def impatient(parent, request, deadline):
+    entry = stuck_after(parent, request, deadline)
+    deadline.at = time.monotonic()
+    return entry
+
+
 @pytest.mark.parametrize("mate", ["still waiting", "has timed out", "has its part"])
 def test_a_split_that_times_out_names_the_stuck_rank_and_not_one_that_waits_for_it(
     crowd, port, mate
 ):
     """Ranks 1 and 2 have one colour and rank 2 is stuck. It is rank 0's time that runs out."""
-    form = rendezvous.from_parent
-
-    def stuck_before(parent, request, deadline):
-        await_parent()
-        return form(parent, request, deadline)
-
-    def stuck_after(parent, request, deadline):
-        try:
-            return form(parent, request, deadline)
-        finally:
-            tell()
-            await_parent()
-
-    def in_vain(parent, request, deadline):
-        return stuck_after(parent, request, Deadline(0.2))
-
-    def impatient(parent, request, deadline):
-        entry = stuck_after(parent, request, deadline)
-        deadline.at = time.monotonic()
-        return entry
 
     def job(rank):
         group = create(port, rank, 3)
@@ -162,3 +168,20 @@ def test_a_split_that_times_out_names_the_stuck_rank_and_not_one_that_waits_for_
         await_call(port, "split (forming)")
     first.resume()
     expect(first.result(), GroupTimeoutError, [2])
+
+
+def test_a_split_names_stuck_ranks_though_they_have_asked_for_a_subgroup(crowd, port):
+    """Rank 1 asked in vain before the split, rank 2 has its part, and rank 3 never asked."""
+
+    def job(rank):
+        group = create(port, rank, 4)
+        if rank == 1:
+            fails(GroupTimeoutError, group.subgroup, [1, 3], timeout=0.1)
+        rendezvous.from_parent = [impatient, stuck_before, stuck_after, stuck_before][rank]
+        return caught(group.split, rank)
+
+    first, _, formed, _ = crowd.ranks(job, 4)
+    first.hear()
+    formed.hear()
+    first.resume()
+    expect(first.result(), GroupTimeoutError, [1, 2, 3])
