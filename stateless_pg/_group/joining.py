@@ -33,7 +33,7 @@ Locate = Callable[[], tuple[Sequence[Endpoint], Message]]
 
 #: One attempt to connect. The kernel's own lasts minutes, in which nothing else would be noticed.
 _CONNECT_SECONDS = 2.0
-_CLOSED_EARLY = "the server closed before the group formed"
+_HUNG_UP = "the server hung up before the group formed"
 _GAVE_UP = Cause("closed", "the attempt to join was given up")
 
 
@@ -41,6 +41,10 @@ class _ServerFull(Failure):
     def __init__(self, limit: int) -> None:
         super().__init__(descriptors.shortage("the server's", limit, 0))
         self.limit = limit
+
+
+class _NoAnswer(ConnectionError):
+    pass
 
 
 class _Joiner:
@@ -142,7 +146,7 @@ def _attempt(
             terms = answers.terms(lifeline.answer(JOIN_REQUEST, deadline))
         except Failure as failure:
             if failure.cause is lifeline.lost is not EXITING and not lifeline.hosts:
-                raise ConnectionResetError(_CLOSED_EARLY) from None
+                raise ConnectionResetError(_HUNG_UP) from None
             if failure.cause.kind == "timeout" and not failure.cause.ranks:
                 raise Failure(failure.cause._replace(ranks=hosts)) from None
             raise
@@ -227,7 +231,7 @@ def _next_mail(lifeline: Lifeline, deadline: Deadline) -> Message:
 def _open_store(endpoint: Endpoint, lifeline: Lifeline, deadline: Deadline) -> StoreClient:
     def check() -> None:
         if lifeline.poll() or deadline.out_of_grace():
-            raise ConnectionError("no answer")
+            raise _NoAnswer("no answer")
 
     try:
         return StoreClient(endpoint, check)
@@ -238,11 +242,14 @@ def _open_store(endpoint: Endpoint, lifeline: Lifeline, deadline: Deadline) -> S
             f"the coordinator answers, but its store at {endpoint} does not ({trouble}); "
             "behind a firewall or a port mapping, pin store_port and open that port too"
         )
+        # A dropped lifeline says nothing here: a healthy server drops a joiner that takes so long.
+        if isinstance(trouble, _NoAnswer):
+            raise ConnectionError(text) from None
         # A store that is out of descriptors hangs up, and the next attempt is told so.
         unsure = isinstance(trouble, ConnectionResetError | BrokenPipeError) or deadline.passed()
         # A server that is closing, and so may be replaced, drops the lifeline first.
         if lifeline.await_cause(0 if unsure else GRACE):
-            raise ConnectionResetError(_CLOSED_EARLY) from None
+            raise ConnectionResetError(_HUNG_UP) from None
         raise (ConnectionError(text) if unsure else _refused(text)) from None
 
 

@@ -6,6 +6,8 @@ import threading
 import pytest
 
 from stateless_pg import GroupTimeoutError, RendezvousError, RendezvousServer, StatelessProcessGroup
+from stateless_pg._group import joining, switchboard
+from stateless_pg._group.store_client import StoreClient
 from stateless_pg.testing import get_open_port
 from tests.group.helpers import create, expect, join, listeners
 from tests.namespaces import Network
@@ -46,6 +48,24 @@ def test_store_port_pins_the_second_port(crowd, port):
     other = get_open_port()
     bound, _ = results(crowd.ranks(gather_at, 2, HOST, port, {"store_port": str(other)}))
     assert bound == {(HOST, port), (HOST, other)}
+
+
+@pytest.mark.parametrize("second_port", ["refuses", "is silent", "outlasts the handshake"])
+def test_a_second_port_that_cannot_be_reached_gets_its_remedy(monkeypatch, second_port):
+    if second_port == "outlasts the handshake":
+        monkeypatch.setattr(switchboard, "HANDSHAKE_SECONDS", 1.0)
+    with RendezvousServer() as server, socket.socket() as firewall:
+        firewall.bind((HOST, 0))
+        if second_port != "refuses":
+            firewall.listen()
+        port = firewall.getsockname()[1]
+        monkeypatch.setattr(
+            joining, "StoreClient", lambda at, check: StoreClient(at.with_port(port), check)
+        )
+        timeout = DEADLINE if second_port == "refuses" else 0.7
+        outcome = caught(join, server.address, 0, 1, timeout=timeout)
+    kind = RendezvousError if second_port == "refuses" else GroupTimeoutError
+    expect(outcome, kind, None, "pin store_port")
 
 
 @pytest.mark.parametrize(

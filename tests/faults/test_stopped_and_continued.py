@@ -87,5 +87,8 @@ def test_a_joiner_that_overslept_its_servers_end_is_told_of_that(crowd, call, st
     member.resume()
     outcome = member.result()
     # A server that is joined by its address may yet be replaced, so there it is a timeout.
-    expect(outcome, GroupTimeoutError if call == "join" else PeerLostError, [], "close")
+    if call == "join":
+        expect(outcome, GroupTimeoutError, [], "closes them" if step == "_greet" else "hung up")
+    else:
+        expect(outcome, PeerLostError, [], "close")
     assert "firewall" not in str(outcome.error)
