@@ -5,6 +5,7 @@ import math
 import resource
 import sys
 import time
+from operator import attrgetter
 
 from tests.chaos.conductor import warm_up
 from tests.scale import endurance, limits, sizes
@@ -12,14 +13,24 @@ from tests.scale import endurance, limits, sizes
 #: CPU time may grow as members to this power. Linear is 1, and quadratic 2.
 _STEEPEST = 1.4
 _MUST_BE_LINEAR = ("join", "barrier")
+#: A virtual machine may hand free memory back to its host, and then the first large run pays
+#: several times over for each page that it touches.
+_RUNS = 3
+
+
+def _median_costs(measure, count):
+    runs = [measure(count) for _ in range(_RUNS)]
+    return {
+        p: sorted((run[p] for run in runs), key=attrgetter("cpu"))[_RUNS // 2] for p in sizes.PHASES
+    }
 
 
 def _sizes(measure, kind, counts):
-    print(f"\nOne group of {kind}: wall / CPU milliseconds, the server's included")
+    print(f"\nOne group of {kind}: wall / CPU milliseconds, with the server's, median of {_RUNS}")
     print(f"{'members':>8}", *(f"{phase:>18}" for phase in sizes.PHASES))
     rows = []
     for count in counts:
-        rows.append(row := measure(count))
+        rows.append(row := _median_costs(measure, count))
         cells = [f"{row[p].wall * 1e3:.1f} / {row[p].cpu * 1e3:.1f}" for p in sizes.PHASES]
         print(f"{count:8}", *(f"{cell:>18}" for cell in cells), flush=True)
     span = counts[-1] / counts[0]
