@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import resource
@@ -15,6 +16,26 @@ PER_MEMBER = 4
 SPARE = 64
 
 
+class Reserve:
+    """One descriptor held back, with which a server that has no other can still say so."""
+
+    def __init__(self) -> None:
+        self._held: int | None = None
+        self.refill()
+
+    def refill(self) -> None:
+        if self._held is None:
+            with contextlib.suppress(OSError):
+                self._held = os.open(os.devnull, os.O_RDONLY)
+
+    def release(self) -> bool:
+        """Whether it was held."""
+        held, self._held = self._held, None
+        if held is not None:
+            os.close(held)
+        return held is not None
+
+
 def limit() -> int:
     soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return soft if soft > 0 else sys.maxsize
@@ -26,6 +47,15 @@ def free() -> int:
         return limit() - len(os.listdir("/proc/self/fd")) + 1
     except OSError as error:
         return 0 if ran_out(error) else limit()
+
+
+def any_free() -> bool:
+    """Unlike `free`, it takes no longer with more open."""
+    try:
+        os.close(os.open(os.devnull, os.O_RDONLY))
+    except OSError as error:
+        return not ran_out(error)
+    return True
 
 
 def ran_out(error: OSError) -> bool:

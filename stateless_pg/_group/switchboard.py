@@ -22,7 +22,7 @@ MAX_HANDSHAKES = 1024
 HANDSHAKE_SECONDS = 10.0
 
 _RETRY_ACCEPT_SECONDS = 0.1
-#: Kept from lifelines, so that the store has some, and so that clients can be told why not.
+#: Kept from lifelines, so that the store has some.
 _LAST_DESCRIPTORS = 8
 #: Spent keys are deleted together, this long after the first of them.
 _TICK_SECONDS = 0.02
@@ -49,6 +49,7 @@ class Switchboard:
         self._poller = select.epoll()
         self._poller.register(bell, select.EPOLLIN)
         self._poller.register(listener, select.EPOLLIN)
+        self._reserve = descriptors.Reserve()
         self._accept_again_at: float | None = None
         self._delete_at: float | None = None
         self._searches: deque[tuple[float, tuple[str, ...]]] = deque()
@@ -110,10 +111,11 @@ class Switchboard:
         for connection in list(self._connections.values()):
             connection.queue(["closing"])
             self._hang_up(connection)
-        self._poller.close()
+        self.disown()
 
     def disown(self) -> None:
         self._poller.close()
+        self._reserve.release()
 
     def _accept(self) -> None:
         try:
@@ -121,13 +123,12 @@ class Switchboard:
         except (BlockingIOError, ConnectionError):
             return
         except OSError as error:
-            _log.error("cannot accept a connection: %s; raise the limit with ulimit -n", error)
-            self._poller.unregister(self._listener)
-            self._accept_again_at = monotonic() + _RETRY_ACCEPT_SECONDS
+            self._recover_from(error)
             return
         # Descriptors are given out lowest first, so a high one shows that few are left.
         limit = self.coordinator.descriptor_limit = descriptors.limit()
-        if connection.socket.fileno() >= limit - _LAST_DESCRIPTORS:
+        self._reserve.refill()
+        if connection.socket.fileno() >= limit - _LAST_DESCRIPTORS or not descriptors.any_free():
             _log.error("turned a client away: %s", descriptors.own_shortage().text)
             connection.turn_away(["full", limit])
             return
@@ -137,6 +138,21 @@ class Switchboard:
         self._handshakes[connection] = monotonic() + HANDSHAKE_SECONDS
         self._poller.register(connection.socket, select.EPOLLIN)
         self._flush(connection)
+
+    def _recover_from(self, error: OSError) -> None:
+        """Free a descriptor, so that those who wait can at least be told that there are none."""
+        if descriptors.ran_out(error):
+            # These go first, or the store would take the reserve for one of them.
+            if self._handshakes:
+                self._drop(next(iter(self._handshakes)), "made way for a newer connection")
+                return
+            if self._reserve.release():
+                self._accept()
+                self._reserve.refill()
+                return
+        _log.error("cannot accept a connection: %s; raise the limit with ulimit -n", error)
+        self._poller.unregister(self._listener)
+        self._accept_again_at = monotonic() + _RETRY_ACCEPT_SECONDS
 
     def _mind_timers(self, now: float) -> None:
         if self._accept_again_at and now >= self._accept_again_at:

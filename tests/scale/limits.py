@@ -32,7 +32,7 @@ def _leave_room(room, taken=0):
     with contextlib.suppress(OSError):
         while True:
             held.append(os.open(os.devnull, os.O_RDONLY))
-    for descriptor in held[-room:]:
+    for descriptor in held[len(held) - room :]:
         os.close(descriptor)
 
 
@@ -92,6 +92,39 @@ def server_process(size):
 def server_process_with_many_files(size):
     """The group would fit, were it not for what else the program has open."""
     return _poor_server(size, 4 * size)
+
+
+def _drained_server(size, left):
+    def job():
+        with RendezvousServer() as server:
+            lowest = [os.open(os.devnull, os.O_RDONLY) for _ in range(left)]
+            _leave_room(0, taken=size)
+            for descriptor in lowest:
+                os.close(descriptor)
+            tell(server.address)
+            _allow(await_parent())
+            tell()
+            await_parent()
+
+    with Crowd() as crowd:
+        server = crowd.start(job)
+        address = server.hear()
+        errors = [fails(RendezvousError, join, address, 0, 1, timeout=5) for _ in range(3)]
+        server.resume(_advice(errors[-1]))
+        server.hear()
+        with join(address, 0, 1) as group:
+            assert group.all_gather_obj(1) == [1]
+    return str(errors[-1])
+
+
+def server_process_with_none_left(size):
+    """The store's connections, or the rest of the program, may take the very last one."""
+    return _drained_server(size, 0)
+
+
+def server_process_with_one_left(size):
+    """It is enough for a lifeline but not for the store, and its number is far from the limit."""
+    return _drained_server(size, 1)
 
 
 def members_as_threads(size):
@@ -155,6 +188,7 @@ def gloo_communicator(size):
 
 
 CASES = (
-    *(server_process, server_process_with_many_files, starting_a_server),
-    *(members_as_threads, members_and_server_in_one_process, shm_communicator, gloo_communicator),
+    *(server_process, server_process_with_many_files, server_process_with_none_left),
+    *(server_process_with_one_left, starting_a_server, members_as_threads),
+    *(members_and_server_in_one_process, shm_communicator, gloo_communicator),
 )
