@@ -58,6 +58,7 @@ class Server:
                 self._bell.setblocking(False)
                 self._clapper.setblocking(False)
                 self._board = Switchboard(listener, self.store, token, self._bell.fileno())
+                on_failure.callback(self._board.disown)
                 process.track(self, process.SERVERS)
             self._thread.start()
             on_failure.pop_all()

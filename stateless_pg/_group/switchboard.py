@@ -78,6 +78,7 @@ class Switchboard:
                     self._read(connection)
             elif descriptor == self._listener.fileno():
                 self._accept()
+                self._reserve.refill()
         # Last, or a server that was held up would blame ranks whose arrivals it has yet to read.
         while self._overdue:
             self._deliver(*self._overdue.pop(0), may_defer=False)
@@ -127,7 +128,6 @@ class Switchboard:
             return
         # Descriptors are given out lowest first, so a high one shows that few are left.
         limit = self.coordinator.descriptor_limit = descriptors.limit()
-        self._reserve.refill()
         if connection.socket.fileno() >= limit - _LAST_DESCRIPTORS or not descriptors.any_free():
             _log.error("turned a client away: %s", descriptors.own_shortage().text)
             connection.turn_away(["full", limit])
@@ -148,7 +148,6 @@ class Switchboard:
                 return
             if self._reserve.release():
                 self._accept()
-                self._reserve.refill()
                 return
         _log.error("cannot accept a connection: %s; raise the limit with ulimit -n", error)
         self._poller.unregister(self._listener)

@@ -14,7 +14,8 @@ import torch
 
 from stateless_pg import PyNcclCommunicator, RendezvousError, RendezvousServer
 from stateless_pg.testing import get_open_port
-from tests.group.helpers import create, fails, join, serve
+from tests.group.helpers import create, fails, idle, join, serve
+from tests.group.raw import RawClient
 from tests.support import Crowd, await_parent, results, tell
 
 _SECONDS = 100
@@ -25,13 +26,18 @@ def _allow(limit):
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, most))
 
 
-def _leave_room(room, taken=0):
-    """Open about `taken` files, and set the limit to allow exactly `room` more."""
-    _allow(max(map(int, os.listdir("/proc/self/fd"))) + 1 + taken + room)
+def _take_all():
     held = []
     with contextlib.suppress(OSError):
         while True:
             held.append(os.open(os.devnull, os.O_RDONLY))
+    return held
+
+
+def _leave_room(room, taken=0):
+    """Open about `taken` files, and set the limit to allow exactly `room` more."""
+    _allow(max(map(int, os.listdir("/proc/self/fd"))) + 1 + taken + room)
+    held = _take_all()
     for descriptor in held[len(held) - room :]:
         os.close(descriptor)
 
@@ -95,26 +101,40 @@ def server_process_with_many_files(size):
 
 
 def _drained_server(size, left):
+    """Before each joiner, the program takes all but `left`. The first finds a stranger there."""
+
     def job():
         with RendezvousServer() as server:
-            lowest = [os.open(os.devnull, os.O_RDONLY) for _ in range(left)]
-            _leave_room(0, taken=size)
-            for descriptor in lowest:
-                os.close(descriptor)
             tell(server.address)
-            _allow(await_parent())
-            tell()
+            lowest = [os.open(os.devnull, os.O_RDONLY) for _ in range(left)]
             await_parent()
+            _leave_room(0, taken=size)
+            while True:
+                for descriptor in lowest:
+                    os.close(descriptor)
+                tell()
+                if raised := await_parent():
+                    break
+                server._server.settle()
+                lowest = _take_all()[:left]
+            _allow(raised)
+            idle(server)
 
     with Crowd() as crowd:
         server = crowd.start(job)
         address = server.hear()
-        errors = [fails(RendezvousError, join, address, 0, 1, timeout=5) for _ in range(3)]
-        server.resume(_advice(errors[-1]))
+        with join(address, 0, 1, "formed") as formed, RawClient(address) as stranger:
+            stranger.hello()
+            for _ in range(3):
+                server.resume()
+                server.hear()
+                error = fails(RendezvousError, join, address, 0, 1, timeout=5)
+                assert formed.all_gather_obj(2) == [2]
+        server.resume(_advice(error))
         server.hear()
         with join(address, 0, 1) as group:
             assert group.all_gather_obj(1) == [1]
-    return str(errors[-1])
+    return str(error)
 
 
 def server_process_with_none_left(size):
