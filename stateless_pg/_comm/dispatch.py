@@ -31,7 +31,7 @@ class Dispatcher:
         self._backend = backend
         self._gpu = gpu
         #: The open group of each thread that has one. Not by its id, which a later thread may get.
-        self.batches: dict[threading.Thread, _Batch] = {}
+        self.batches: dict[threading.Thread, _Batch] = {}  # noqa: TID251
         self.suspended = False
 
     def submit(self, call: str, stream: object, plan_it: Callable[..., Plan], *given: Any) -> None:

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
+from stateless_pg._group import threads
 from stateless_pg._group.deadline import SLICE
 
 _T = TypeVar("_T")
@@ -28,7 +29,7 @@ def run(name: str, work: Callable[[], _T], check: Callable[[], None]) -> _T:
         finally:
             done.set()
 
-    thread = threading.Thread(target=attempt, name=f"stateless-pg-{name}", daemon=True)
+    thread = threads.Thread(target=attempt, name=f"stateless-pg-{name}", daemon=True)
     thread.start()
     while not done.wait(SLICE):
         check()

@@ -15,6 +15,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol, cast
 
+from stateless_pg._group import threads
+
 
 class Inherited(Protocol):
     def disown(self) -> None:
@@ -102,7 +104,7 @@ def _close(stage: int) -> None:
             resource.close_at_exit()
 
 
-def _working_threads() -> list[threading.Thread]:
+def _working_threads() -> list[threading.Thread]:  # noqa: TID251
     ours = (threading.current_thread(), threading.main_thread())
     return [t for t in threading.enumerate() if t.is_alive() and not t.daemon and t not in ours]
 
@@ -113,12 +115,12 @@ def _on_exit(stage: int) -> None:
     if not _working_threads():
         _close(stage)
     elif stage == SERVERS:
-        threading.Thread(target=_close_after_threads, name="stateless-pg-exit").start()
+        threads.Thread(target=_close_after_threads, name="stateless-pg-exit").start()
 
 
 def _close_after_threads() -> None:
-    while threads := _working_threads():
-        threads[0].join()
+    while working := _working_threads():
+        working[0].join()
     _close(MEMBERS)
     _close(SERVERS)
 

@@ -11,7 +11,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from stateless_pg._group import descriptors, process, sockets
+from stateless_pg._group import descriptors, process, sockets, threads
 from stateless_pg._group.address import Endpoint, format_address, resolve
 from stateless_pg._group.cause import EXITING, Cause, Failure
 from stateless_pg._group.deadline import Deadline, seconds_from_env
@@ -50,9 +50,7 @@ class Server:
             self._finished = threading.Event()
             self._settling: set[threading.Event] = set()
             self._commands: deque[Callable[[], None]] = deque()
-            self._thread = threading.Thread(
-                target=self._run, name="stateless-pg-server", daemon=True
-            )
+            self._thread = threads.Thread(target=self._run, name="stateless-pg-server", daemon=True)
             with process.fork_lock:
                 self._bell, self._clapper = map(on_failure.enter_context, socket.socketpair())
                 self._bell.setblocking(False)

@@ -20,7 +20,7 @@ from stateless_pg._comm.backends.watchdog import LAST_CHANCE_SECONDS, Watchdog, 
 from stateless_pg._comm.cuda import Gpu
 from stateless_pg._comm.link import Link, NoLifeline
 from stateless_pg._comm.plan import Plan, Step
-from stateless_pg._group import process
+from stateless_pg._group import process, threads
 from stateless_pg._group.cause import Cause, Failure, timed_out
 from stateless_pg._group.deadline import SLICE, Deadline
 from stateless_pg._nccl import abi
@@ -55,7 +55,7 @@ class NcclBackend(NativeBackend):
         #: The call that is being made, with the peers that it needs. Each is a new tuple.
         self.current: tuple[str, frozenset[int]] | None = None
         #: The thread that is making it in the caller's place, if any.
-        self.proxy: threading.Thread | None = None
+        self.proxy: threads.Thread | None = None
         #: Whether a graph may replay its work, unseen by `pending`.
         self.captured = False
         self._tried: set[Hashable] = set()
@@ -290,7 +290,7 @@ class NcclBackend(NativeBackend):
             finally:
                 done.set()
 
-        self.proxy = threading.Thread(target=make, name="stateless-pg-connect", daemon=True)
+        self.proxy = threads.Thread(target=make, name="stateless-pg-connect", daemon=True)
         self.proxy.start()
         self.wait(call, lambda: done.wait(SLICE), lambda: self.failure, Deadline(self.seconds))
         self.proxy = None

@@ -17,6 +17,7 @@ from stateless_pg._comm.backends.base import PATIENCE
 from stateless_pg._comm.backends.ledger import EVERYONE
 from stateless_pg._comm.backends.native import IN_PROGRESS
 from stateless_pg._comm.backends.pending import Unfinished
+from stateless_pg._group import threads
 from stateless_pg._group.cause import Cause, Failure, describe_exception
 from stateless_pg._group.deadline import SLICE, Deadline
 from stateless_pg._nccl.abi import UniqueId
@@ -48,12 +49,12 @@ class Watchdog:
         self.connected = threading.Event()
         self.ending = threading.Event()
         self._backend = backend
-        self._thread: threading.Thread | None = None
+        self._thread: threads.Thread | None = None
         self._seen: object = None
         self._seen_since = 0.0
 
     def start(self, unique_id: UniqueId) -> None:
-        self._thread = threading.Thread(
+        self._thread = threads.Thread(
             target=self._live, args=(unique_id,), name="stateless-pg-watchdog", daemon=True
         )
         self._thread.start()

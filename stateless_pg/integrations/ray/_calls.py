@@ -5,7 +5,6 @@ from __future__ import annotations
 import concurrent.futures
 import functools
 import itertools
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayActorError, RayTaskError
 
+from stateless_pg._group import threads
 from stateless_pg._group.cause import describe_exception, name_ranks
 from stateless_pg._group.deadline import SLICE, Deadline
 from stateless_pg.errors import (
@@ -108,7 +108,7 @@ class GroupCall:
         }
         self._at_stake = at_stake or {}
         self._failures: list[tuple[int, BaseException]] = []
-        threading.Thread(target=self._run, name="stateless-pg-ray-call", daemon=True).start()
+        threads.Thread(target=self._run, name="stateless-pg-ray-call", daemon=True).start()
 
     def result(self, deadline: Deadline) -> list[Any]:
         while not concurrent.futures.wait([self.future], SLICE).done:

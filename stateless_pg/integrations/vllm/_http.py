@@ -16,6 +16,7 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote, urlsplit
 
+from stateless_pg._group import threads
 from stateless_pg._group.address import format_address, parse_host
 from stateless_pg._group.cause import Cause, Failure, describe_exception, printable
 from stateless_pg._group.deadline import SLICE, Deadline
@@ -99,7 +100,7 @@ class Request:
         # The thread has a descriptor of its own, so ours can shut the connection down beneath it.
         copy = socket.fromfd(self._socket.fileno(), self._socket.family, socket.SOCK_STREAM)
         given = copy, method, server.prefix + route, payload
-        self._thread = threading.Thread(target=self._run, args=given, name="stateless-pg-http")
+        self._thread = threads.Thread(target=self._run, args=given, name="stateless-pg-http")
         self._thread.daemon = True
         try:
             self._thread.start()

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import time
 from concurrent.futures import Future, wait
 
-from stateless_pg._group import process, sockets
+from stateless_pg._group import process, sockets, threads
 from stateless_pg._group.cause import Cause, Failure, describe_exception
 from stateless_pg._group.deadline import SLICE, Deadline
 from stateless_pg._group.sockets import Socket
@@ -37,7 +36,7 @@ class Noticeboard:
 
         started = self._started
         # On a thread, as torch may stall in a reverse DNS look-up.
-        thread = threading.Thread(target=self._start, name="stateless-pg-store", daemon=True)
+        thread = threads.Thread(target=self._start, name="stateless-pg-store", daemon=True)
         thread.start()
         while not wait([started], SLICE).done:
             check()

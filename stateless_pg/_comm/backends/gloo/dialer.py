@@ -17,6 +17,7 @@ from torch._C._distributed_c10d import ProcessGroupGloo
 from stateless_pg._comm.backends.base import PATIENCE
 from stateless_pg._comm.backends.gloo import address, listeners
 from stateless_pg._comm.link import Exchange, Link, NoLifeline, refusal
+from stateless_pg._group import threads
 from stateless_pg._group.cause import Cause, Failure, name_ranks
 from stateless_pg._group.deadline import SLICE, Deadline
 from stateless_pg._group.store import Store
@@ -89,7 +90,7 @@ class Dialer:
     ) -> ProcessGroupGloo:
         """Returns once every rank is connected. `trouble` says why they never will be."""
         self.ip = address.choose(landmark, exchange, deadline)
-        thread = threading.Thread(target=self._construct, name="stateless-pg-gloo", daemon=True)
+        thread = threads.Thread(target=self._construct, name="stateless-pg-gloo", daemon=True)
         try:
             thread.start()
             self._carry_keys(exchange, deadline, trouble)
@@ -161,7 +162,7 @@ class Dialer:
             text = f"rank {self._link.rank} timed out after {deadline.seconds:g} s connecting Gloo"
             raise refusal("timeout", f"{text} from {self.ip}; {_ADVICE}", [])
 
-    def _give_up(self, thread: threading.Thread) -> None:
+    def _give_up(self, thread: threads.Thread) -> None:
         with self._relay.change:
             self._relay.cancelled = True
             self._relay.change.notify_all()

@@ -15,6 +15,7 @@ from stateless_pg._comm import elements
 from stateless_pg._comm.backends.gloo.algorithms import Algorithms
 from stateless_pg._comm.backends.gloo.channel import Channel, Disconnected
 from stateless_pg._comm.plan import Step
+from stateless_pg._group import threads
 from stateless_pg._group.cause import Cause, describe_exception, printable
 from stateless_pg._nccl.abi import RedOp
 
@@ -48,7 +49,7 @@ class Lane:
         self._news = news
         self._orders: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._headers = {peer: _header("") for peer in peers}
-        self._thread = threading.Thread(target=self._live, name="stateless-pg-gloo", daemon=True)
+        self._thread = threads.Thread(target=self._live, name="stateless-pg-gloo", daemon=True)
 
     def start(self, steps: list[Step], leader: int | None) -> None:
         self._leader = leader
