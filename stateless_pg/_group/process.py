@@ -54,6 +54,15 @@ def boot_id() -> str:
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
+def holds_fork_lock() -> bool:
+    """Whether this thread does, as when a signal handler runs in the middle of a fork."""
+    try:
+        threading.Condition(fork_lock).notify()
+    except RuntimeError:
+        return False
+    return True
+
+
 def track(resource: Resource, stage: int) -> None:
     global _exit_hooked
     with fork_lock:

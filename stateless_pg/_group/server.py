@@ -102,7 +102,8 @@ class Server:
         self._stopping = True
         self._post(lambda: None)
         # Unbounded, but short: the interpreter aborts if it exits with this thread inside torch.
-        self.runs_for(None)
+        # The thread may need the fork lock to get to its end, so its holder cannot wait for ever.
+        self.runs_for(_SETTLE_SECONDS if process.holds_fork_lock() else None)
 
     def close_at_exit(self) -> None:
         self._post(self._drop_all_holds)

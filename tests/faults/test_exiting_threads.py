@@ -10,7 +10,7 @@ import pytest
 
 from stateless_pg import PyNcclCommunicator, RendezvousServer
 from tests.group.helpers import create
-from tests.support import eventually, results
+from tests.support import DEADLINE, HOST, eventually, results
 
 
 def _slow_down_exits():
@@ -86,6 +86,39 @@ def test_no_thread_begins_its_exit_during_a_fork():
         os.wait()
         thread.join()
     """
+    assert _run(script) == (0, "True\nchild\n", "")
+
+
+@pytest.mark.parametrize("caller", [False, True], ids=["idle", "accepting"])
+@pytest.mark.parametrize(
+    "make",
+    ["RendezvousServer(host, port)", "StatelessProcessGroup.create(host, port, 0, 1)"],
+    ids=["server", "group"],
+)
+def test_a_signal_handler_may_close_in_the_middle_of_a_fork(port, make, caller):
+    script = f"""if True:
+        import os, signal, socket, time
+
+        def interrupt():
+            if {caller}:
+                with socket.create_connection((host, port)):
+                    time.sleep(0.2)
+            signal.raise_signal(signal.SIGTERM)
+
+        os.register_at_fork(after_in_parent=interrupt)  # ahead of the package's, so it runs first
+        from stateless_pg import RendezvousServer, StatelessProcessGroup
+
+        host, port = {HOST!r}, {port}
+        made = {make}
+        signal.signal(signal.SIGTERM, lambda *_: (made.close(), print("closed")))
+        if os.fork() == 0:
+            os._exit(0)
+        os.wait()
+    """
+    assert _run(script) == (0, "closed\n", "")
+
+
+def _run(script):
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", script]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "True\nchild\n", "")
+    done = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE)
+    return done.returncode, done.stdout, done.stderr
