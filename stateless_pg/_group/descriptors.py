@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import io
 import os
 import resource
 import sys
@@ -20,19 +21,19 @@ class Reserve:
     """One descriptor held back, with which a server that has no other can still say so."""
 
     def __init__(self) -> None:
-        self._held: int | None = None
+        self._held: io.FileIO | None = None
         self.refill()
 
     def refill(self) -> None:
         if self._held is None:
             with contextlib.suppress(OSError):
-                self._held = os.open(os.devnull, os.O_RDONLY)
+                self._held = io.FileIO(os.devnull)
 
     def release(self) -> bool:
         """Whether it was held."""
         held, self._held = self._held, None
         if held is not None:
-            os.close(held)
+            held.close()
         return held is not None
 
 

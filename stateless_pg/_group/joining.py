@@ -138,6 +138,7 @@ def _attempt(
         client = _open_store(store_endpoint, lifeline, deadline)
         on_failure.callback(client.close)
         joiner = _Joiner(lifeline)
+        on_failure.callback(process.forget, joiner)  # for a Ctrl-C in the `finally`
         try:
             process.track(joiner, process.MEMBERS)
             if process.has_left_behind():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 import threading
+import weakref
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Protocol
@@ -44,7 +45,8 @@ class Dependent(Protocol):
 class Member:
     """Its methods raise `Failure`, after breaking the group where the contract says so."""
 
-    def __init__(self, entry: Entry, token: bytes | None, address: str) -> None:
+    def __init__(self, owner: object, entry: Entry, token: bytes | None, address: str) -> None:
+        """It leaves the group when `owner` is collected."""
         terms = entry.terms
         self.rank: int = terms["rank"]
         self.world_size: int = terms["world_size"]
@@ -65,6 +67,8 @@ class Member:
         self._received: Counter[int] = Counter()
         self._collective_turn = threading.Lock()
         self._turns = {("collective", 0): self._collective_turn}
+        # First, as what is tracked is not collected, and Ctrl-C may come in between.
+        weakref.finalize(owner, self.close, False, "dropped the group").atexit = False
         process.track(self, process.MEMBERS)
         if process.has_left_behind():
             self.close_at_exit()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import weakref
 from collections.abc import Iterable, Sequence
 from socket import socket as Socket
 from types import TracebackType
@@ -110,12 +109,12 @@ class StatelessProcessGroup(StoreTensors):
             if rank:
                 entry = rendezvous.by_address(host, port, request, secret, deadline)
             else:
-                running = (
+                hold = (
                     server.start(bind, port, store_port, secret, deadline, embedded=True)
                     if given is None
-                    else rendezvous.on_socket(given, store_port, secret)
+                    else server.start_on(given, store_port, secret)
                 )
-                entry = rendezvous.as_host(running, request, deadline)
+                entry = rendezvous.as_host(hold, request, deadline)
         address = format_address(host, port or entry.endpoint.port)
         return cls.__new__(cls)._take_place(entry, address, secret, deadline.seconds, allow_pickle)
 
@@ -171,14 +170,13 @@ class StatelessProcessGroup(StoreTensors):
     def _take_place(
         self: _G, entry: Entry, address: str, token: bytes | None, seconds: float, pickles: bool
     ) -> _G:
-        self._member = Member(entry, token, address)
+        self._member = Member(self, entry, token, address)
         self._address = address
         self._timeout = seconds
         self._allow_pickle = bool(pickles)
         self._local_rank: int = entry.terms["local_rank"]
         self._parent_ranks: list[int] | None = entry.terms["parent_ranks"]
         self._store = None
-        weakref.finalize(self, self._member.close, False, "dropped the group").atexit = False
         return self
 
     @property

@@ -7,7 +7,7 @@ import secrets
 import socket
 from collections.abc import Iterator, Sequence
 
-from stateless_pg._group import joining, server, sockets
+from stateless_pg._group import joining, server
 from stateless_pg._group.address import Endpoint, format_address, parse_address, resolve
 from stateless_pg._group.cause import Cause, Failure
 from stateless_pg._group.deadline import Deadline
@@ -39,8 +39,9 @@ def by_address(
     return joining.enter(locate, token, deadline, rank, hosts=() if name else (0,))
 
 
-def as_host(running: server.Server, request: Message, deadline: Deadline) -> Entry:
+def as_host(hold: server.Hold, request: Message, deadline: Deadline) -> Entry:
     """Join through this process's own server, and give up the hold on it."""
+    running = hold.server
 
     def locate() -> tuple[Sequence[Endpoint], Message]:
         if running.error:
@@ -50,7 +51,7 @@ def as_host(running: server.Server, request: Message, deadline: Deadline) -> Ent
     try:
         entry = joining.enter(locate, running.token, deadline, 0, hosts=(0,))
     except BaseException as error:
-        running.release()
+        hold.release()
         cause = error.cause if isinstance(error, Failure) else None
         timeout = cause if cause and cause.kind == "timeout" else None
         if timeout and not running.store.started:
@@ -61,7 +62,7 @@ def as_host(running: server.Server, request: Message, deadline: Deadline) -> Ent
             advice = f"; if some are on other hosts, pass bind_host, as {running.endpoint} is local"
             raise Failure(timeout._replace(text=timeout.text + advice)) from None
         raise
-    running.release()
+    hold.release()
     return entry
 
 
@@ -78,17 +79,18 @@ def through_store(
     if rank == 0:
         with _as_rendezvous_failure():
             host = bind_host or _own_endpoint(store, deadline).numeric_host()
-        running = server.start(host, 0, store_port, token, deadline, embedded=True)
+        hold = server.start(host, 0, store_port, token, deadline, embedded=True)
+        endpoint = hold.server.endpoint
         try:
             with _as_rendezvous_failure():
-                shown = _wildcard_as(store, deadline) if running.endpoint.is_wildcard else host
-                address, name = format_address(shown, running.endpoint.port), secrets.token_hex(4)
+                shown = _wildcard_as(store, deadline) if endpoint.is_wildcard else host
+                address, name = format_address(shown, endpoint.port), secrets.token_hex(4)
                 store.set(ADDRESS_KEY, f"{name} {address}")
         except BaseException:
-            running.release()
+            hold.release()
             raise
         try:
-            return as_host(running, ["join", name, world_size, 0], deadline), address
+            return as_host(hold, ["join", name, world_size, 0], deadline), address
         finally:
             # Emptied rather than deleted: a reader then never finds it gone, and waits in `get`.
             with contextlib.suppress(RuntimeError):
@@ -139,11 +141,6 @@ def agent_store(host: str, port: int, prefix: str, seconds: float) -> Store:
             raise stalled(deadline, "the store is down, frozen or slow to open")
 
     return open_client(host, port, f"stateless_pg/{prefix}", seconds, check)
-
-
-def on_socket(given: socket.socket, store_port: int, token: bytes | None) -> server.Server:
-    server.require_descriptors()
-    return server.Server(sockets.adopt_listener(given), store_port, token, embedded=True)
 
 
 def _own_endpoint(store: Store, deadline: Deadline) -> Endpoint:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from typing import Any
 
 from stateless_pg._group import auth, joining, server
@@ -36,14 +35,14 @@ class RendezvousServer:
         host, port, store_port = parse_host(host), parse_port(port), parse_port(store_port)
         secret, deadline = auth.find_token(token), Deadline(_START_SECONDS)
         try:
-            self._server = server.start(host, port, store_port, secret, deadline, embedded=False)
+            self._hold = server.start(host, port, store_port, secret, deadline, embedded=False)
+            self._server = self._hold.server
             self._server.settle()
             if self._server.error:
                 raise Failure(Cause("rendezvous", f"its store failed: {self._server.error}"))
         except Failure as failure:
             raise failure.cause.error("starting a server", format_address(host, port)) from None
         self._address = format_address(host, self._server.endpoint.port)
-        weakref.finalize(self, self._server.release).atexit = False
 
     @property
     def address(self) -> str:

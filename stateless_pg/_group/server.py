@@ -8,6 +8,7 @@ import logging
 import os
 import socket
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 
@@ -23,10 +24,20 @@ _DESCRIPTORS_TO_START = 32
 _log = logging.getLogger("stateless_pg.server")
 
 
+class Hold:
+    """Keeps a server listening until it is released or collected, so Ctrl-C cannot strand one."""
+
+    def __init__(self, server: Server) -> None:
+        self.server = server
+
+    def release(self) -> None:
+        self.server.drop(weakref.ref(self))
+
+
 class Server:
     """Runs while somebody holds it or a group uses it, then until its data has been delivered.
 
-    It starts with one hold, its creator's.
+    Made and launched under the fork lock.
     """
 
     def __init__(
@@ -43,33 +54,50 @@ class Server:
             self.store = StoreHost(_listen([self.endpoint.with_port(store_port)], "store_port"))
             on_failure.callback(self.store.close)
             self._lock = threading.Lock()
-            self._holds = 1
+            self._holds: set[weakref.ref[Hold]] = set()
             self._listening = True
             self._stopping = False
             # Not Thread.join: before Python 3.13, a Ctrl-C in it marks a live thread as ended.
             self._finished = threading.Event()
             self._settling: set[threading.Event] = set()
             self._commands: deque[Callable[[], None]] = deque()
-            self._thread = threads.Thread(target=self._run, name="stateless-pg-server", daemon=True)
-            with process.fork_lock:
-                self._bell, self._clapper = map(on_failure.enter_context, socket.socketpair())
-                self._bell.setblocking(False)
-                self._clapper.setblocking(False)
-                self._board = Switchboard(listener, self.store, token, self._bell.fileno())
-                on_failure.callback(self._board.disown)
-                process.track(self, process.SERVERS)
-            self._thread.start()
+            #: Taken by whoever is to close it: its thread, or a launch that failed first.
+            self._duty = threading.Lock()
+            self._bell, self._clapper = map(on_failure.enter_context, socket.socketpair())
+            self._bell.setblocking(False)
+            self._clapper.setblocking(False)
+            self._board = Switchboard(listener, self.store, token, self._bell.fileno())
             on_failure.pop_all()
 
-    def hold(self) -> bool:
+    def launch(self) -> Hold:
+        """Start its thread, and return the first hold."""
+        try:
+            hold = self.hold()
+            assert hold is not None
+            self._thread = threads.Thread(target=self._run, name="stateless-pg-server", daemon=True)
+            process.track(self, process.SERVERS)
+            self._thread.start()
+        except BaseException:
+            if self._duty.acquire(False):
+                self._end()
+            else:
+                self._post(self._holds.clear)
+            raise
+        return hold
+
+    def hold(self) -> Hold | None:
         """Keep it listening, unless it has stopped already."""
         with self._lock:
-            self._holds += self._listening
-            return self._listening
+            if not self._listening:
+                return None
+            hold = Hold(self)
+            self._holds.add(weakref.ref(hold, self.drop))
+            return hold
 
-    def release(self) -> None:
-        """Drop a hold. Safe in a finaliser, as it takes no lock."""
-        self._post(self._drop_hold)
+    def drop(self, hold: weakref.ref[Hold]) -> None:
+        """Safe in a finaliser, as it takes no lock."""
+        self._holds.discard(hold)
+        self._post(lambda: None)
 
     def settle(self) -> None:
         """Wait until it has acted on what it was told, so that any port it gives up is free."""
@@ -94,7 +122,8 @@ class Server:
         """Wait that long for it to end, and say whether it is still running."""
         if not self._finished.wait(seconds):
             return True
-        self._thread.join()
+        if self._thread.is_alive():  # its launch may have failed
+            self._thread.join()
         return False
 
     def stop(self) -> None:
@@ -106,7 +135,7 @@ class Server:
         self.runs_for(_SETTLE_SECONDS if process.holds_fork_lock() else None)
 
     def close_at_exit(self) -> None:
-        self._post(self._drop_all_holds)
+        self._post(self._holds.clear)
         try:
             self.runs_for(self._linger)
         finally:
@@ -114,6 +143,7 @@ class Server:
 
     def disown(self) -> None:
         self._listening, self._stopping = False, True
+        self._holds.clear()
         self._lock = threading.Lock()
         self._finished = threading.Event()
         self._finished.set()
@@ -127,15 +157,9 @@ class Server:
         with contextlib.suppress(OSError):  # it has stopped, or the bell is ringing already
             self._clapper.send(b"!", socket.MSG_NOSIGNAL)
 
-    def _drop_hold(self) -> None:
-        with self._lock:
-            self._holds = max(0, self._holds - 1)
-
-    def _drop_all_holds(self) -> None:
-        with self._lock:
-            self._holds = 0
-
     def _run(self) -> None:
+        if not self._duty.acquire(False):
+            return
         try:
             self.store.start()
             while not self._stopping:
@@ -149,19 +173,23 @@ class Server:
             _log.exception("the rendezvous server at %s failed", self.endpoint)
             self.error = error
         finally:
-            self._stopping = True
-            with self._lock:
-                self._listening = False
-            try:
-                self._board.close()
-                self.store.close()
-                self._bell.close()
-                self._clapper.close()
-            finally:
-                process.forget(self)
-                self._finished.set()
-                for seen in self._settling.copy():
-                    seen.set()
+            self._end()
+
+    def _end(self) -> None:
+        self._stopping = True
+        with self._lock:
+            self._listening = False
+        try:
+            self._holds.clear()
+            self._board.close()
+            self.store.close()
+            self._bell.close()
+            self._clapper.close()
+        finally:
+            process.forget(self)
+            self._finished.set()
+            for seen in self._settling.copy():
+                seen.set()
 
     def _obey(self) -> None:
         with contextlib.suppress(BlockingIOError):
@@ -182,19 +210,19 @@ class Server:
 
 def start(
     host: str, port: int, store_port: int, token: bytes | None, deadline: Deadline, embedded: bool
-) -> Server:
-    """A held server. An embedded one that this process still runs there is used again."""
+) -> Hold:
+    """A hold on a server. An embedded one that this process still runs there is used again."""
     endpoints = _resolve(host, port, deadline)
     for server in _running():
         if server.endpoint in endpoints or server.store.endpoint.port == store_port:
             server.settle()  # it may be on its way out, since dropping a group does not wait
 
-    def reused() -> Server | None:
+    def reused() -> Hold | None:
         for server in _running():
             alike = server.token == token and store_port in (0, server.store.endpoint.port)
             reusable = embedded and server.embedded and alike and server.endpoint in endpoints
-            if reusable and server.hold():
-                return server
+            if reusable and (hold := server.hold()):
+                return hold
         return None
 
     if old := reused():
@@ -208,11 +236,18 @@ def start(
             return old
         if process.has_left_behind():
             raise Failure(EXITING)
-        require_descriptors()
-        return Server(_listen(endpoints, "port"), store_port, token, embedded)
+        _require_descriptors()
+        return Server(_listen(endpoints, "port"), store_port, token, embedded).launch()
 
 
-def require_descriptors() -> None:
+def start_on(given: socket.socket, store_port: int, token: bytes | None) -> Hold:
+    """A hold on a new embedded server that takes over the caller's socket."""
+    with process.fork_lock:
+        _require_descriptors()
+        return Server(sockets.adopt_listener(given), store_port, token, embedded=True).launch()
+
+
+def _require_descriptors() -> None:
     """Asked first, as torch's server can abort the process if it runs out while it starts."""
     if descriptors.free() < _DESCRIPTORS_TO_START:
         raise Failure(descriptors.own_shortage())

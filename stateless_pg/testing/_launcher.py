@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from stateless_pg._comm import cuda
-from stateless_pg._group import arguments, rendezvous
+from stateless_pg._group import arguments, server
 from stateless_pg._group.deadline import SLICE, Deadline, Timeout, to_seconds
 from stateless_pg.testing import _rank
 from stateless_pg.testing._rank import Assignment, Mishap
@@ -83,7 +83,8 @@ def run_ranks(
             cleanup.callback(ranks[-1].end)
         # Here rather than in rank 0, so that any rank may end first; and only now, as forking is
         # safest before there are threads.
-        cleanup.callback(rendezvous.on_socket(listener, 0, token.encode()).stop)
+        hold = server.start_on(listener, 0, token.encode())
+        cleanup.callback(hold.server.stop)
         return _collect(ranks, deadline)
 
 

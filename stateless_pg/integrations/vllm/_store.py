@@ -27,13 +27,13 @@ class Noticeboard:
         self._host = StoreHost(listener)
         self._started: Future[None] = Future()
         self.endpoint = self._host.endpoint
-        process.track(self, process.SERVERS)
 
     def post(self, unique_id: bytes, deadline: Deadline) -> None:
         def check() -> None:
             if deadline.passed():
                 raise stalled(deadline, "the store did not start")
 
+        process.track(self, process.SERVERS)  # only now is its owner sure to close it
         started = self._started
         # On a thread, as torch may stall in a reverse DNS look-up.
         thread = threads.Thread(target=self._start, name="stateless-pg-store", daemon=True)
