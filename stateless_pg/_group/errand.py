@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from typing import TypeVar
 
 from stateless_pg._group import threads
 from stateless_pg._group.deadline import SLICE
+from stateless_pg._group.event import Event
 
 _T = TypeVar("_T")
 
@@ -19,7 +19,7 @@ def run(name: str, work: Callable[[], _T], check: Callable[[], None]) -> _T:
     """
     results: list[_T] = []
     errors: list[BaseException] = []
-    done = threading.Event()
+    done = Event()
 
     def attempt() -> None:
         try:

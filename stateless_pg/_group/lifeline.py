@@ -62,7 +62,9 @@ class Lifeline:
         self._answers: dict[int, Message | None] = {JOIN_REQUEST: None}
         self._sending = threading.RLock()
         self._reading = threading.Lock()
-        self._news = threading.Condition()
+        # Taken directly: Ctrl-C can leave it held in a condition's `with`, which is Python code.
+        self._news_lock = threading.RLock()
+        self._news = threading.Condition(self._news_lock)
         self._followers = 0
 
     def send(self, message: Message, urgent: bool = True) -> None:
@@ -193,7 +195,7 @@ class Lifeline:
         return f"the server in {name_ranks(self.hosts)}" if self.hosts else "the server"
 
     def _follow(self, done: Callable[[], object], seconds: float) -> None:
-        with self._news:
+        with self._news_lock:
             self._followers += 1
             try:
                 if not done() and self._reading.locked():
@@ -204,7 +206,7 @@ class Lifeline:
     def _stop_reading(self) -> None:
         self._reading.release()
         if self._followers:
-            with self._news:
+            with self._news_lock:
                 self._news.notify_all()
 
     def _flush(self, data: bytes, flags: int) -> None:

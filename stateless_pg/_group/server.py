@@ -16,6 +16,7 @@ from stateless_pg._group import descriptors, process, sockets, threads
 from stateless_pg._group.address import Endpoint, format_address, resolve
 from stateless_pg._group.cause import EXITING, Cause, Failure
 from stateless_pg._group.deadline import Deadline, seconds_from_env
+from stateless_pg._group.event import Event
 from stateless_pg._group.store import StoreHost
 from stateless_pg._group.switchboard import Switchboard
 
@@ -29,9 +30,10 @@ class Hold:
 
     def __init__(self, server: Server) -> None:
         self.server = server
+        self.key = object()
 
     def release(self) -> None:
-        self.server.drop(weakref.ref(self))
+        self.server.drop(self.key)
 
 
 class Server:
@@ -54,13 +56,13 @@ class Server:
             self.store = StoreHost(_listen([self.endpoint.with_port(store_port)], "store_port"))
             on_failure.callback(self.store.close)
             self._lock = threading.Lock()
-            self._holds: set[weakref.ref[Hold]] = set()
+            self._holds: dict[object, weakref.ref[Hold]] = {}
             self._listening = True
             self._stopping = False
             # Not Thread.join: before Python 3.13, a Ctrl-C in it marks a live thread as ended.
-            self._finished = threading.Event()
-            self._settling: set[threading.Event] = set()
-            self._commands: deque[Callable[[], None]] = deque()
+            self._finished = Event()
+            self._settling: set[Event] = set()
+            self._commands: deque[Callable[[], object]] = deque()
             #: Taken by whoever is to close it: its thread, or a launch that failed first.
             self._duty = threading.Lock()
             self._bell, self._clapper = map(on_failure.enter_context, socket.socketpair())
@@ -91,17 +93,19 @@ class Server:
             if not self._listening:
                 return None
             hold = Hold(self)
-            self._holds.add(weakref.ref(hold, self.drop))
+            key = hold.key
+            self._holds[key] = weakref.ref(hold, lambda _: self.drop(key))
             return hold
 
-    def drop(self, hold: weakref.ref[Hold]) -> None:
+    def drop(self, key: object) -> None:
         """Safe in a finaliser, as it takes no lock."""
-        self._holds.discard(hold)
-        self._post(lambda: None)
+        self._post(lambda: self._holds.pop(key, None))
+        # Only now, as this cancels the hold's finaliser, in which a Ctrl-C would be lost.
+        self._holds.pop(key, None)
 
     def settle(self) -> None:
         """Wait until it has acted on what it was told, so that any port it gives up is free."""
-        deadline, seen = Deadline(_SETTLE_SECONDS), threading.Event()
+        deadline, seen = Deadline(_SETTLE_SECONDS), Event()
         self._settling.add(seen)
         try:
             # Posted from a command, the second runs a turn later: after the decision to stop.
@@ -145,14 +149,14 @@ class Server:
         self._listening, self._stopping = False, True
         self._holds.clear()
         self._lock = threading.Lock()
-        self._finished = threading.Event()
+        self._finished = Event()
         self._finished.set()
         self.store.disown()
         self._board.disown()
         self._bell.close()
         self._clapper.close()
 
-    def _post(self, command: Callable[[], None]) -> None:
+    def _post(self, command: Callable[[], object]) -> None:
         self._commands.append(command)
         with contextlib.suppress(OSError):  # it has stopped, or the bell is ringing already
             self._clapper.send(b"!", socket.MSG_NOSIGNAL)

@@ -6,6 +6,7 @@ import itertools
 import socket
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ from torch.distributed import HashStore
 import stateless_pg
 from stateless_pg import RendezvousServer, StatelessProcessGroup
 from stateless_pg._group import process, threads
+from stateless_pg._group.server import Hold, Server
 from tests.group.helpers import create, fails, is_listening
 from tests.support import HOST, eventually, holdings
 
@@ -27,22 +29,31 @@ STARTS = {
 }
 
 
+def _is_a_point(frame, event):
+    """Python runs signal handlers as a function begins, and after a call into C."""
+    # A generator is also entered to be finalised, where Python drops every exception.
+    begins = event == "call" and not frame.f_code.co_flags & inspect.CO_GENERATOR
+    if begins and frame.f_code is threading.Event.wait.__code__:
+        return True  # a thread has been started, and may not be running yet
+    while frame.f_code.co_filename == threading.__file__:
+        if isinstance(frame.f_locals.get("self"), threading.Thread):
+            return False  # Python's own bookkeeping, which is a listed limit
+        frame = frame.f_back
+    return frame.f_code.co_filename.startswith(_PACKAGE) and (begins or event == "c_return")
+
+
 def _is_interrupted_at(point, start, port):
-    """Counts where Python runs signal handlers: as a function begins, and after a call into C."""
     points = itertools.count()
 
     def profile(frame, event, _):
-        code = frame.f_code
-        # A generator is also entered to be finalised, where Python drops every exception.
-        begins = event == "call" and not code.co_flags & inspect.CO_GENERATOR
-        ours = code.co_filename.startswith(_PACKAGE) and (begins or event == "c_return")
-        if (ours or (begins and code is threading.Event.wait.__code__)) and next(points) == point:
+        if _is_a_point(frame, event) and next(points) == point:
             raise KeyboardInterrupt
 
     try:
         sys.setprofile(profile)
         made = start(port)
     except KeyboardInterrupt:
+        time.sleep(0.002)  # other threads run while the exception keeps its frames alive
         return True
     finally:
         sys.setprofile(None)
@@ -80,3 +91,23 @@ def test_a_server_that_gets_no_thread_frees_its_port_and_lets_the_process_exit(c
         return is_listening(port), process.tracked()
 
     assert crowd.start(job).result() == (False, [])
+
+
+def test_ctrl_c_as_a_failed_start_lets_go_of_its_server_still_frees_the_port(crowd, port):
+    def interrupted(*_):
+        Server._post = post
+        raise KeyboardInterrupt
+
+    def release(hold):
+        hold.server.settle()  # so that nothing else is left to wake it
+        Server._post = interrupted
+        original(hold)
+
+    def job():
+        Hold.release = release
+        fails(KeyboardInterrupt, create, port, 0, 2, timeout=0.2)
+        gc.collect()
+        return eventually(lambda: not process.tracked())
+
+    post, original = Server._post, Hold.release
+    assert crowd.start(job).result()

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import math
-import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from time import monotonic
 from typing import Any
@@ -23,6 +22,7 @@ from stateless_pg._comm.plan import Plan, Step
 from stateless_pg._group import process, threads
 from stateless_pg._group.cause import Cause, Failure, timed_out
 from stateless_pg._group.deadline import SLICE, Deadline
+from stateless_pg._group.event import Event
 from stateless_pg._nccl import abi
 from stateless_pg._nccl.library import NCCLLibrary
 
@@ -281,7 +281,7 @@ class NcclBackend(NativeBackend):
 
     def _by_proxy(self, call: str, launch: Callable[..., int], given: tuple[Any, ...]) -> int:
         """A new kind of call may block while NCCL connects to peers, where Ctrl-C cannot reach."""
-        results, done = [abi.Result.InternalError.value], threading.Event()
+        results, done = [abi.Result.InternalError.value], Event()
 
         def make() -> None:
             try:

@@ -7,7 +7,6 @@ callers do neither: they wait for this thread, under a deadline.
 from __future__ import annotations
 
 import os
-import threading
 import time
 from collections.abc import Callable
 from time import monotonic
@@ -20,6 +19,7 @@ from stateless_pg._comm.backends.pending import Unfinished
 from stateless_pg._group import threads
 from stateless_pg._group.cause import Cause, Failure, describe_exception
 from stateless_pg._group.deadline import SLICE, Deadline
+from stateless_pg._group.event import Event
 from stateless_pg._nccl.abi import UniqueId
 
 if TYPE_CHECKING:
@@ -46,8 +46,8 @@ def pause(began: float) -> None:
 
 class Watchdog:
     def __init__(self, backend: NcclBackend) -> None:
-        self.connected = threading.Event()
-        self.ending = threading.Event()
+        self.connected = Event()
+        self.ending = Event()
         self._backend = backend
         self._thread: threads.Thread | None = None
         self._seen: object = None

@@ -11,7 +11,6 @@ import http.client
 import json
 import socket
 import ssl
-import threading
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote, urlsplit
@@ -20,6 +19,7 @@ from stateless_pg._group import threads
 from stateless_pg._group.address import format_address, parse_host
 from stateless_pg._group.cause import Cause, Failure, describe_exception, printable
 from stateless_pg._group.deadline import SLICE, Deadline
+from stateless_pg._group.event import Event
 from stateless_pg.integrations.vllm._dial import Unreachable, dial
 
 _PORTS = {"http": 80, "https": 443}
@@ -84,7 +84,7 @@ class Request:
         self._on_failure = on_failure
         self._given_up = False
         self._content: dict[str, Any] = {}
-        self._done = threading.Event()
+        self._done = Event()
         #: Why it failed, once it has.
         self.cause: Cause | None = None
         payload = None if body is None else json.dumps(body).encode()

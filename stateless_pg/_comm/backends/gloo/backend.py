@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import threading
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +18,7 @@ from stateless_pg._comm.link import Exchange, Link, NoLifeline
 from stateless_pg._comm.plan import Step
 from stateless_pg._group.cause import Cause, Failure, timed_out
 from stateless_pg._group.deadline import SLICE, Deadline
+from stateless_pg._group.event import Event
 from stateless_pg._nccl.library import NCCLLibrary
 
 #: A lane's job, and the peer that it needs.
@@ -42,7 +42,7 @@ class GlooBackend(Backend):
         self._gloo: Any = None
         self._lanes: dict[_Key, Lane] = {}
         self._active: dict[_Key, Lane] = {}
-        self._news = threading.Event()
+        self._news = Event()
         super().__init__(link, seconds)
 
     def connect(self, landmark: str | None, exchange: Exchange, deadline: Deadline) -> None:

@@ -20,6 +20,7 @@ from stateless_pg._comm.link import Exchange, Link, NoLifeline, refusal
 from stateless_pg._group import threads
 from stateless_pg._group.cause import Cause, Failure, name_ranks
 from stateless_pg._group.deadline import SLICE, Deadline
+from stateless_pg._group.event import Event
 from stateless_pg._group.store import Store
 
 _LONGEST_TIMEOUT = 10 * 365 * 86400.0
@@ -38,15 +39,16 @@ class _Relay(Store):
         self.own: dict[str, bytes] = {}
         self.wanted: str | None = None
         self.cancelled = False
-        self.change = threading.Condition()
+        self.lock = threading.RLock()  # not taken through the condition, which Ctrl-C can jam
+        self.change = threading.Condition(self.lock)
 
     def set(self, key: str, value: Any) -> None:
-        with self.change:
+        with self.lock:
             self.values[key] = self.own[key] = bytes(value)
             self.change.notify_all()
 
     def get(self, key: str) -> bytes:
-        with self.change:
+        with self.lock:
             self.wanted = key
             self.change.notify_all()
             self.change.wait_for(lambda: self.cancelled or key in self.values)
@@ -77,7 +79,7 @@ class Dialer:
         self._seconds = seconds
         self._threads = threads
         self._relay = _Relay()
-        self._done = threading.Event()
+        self._done = Event()
         self._made: list[ProcessGroupGloo] = []
         self._problem: str | None = None
 
@@ -124,7 +126,7 @@ class Dialer:
         except Exception as error:
             self._problem = f"listening on {interface or self.ip}: {error}"
         finally:
-            with self._relay.change:
+            with self._relay.lock:
                 self._done.set()
                 self._relay.change.notify_all()
 
@@ -135,7 +137,7 @@ class Dialer:
         relay, link = self._relay, self._link
 
         def ready() -> bool:
-            with relay.change:
+            with relay.lock:
                 return relay.change.wait_for(
                     lambda: self._done.is_set() or relay.needs_others(link.rank), SLICE
                 )
@@ -144,12 +146,12 @@ class Dialer:
         while not complete:
             while not ready():
                 self._check(deadline, trouble)
-            with relay.change:
+            with relay.lock:
                 report = [relay.own.copy(), self._problem, bool(relay.address_of(link.rank))]
             keys, problems, published = zip(*exchange(report, deadline), strict=True)
             _require_none(list(problems))
             complete = all(published) or link.world_size == 1
-            with relay.change:
+            with relay.lock:
                 for own in keys:
                     relay.values |= own
                 relay.change.notify_all()
@@ -163,7 +165,7 @@ class Dialer:
             raise refusal("timeout", f"{text} from {self.ip}; {_ADVICE}", [])
 
     def _give_up(self, thread: threads.Thread) -> None:
-        with self._relay.change:
+        with self._relay.lock:
             self._relay.cancelled = True
             self._relay.change.notify_all()
         if thread.is_alive():

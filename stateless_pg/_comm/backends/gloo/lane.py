@@ -17,6 +17,7 @@ from stateless_pg._comm.backends.gloo.channel import Channel, Disconnected
 from stateless_pg._comm.plan import Step
 from stateless_pg._group import threads
 from stateless_pg._group.cause import Cause, describe_exception, printable
+from stateless_pg._group.event import Event
 from stateless_pg._nccl.abi import RedOp
 
 TRANSFERS = ("send", "recv")
@@ -34,7 +35,7 @@ class Lane:
         algorithms: Algorithms,
         rank: int,
         peers: Sequence[int],
-        news: threading.Event,
+        news: Event,
     ) -> None:
         self.channel = channel
         #: The steps that are not done yet. Holding them keeps their memory alive.
