@@ -127,8 +127,9 @@ class _Round:
             while agenda and agenda[0][0] <= time.monotonic():
                 _, fault, stopped = heapq.heappop(agenda)
                 if stopped:
+                    until = time.monotonic()  # first, as the victim may run before this does again
                     self._signal(fault.victim, signal.SIGCONT)
-                    self._journal.blow(fault.kind, fault.victim, *stopped, time.monotonic())
+                    self._journal.blow(fault.kind, fault.victim, *stopped, until)
                 elif stopped := self._strike(fault):
                     heapq.heappush(agenda, (stopped[1] + fault.seconds, fault, stopped))
 
