@@ -65,6 +65,11 @@ def aborted(rank: int | None, reason: str) -> Cause:
     return Cause("aborted", f"rank {rank} aborted the group: {reason}", (rank,), reason)
 
 
+def signed(cause: Cause, sender: int | None) -> Cause:
+    """An abort that names no rank is its sender's."""
+    return aborted(sender, cause.reason) if cause.kind == "aborted" and not cause.ranks else cause
+
+
 def server_lost(what: str, hosts: Sequence[int], advice: str = "") -> Cause:
     return Cause("lost", f"{what}, which ends every group on it{advice}", hosts, SERVER_LOST)
 

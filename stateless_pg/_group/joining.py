@@ -75,7 +75,6 @@ def enter(
     locate: Locate,
     token: bytes | None,
     deadline: Deadline,
-    rank: int | None,
     hosts: Sequence[int],
     *,
     patient: bool = True,
@@ -88,7 +87,7 @@ def enter(
             if process.has_left_behind():
                 raise Failure(EXITING)
             endpoints, request = locate()
-            return _attempt(endpoints, request, token, deadline, rank, hosts)
+            return _attempt(endpoints, request, token, deadline, hosts)
         except _ServerFull as full:
             raise Failure(
                 descriptors.shortage("the server's", full.limit, _need(request))
@@ -127,7 +126,6 @@ def _attempt(
     request: Message,
     token: bytes | None,
     deadline: Deadline,
-    rank: int | None,
     hosts: Sequence[int],
 ) -> Entry:
     with contextlib.ExitStack() as on_failure:
@@ -152,7 +150,8 @@ def _attempt(
                 raise Failure(failure.cause._replace(ranks=hosts)) from None
             raise
         except BaseException as error:
-            lifeline.send(["fail", aborted(rank, describe_exception(error)).to_wire()])
+            # The server adds the rank, which is another if the group has just formed.
+            lifeline.send(["fail", aborted(None, describe_exception(error)).to_wire()])
             raise
         finally:
             process.forget(joiner)

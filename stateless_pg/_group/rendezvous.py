@@ -24,7 +24,7 @@ _BESIDE_THE_STORE = "0.0.0.0"
 def by_address(
     host: str, port: int, request: Message, token: bytes | None, deadline: Deadline
 ) -> Entry:
-    _, name, _, rank = request
+    name = request[1]
     known: list[Endpoint] = []
 
     def locate() -> tuple[Sequence[Endpoint], Message]:
@@ -36,7 +36,7 @@ def by_address(
                 raise
         return known, request
 
-    return joining.enter(locate, token, deadline, rank, hosts=() if name else (0,))
+    return joining.enter(locate, token, deadline, hosts=() if name else (0,))
 
 
 def as_host(hold: server.Hold, request: Message, deadline: Deadline) -> Entry:
@@ -49,7 +49,7 @@ def as_host(hold: server.Hold, request: Message, deadline: Deadline) -> Entry:
         return [running.endpoint], request
 
     try:
-        entry = joining.enter(locate, running.token, deadline, 0, hosts=(0,))
+        entry = joining.enter(locate, running.token, deadline, hosts=(0,))
     except BaseException as error:
         hold.release()
         cause = error.cause if isinstance(error, Failure) else None
@@ -111,7 +111,7 @@ def through_store(
             raise ConnectionError("rank 0 has not published an address in the store")
         return resolve(host, port, deadline), ["join", name, world_size, rank]
 
-    return joining.enter(locate, token, deadline, rank, hosts=(0,)), found
+    return joining.enter(locate, token, deadline, hosts=(0,)), found
 
 
 def from_parent(parent: Member, request: Message, deadline: Deadline) -> Entry:
@@ -125,7 +125,7 @@ def from_parent(parent: Member, request: Message, deadline: Deadline) -> Entry:
         raise Failure(parent.lifeline.lost)
     hosts = parent.lifeline.hosts
     try:
-        return joining.enter(locate, parent.token, deadline, parent.rank, hosts, patient=False)
+        return joining.enter(locate, parent.token, deadline, hosts, patient=False)
     except Failure:
         cause = parent.lifeline.cause
         if cause and cause.kind == "closed":  # by another thread

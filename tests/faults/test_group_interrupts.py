@@ -11,6 +11,7 @@ import pytest
 from torch.distributed import HashStore
 
 from stateless_pg import AbortedError, RendezvousServer, StatelessProcessGroup
+from stateless_pg._group import answers
 from stateless_pg._group.server import servers_at
 from stateless_pg._group.sockets import Socket
 from tests.group.helpers import (
@@ -72,6 +73,30 @@ def test_ctrl_c_in_a_joiner_that_has_no_rank_yet_tells_the_others(crowd):
         await_waiters(server.address, 2)
         interrupt(first)
         expect(second.result(), AbortedError, [], "KeyboardInterrupt")
+
+
+@pytest.mark.parametrize("call", ["subgroup", "shrink", "join"])
+def test_ctrl_c_just_as_a_group_has_formed_names_the_rank_in_the_new_group(crowd, port, call):
+    def interrupted(_):
+        raise KeyboardInterrupt
+
+    def job(rank):
+        group = create(port, rank, 3)
+        form = {
+            "subgroup": lambda: group.subgroup([2, 0]),
+            "shrink": group.shrink,
+            "join": lambda: join(group.address, None if rank else 0, 2),
+        }[call]
+        if rank == 1:
+            return group.close()
+        if rank == 0:
+            return caught(lambda: form().barrier())
+        answers.terms = interrupted
+        return caught(form)
+
+    told, _, stopped = results(crowd.ranks(job, 3))
+    expect(stopped, KeyboardInterrupt)
+    expect(told, AbortedError, [0 if call == "subgroup" else 1], "KeyboardInterrupt")
 
 
 def test_ctrl_c_in_shrink_leaves_that_rank_out(crowd, port):

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any, TypeVar, cast
 
 from stateless_pg._group import descriptors
-from stateless_pg._group.cause import Cause, aborted, name_ranks, printable
+from stateless_pg._group.cause import Cause, aborted, name_ranks, printable, signed
 from stateless_pg._group.coordinator.forming import Forming, Named, Shrink, Subgroup
 from stateless_pg._group.coordinator.group import Group
 from stateless_pg._group.coordinator.parties import JOIN_REQUEST, Effects, Fetch, Peer
@@ -50,7 +50,8 @@ class Coordinator:
                 case ["expire", 0, float(seconds)]:
                     self._review(forming, forming.expire(seconds))
                 case ["fail", fields]:
-                    self._withdraw(peer, "gave up", Cause.from_wire(fields))
+                    given = signed(Cause.from_wire(fields), forming.seat_of(peer))
+                    self._withdraw(peer, "gave up", given)
                 case _:
                     raise ProtocolError("a joiner sent a malformed message")
         elif message[:1] not in (["expire"], ["fail"]):  # those crossed with our refusal

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from math import isfinite
 from typing import Any, NamedTuple
 
-from stateless_pg._group.cause import Cause, clip, name_ranks, printable, timed_out
+from stateless_pg._group.cause import Cause, clip, name_ranks, printable, signed, timed_out
 from stateless_pg._group.coordinator.parties import (
     AGAIN,
     COLLECTIVE,
@@ -207,7 +207,7 @@ class Group:
     def _as_others_see(self, rank: int, cause: Cause) -> Cause:
         """That a process has closed something is true for it alone."""
         if cause.kind != "closed":
-            return cause
+            return signed(cause, rank)
         text = f"rank {rank} ({self.peers[rank]}) exited or closed the group during a call"
         return Cause("lost", f"{text}; see its log, or go on without it with shrink()", (rank,))
 

@@ -51,9 +51,7 @@ def enter(
     """
     with Call("join", describe_group(place.name, venue.address)):
         found = resolve(*parse_address(venue.address), deadline), ["join", *place]
-        entry = joining.enter(
-            lambda: found, venue.token, deadline, place.rank, hosts, patient=False
-        )
+        entry = joining.enter(lambda: found, venue.token, deadline, hosts, patient=False)
     group = StatelessProcessGroup.__new__(StatelessProcessGroup)
     return group._take_place(entry, venue.address, venue.token, seconds, allow_pickle)
 
