@@ -206,8 +206,9 @@ class Oracle:
             gone = call.name == "join" and self._server_ends(call)
             outside = server not in call.members and (server in stopped or gone)
             # Gloo is judged by call counts, which say nothing of a rank that stopped in the call.
-            begun = {c.process for c in self._alike(call) if c.began < call.ended}
-            inside = self._is_on_gloo(call) and stopped & begun
+            on_gloo = [c for c in (call, *expired) if self._is_on_gloo(c)]
+            begun = {c.process for one in on_gloo for c in self._alike(one) if c.began < call.ended}
+            inside = stopped & begun
             return None if outside or inside else "a timeout that names nobody"
         # A server that runs again names those who have not got through, though it held them up.
         if call.name != "barrier" and any(b.until < call.ended for b in self._stops(call, server)):

@@ -125,7 +125,10 @@ class Worker:
 
 
 def _excess(before):
-    return {kind: n - before[kind] for kind, n in holdings().items() if n > before[kind]}
+    held = holdings()
+    # A listed limit: Ctrl-C in Thread.start can leave an entry for a thread that never ran.
+    held["python threads"] -= sum(thread.ident is None for thread in threading.enumerate())
+    return {kind: n - before[kind] for kind, n in held.items() if n > before[kind]}
 
 
 def _settled(leftovers):
