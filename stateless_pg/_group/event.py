@@ -2,6 +2,7 @@
 
 `threading.Event` takes a lock in Python code. If a signal's handler raises just then, the lock
 stays taken, and whoever sets the event blocks for ever. This one shares no lock.
+An interrupted `set` can still leave a waiter to its timeout.
 """
 
 from __future__ import annotations

@@ -206,7 +206,8 @@ class Oracle:
             gone = call.name == "join" and self._server_ends(call)
             outside = server not in call.members and (server in stopped or gone)
             # Gloo is judged by call counts, which say nothing of a rank that stopped in the call.
-            on_gloo = [c for c in (call, *expired) if self._is_on_gloo(c)]
+            nameless = [c for c in expired if c.outcome == call.outcome and not c.ranks]
+            on_gloo = [c for c in (call, *nameless) if self._is_on_gloo(c)]
             begun = {c.process for one in on_gloo for c in self._alike(one) if c.began < call.ended}
             inside = stopped & begun
             return None if outside or inside else "a timeout that names nobody"
