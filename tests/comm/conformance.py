@@ -12,6 +12,9 @@ import pytest
 import torch
 from torch.distributed import ReduceOp
 
+# Its first call imports some 500 modules, which every forked rank would otherwise do for itself.
+torch.testing.assert_close(torch.empty(0), torch.empty(0))
+
 CHECKS = []
 
 INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.uint16]
