@@ -1,7 +1,5 @@
 """Process groups and NCCL communicators with no global state, on CPUs and GPUs."""
 
-import logging as _logging
-
 from stateless_pg._comm.communicator import PyNcclCommunicator
 from stateless_pg._comm.startup import get_unique_id
 from stateless_pg._group.codec import register_type
@@ -37,6 +35,3 @@ __all__ = [
     "host_library_path",
     "register_type",
 ]
-
-# Without a handler, logging would print our warnings to stderr.
-_logging.getLogger(__name__).addHandler(_logging.NullHandler())

@@ -18,7 +18,14 @@ struct Call {
   int datatype;
   int op;
   int peer;
+
+  // As `lane_of` in _comm/plan.py.
+  long lane() const { return kind < kSend ? -1 : 2L * peer + (kind == kRecv); }
 };
+
+constexpr long kNoLane = -2;
+constexpr int kAverage = 4;
+constexpr int kFirstFloat = 6;
 
 template <class... Arguments>
 int call_c(void* function, Arguments... arguments) {

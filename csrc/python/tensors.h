@@ -16,10 +16,11 @@ struct Plain {
   size_t count;
   int datatype;
 
-  size_t bytes() const {
+  size_t item_bytes() const {
     constexpr size_t kSizes[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1};
-    return count * kSizes[datatype];
+    return kSizes[datatype];
   }
+  size_t bytes() const { return count * item_bytes(); }
 
   // Whether it is `shares` times `part`, and either apart from it or in NCCL's in-place form.
   bool goes_with(const Plain& part, size_t shares, size_t own) const {
@@ -46,6 +47,10 @@ class TensorReader {
     data_ptr_ = tensor.object("data_ptr");
     numel_ = tensor.object("numel");
     storage_offset_ = tensor.object("storage_offset");
+    untyped_storage_ = tensor.object("untyped_storage");
+    if (const Reference type = from.object("storage_type")) {
+      nbytes_ = Fields(type.get()).object("nbytes");
+    }
     if (const Reference capsule = from.object("dlpack")) view_ = dlpack::find_view(capsule.get());
   }
 
@@ -57,15 +62,20 @@ class TensorReader {
     PyObject* datatype = dtype ? PyDict_GetItem(natives_.get(), dtype.get()) : nullptr;
     if (!datatype || call(is_neg_, tensor).get() != Py_False) return {};
     const auto [address, count] = view_ ? span_by_dlpack(tensor) : span_by_attributes(tensor);
-    // Once a storage has been freed, its tensors' addresses are just their offsets.
-    if (count <= 0 || (address < kSurelyMemory && address <= 8 * number(storage_offset_, tensor))) {
-      return {};
-    }
-    return Plain{uintptr_t(address), size_t(count), int(PyLong_AsLong(datatype))};
+    if (count <= 0 || address <= 0) return {};
+    const Plain plain{uintptr_t(address), size_t(count), int(PyLong_AsLong(datatype))};
+    return is_backed(tensor, plain) ? std::optional(plain) : std::nullopt;
   }
 
  private:
-  static constexpr int64_t kSurelyMemory = int64_t{1} << 40;
+  // A storage can be shrunk or freed beneath its tensors.
+  bool is_backed(PyObject* tensor, const Plain& plain) const {
+    const int64_t offset = number(storage_offset_, tensor);
+    if (offset < 0) return false;
+    const Reference storage = call(untyped_storage_, tensor);
+    const auto end = int64_t((size_t(offset) + plain.count) * plain.item_bytes());
+    return storage && end <= number(nbytes_, storage.get());
+  }
 
   // Empty unless the tensor is contiguous and on the communicator's device.
   struct Span {
@@ -109,7 +119,7 @@ class TensorReader {
   Reference tensor_type_, parameter_type_, natives_;
   long gpu_;
   dlpack::View view_ = nullptr;
-  Reference dtype_, is_here_, is_nested_;
+  Reference dtype_, is_here_, is_nested_, untyped_storage_, nbytes_;
   Reference get_device_, is_contiguous_, is_neg_, data_ptr_, numel_, storage_offset_;
 };
 

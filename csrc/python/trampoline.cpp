@@ -1,4 +1,7 @@
 // The short way from Python to a library with NCCL's ABI. _comm/express.py says how it is used.
+#include <poll.h>
+#include <time.h>
+
 #include <array>
 #include <cstring>
 #include <new>
@@ -22,6 +25,11 @@ class Route {
         cell_(from.object("cell")),
         comm_(static_cast<void**>(pointer(from.number("cell_address")))),
         blockers_(from.object("blockers")),
+        crowds_(from.object("crowds")),
+        untold_(from.object("untold")),
+        lane_cell_(from.object("lane")),
+        lane_(static_cast<long*>(pointer(from.number("lane_address")))),
+        lifeline_(int(from.number("lifeline"))),
         acquire_(from.object("acquire")),
         release_(from.object("release")),
         enqueue_(from.object("enqueue")),
@@ -57,8 +65,8 @@ class Route {
         Reference(PyObject_Call(acquire_.get(), at_once_.get(), nullptr)).get() != Py_True) {
       return PyErr_Occurred() ? nullptr : Py_NewRef(Py_False);
     }
-    const bool clear = unblocked();
-    const bool succeeded = clear ? make(self, *call) : !PyErr_Occurred();
+    const bool clear = unblocked(*call);
+    const bool succeeded = clear ? make_in_lane(self, *call) : !PyErr_Occurred();
     if (!succeeded) return fail(kind);
     if (!stateless::call(release_)) return nullptr;
     // Otherwise a Ctrl-C during a short call would surface in the caller, and no peer be told.
@@ -81,7 +89,7 @@ class Route {
       return {};
     }
     const std::optional<Plain> in = tensors_.read(source);
-    if (!in) return {};
+    if (!in || (reduction == kAverage && in->datatype < kFirstFloat)) return {};
     const bool single = target == source || (kind == kReduce && other != rank_);
     const std::optional<Plain> out = single ? in : tensors_.read(target);
     if (!out) return {};
@@ -104,12 +112,43 @@ class Route {
     return -1;
   }
 
-  bool unblocked() const {
+  bool unblocked(const Call& call) {
+    for (Py_ssize_t at = 0; at < 2; ++at) {
+      if (PyDict_Size(PyTuple_GetItem(crowds_.get(), at))) return false;
+    }
+    if (PySet_Size(untold_.get())) {
+      const Reference lane(PyLong_FromLong(call.lane()));
+      if (!lane || PySet_Contains(untold_.get(), lane.get())) return false;
+    }
     for (size_t at = 0; at < blocker_parts_.size() && blocker_parts_[at]; at += 2) {
       const Reference value(PyObject_GetAttr(blocker_parts_[at], blocker_parts_[at + 1]));
       if (!value || (value.get() != Py_None && PyObject_IsTrue(value.get()))) return false;
     }
-    return true;
+    return !has_news();
+  }
+
+  // It looks once in each tick of the coarse clock, which is a few milliseconds.
+  bool has_news() {
+    if (lifeline_ < 0) return false;
+    timespec now;
+    clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+    if (now.tv_nsec == looked_.tv_nsec && now.tv_sec == looked_.tv_sec) return false;
+    pollfd line{lifeline_, POLLIN, 0};
+    if (poll(&line, 1, 0) != 0) return true;
+    looked_ = now;
+    return false;
+  }
+
+  // A thread that finds its lane taken clears the cell. The GIL orders all access to it.
+  bool make_in_lane(PyObject* self, const Call& call) const {
+    *lane_ = call.lane();
+    const bool made = make(self, call);
+    const bool alone = std::exchange(*lane_, kNoLane) != kNoLane;
+    return made && (alone || finish(call, 0));
+  }
+
+  bool finish(const Call& call, int result) const {
+    return bool(Reference(PyObject_CallFunction(finish_.get(), "ii", int(call.kind), result)));
   }
 
   bool make(PyObject* self, const Call& call) const {
@@ -121,8 +160,7 @@ class Route {
                                              Py_ssize_t(call.count), call.peer, packed.get()));
     }
     const int result = launch(call, nullptr);
-    return result == 0 ||
-           Reference(PyObject_CallFunction(finish_.get(), "ii", int(call.kind), result));
+    return result == 0 || finish(call, result);
   }
 
   // Catching it here leaves no gap: a Ctrl-C surfaces on a callback's first line, before any `try`.
@@ -153,7 +191,11 @@ class Route {
   long rank_, size_;
   Reference cell_;
   void** comm_;  // in `cell_`, which is cleared before the communicator is freed
-  Reference blockers_, acquire_, release_, enqueue_, finish_, failed_, interrupted_, at_once_;
+  Reference blockers_, crowds_, untold_, lane_cell_;
+  long* lane_;
+  int lifeline_;
+  timespec looked_{};
+  Reference acquire_, release_, enqueue_, finish_, failed_, interrupted_, at_once_;
   std::array<void*, kKinds> functions_{};
   // Borrowed from `blockers_` and `ops_`. Each blocker is an object and an attribute's name.
   std::array<PyObject*, 12> blocker_parts_{};

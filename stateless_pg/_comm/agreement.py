@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import os
 import socket
@@ -113,7 +112,4 @@ def _show(values: dict[Any, list[int]]) -> str:
 
 def _memory_domain() -> str:
     """Equal where ranks can reach and trust each other's abstract Unix sockets."""
-    with contextlib.suppress(OSError):
-        boot = process.boot_id()
-        return f"{boot} {os.stat('/proc/thread-self/ns/net').st_ino} {os.geteuid()}"
-    return f"{socket.gethostname()} {os.geteuid()}"
+    return f"{process.network()} {os.geteuid()}"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
 from types import TracebackType
@@ -79,15 +78,18 @@ class PyNcclCommunicator:
             exchange, landmark = exchange_in_torch(group), landmark_of(group)
         else:
             raise TypeError(f"group must be a StatelessProcessGroup or a torch one, not {group!r}")
-        seconds = ours._timeout if ours else _DEFAULT_SECONDS
-        if timeout is not None:
-            seconds = to_seconds(timeout)
-        parsed = startup.parse_device(device)
-        if check and not ours and parsed.type == "cuda":
-            raise ValueError("check=True needs a StatelessProcessGroup, to compare the calls in")
-        if check is None:
-            check = os.environ.get("STATELESS_PG_CHECK", "0") not in ("", "0")
-        setup = Setup(parsed, library_path, seconds, backend, check)
+        with ours._member.refusing() if ours else contextlib.nullcontext():
+            seconds = ours._timeout if ours else _DEFAULT_SECONDS
+            if timeout is not None:
+                seconds = to_seconds(timeout)
+            parsed = startup.parse_device(device)
+            if check and not ours and parsed.type == "cuda":
+                raise ValueError(
+                    "check=True needs a StatelessProcessGroup, to compare the calls in"
+                )
+            if check is None:
+                check = arguments.switch_from_env("STATELESS_PG_CHECK")
+            setup = Setup(parsed, library_path, seconds, backend, check)
         with Call("PyNcclCommunicator()", link.label, ours._member if ours else None):
             self._begin(setup, group, *startup.start(setup, link, exchange, ours, landmark))
 
@@ -175,18 +177,14 @@ class PyNcclCommunicator:
 
         `in_tensor` is another name for `tensor`, and `op` may take `out_tensor`'s place.
         """
-        if in_tensor is not None:
-            if tensor is not None:
-                raise TypeError("give tensor or in_tensor, not both")
-            tensor = in_tensor
-        if out_tensor is not None and not isinstance(out_tensor, Tensor):
-            if not isinstance(out_tensor, str | ReduceOp):
-                raise TypeError(f"out_tensor must be a torch.Tensor or an op, not {out_tensor!r}")
-            if isinstance(op, torch.Stream) or op is None:
-                stream = cast(Stream, op) or stream
-            elif op is not _SUM:
-                raise TypeError("all_reduce was given two ops")
-            op, out_tensor = out_tensor, None
+        if in_tensor is not None or not (out_tensor is None or isinstance(out_tensor, Tensor)):
+            try:
+                tensor, out_tensor, op, stream = _in_order(
+                    tensor, out_tensor, op, stream, in_tensor
+                )
+            except TypeError:
+                self._note_refusal(transfer=False)
+                raise
         result = tensor if out_tensor is None else out_tensor
         if stream is not None or not self._express(ALL_REDUCE, tensor, result, op, None):
             self._calls.submit("all_reduce", stream, self._plan.all_reduce, tensor, out_tensor, op)
@@ -201,8 +199,9 @@ class PyNcclCommunicator:
     ) -> Tensor:
         """`all_reduce` that leaves `in_tensor` alone, and makes the output if none is given."""
         if out_tensor is None:
-            checked = tensors.check(in_tensor, "in_tensor", self.device)
-            out_tensor = tensors.blank_like(checked, checked.dtype)
+            with self._calls.refusing():
+                checked = tensors.check(in_tensor, "in_tensor", self.device)
+                out_tensor = tensors.blank_like(checked, checked.dtype)
         return self.all_reduce(in_tensor, out_tensor, op, stream)
 
     def broadcast(self, tensor: Tensor, src: int, stream: Stream | None = None) -> None:
@@ -322,30 +321,26 @@ class PyNcclCommunicator:
     @contextlib.contextmanager
     def grouped(self) -> Iterator[None]:
         """`group_start` and `group_end`. If the block raises, none of its calls runs."""
-        self._calls.begin()
-        before = self._calls.noted()
-        try:
+        with self._calls.block(kinds=(False, True)):
             yield
-        except BaseException:
-            self._calls.end(keep=before)
-            raise
-        self._calls.end()
 
     def batch_isend_irecv(self, p2p_ops: Iterable[Any], stream: Stream | None = None) -> None:
         """Run sends and receives together: torch `P2POp`s, or `("send" | "recv", tensor, peer)`."""
-        with self.grouped():
+        with self._calls.block(kinds=(True,)):
             for item in p2p_ops:
                 kind, tensor, peer = _unpack_p2p(item)
                 (self.send if kind == "send" else self.recv)(tensor, peer, stream)
 
     def split(self: _C, color: int | str | None, key: int = 0) -> _C | None:
         """A communicator for each `color`, ordered by `key`. All call it; None opts out."""
-        self._calls.refuse_in_group("split")
+        with self._calls.refusing():
+            self._calls.refuse_in_group("split")
+            choice = arguments.choice(color, key)
         with self._call("split"):
             self._backend.synchronize()
         setup = self._setup
         if isinstance(self._group, StatelessProcessGroup):
-            part = self._group.split(color, key, timeout=setup.seconds)
+            part = self._split_group(self._group, choice)
             if part is None:
                 return None
             options = {"timeout": setup.seconds, "backend": setup.backend, "check": setup.check}
@@ -353,7 +348,7 @@ class PyNcclCommunicator:
             child._owns_group = True
             return child
         exchange, deadline = exchange_by(self._stack), Deadline(setup.seconds)
-        ranks = arguments.same_color(exchange(arguments.choice(color, key), deadline), self.rank)
+        ranks = arguments.same_color(exchange(choice, deadline), self.rank)
         if isinstance(self._backend, GlooBackend):
             return self._among(ranks, self._backend.dialer.ip) if ranks else None
         made = self._library.ncclGetUniqueId() if ranks[:1] == [self.rank] else None
@@ -375,9 +370,12 @@ class PyNcclCommunicator:
 
     def register_comm_window(self, tensor: Tensor) -> int:
         """Register a contiguous tensor as symmetric memory. All ranks call it. Returns a handle."""
-        self._calls.refuse_in_group("register_comm_window")
-        if not tensors.is_plain(tensors.check(tensor, "tensor", self.device)) or not tensor.numel():
-            raise ValueError("a window needs a contiguous tensor that is not empty")
+        with self._calls.refusing():
+            self._calls.refuse_in_group("register_comm_window")
+            tensors.check(tensor, "tensor", self.device)
+            if not (tensors.is_plain(tensor) and tensor.numel()):
+                raise ValueError("a window needs a contiguous tensor that is not empty")
+            self._backend.check_window(tensor)
         with self._call("register_comm_window"):
             window = self._backend.register_window(tensor)
         handle = max(self._windows, default=0) + 1
@@ -443,6 +441,17 @@ class PyNcclCommunicator:
     def _call(self, name: str) -> Call:
         return Call(name, self._backend.link.label)
 
+    def _note_refusal(self, transfer: bool) -> None:
+        """For a layer above that has refused a collective, or a send or a receive, by itself."""
+        self._calls.refusals.note(transfer)
+
+    def _split_group(
+        self, group: StatelessProcessGroup, choice: tuple[int | str | None, int]
+    ) -> StatelessProcessGroup | None:
+        """It is the communicator's next collective too, so it must show any refusals."""
+        group._member.refused += self._calls.refusals.take()
+        return group.split(*choice, timeout=self._setup.seconds)
+
     def _set_suspended(self, call: str, suspended: bool) -> None:
         self._calls.refuse_in_group(call)
         if self._calls.suspended != suspended:
@@ -471,6 +480,29 @@ class PyNcclCommunicator:
         self.all_gather(rows, own.to(self.device))
         self.synchronize()
         return rows.cpu()
+
+
+def _in_order(
+    tensor: Tensor | None,
+    out_tensor: Tensor | Op | None,
+    op: Op,
+    stream: Stream | None,
+    in_tensor: Tensor | None,
+) -> tuple[Tensor | None, Tensor | None, Op, Stream | None]:
+    """`all_reduce`'s arguments, from the ways in which vLLM's and SGLang's callers give them."""
+    if in_tensor is not None:
+        if tensor is not None:
+            raise TypeError("give tensor or in_tensor, not both")
+        tensor = in_tensor
+    if out_tensor is None or isinstance(out_tensor, Tensor):
+        return tensor, out_tensor, op, stream
+    if not isinstance(out_tensor, str | ReduceOp):
+        raise TypeError(f"out_tensor must be a torch.Tensor or an op, not {out_tensor!r}")
+    if isinstance(op, torch.Stream) or op is None:
+        stream = cast(Stream, op) or stream
+    elif op is not _SUM:
+        raise TypeError("all_reduce was given two ops")
+    return tensor, None, out_tensor, stream
 
 
 def _unpack_p2p(item: Any) -> tuple[str, Tensor, int]:

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from stateless_pg._comm import grouping
 from stateless_pg._comm.backends.base import Backend
 from stateless_pg._comm.cuda import Gpu, Stream
-from stateless_pg._comm.plan import Plan
+from stateless_pg._comm.plan import COLLECTIVES, Plan
+from stateless_pg._comm.refusals import Refusals
 from stateless_pg._group.call import public_error
 from stateless_pg._group.cause import Failure, describe_exception
 
 _log = logging.getLogger("stateless_pg")
+_TRANSFERS = ("send", "recv")
 
 
 @dataclass
@@ -32,28 +36,34 @@ class Dispatcher:
         self._gpu = gpu
         #: The open group of each thread that has one. Not by its id, which a later thread may get.
         self.batches: dict[threading.Thread, _Batch] = {}  # noqa: TID251
+        self.refusals = Refusals(backend.link.world_size)
         self.suspended = False
 
     def submit(self, call: str, stream: object, plan_it: Callable[..., Plan], *given: Any) -> None:
         try:
             if self._backend.closed:
                 raise Failure(self._backend.closed)
-            if self.suspended:
-                raise ValueError(
-                    f"{call} cannot run on a suspended communicator; resume() it first"
-                )
             if stream is None:
-                self._take(plan_it(*given))
-            elif self._gpu is None:
-                raise ValueError(f"a CPU communicator has no streams, but stream is {stream!r}")
-            else:
+                self._take(call, plan_it, given)
+                return
+            with self.refusing(call in _TRANSFERS):
+                if self._gpu is None:
+                    raise ValueError(f"a CPU communicator has no streams, but stream is {stream!r}")
                 chosen = self._gpu.check_stream(stream)
-                with self._gpu.using(chosen):
-                    plan = plan_it(*given)
-                    self._take(plan)
-                    self._gpu.keep_until_done(plan.tensors, chosen)
+            with self._gpu.using(chosen):
+                plan = self._take(call, plan_it, given)
+                self._gpu.keep_until_done([*plan.read, *plan.written], chosen)
         except BaseException as error:
             raise self.public(call, error) from None
+
+    @contextlib.contextmanager
+    def refusing(self, transfer: bool = False) -> Iterator[None]:
+        """Around the checks of a call that peers make too."""
+        try:
+            yield
+        except Exception:
+            self.refusals.note(transfer)
+            raise
 
     def begin(self) -> None:
         if batch := self.batches.get(threading.current_thread()):
@@ -61,29 +71,55 @@ class Dispatcher:
         else:
             self.batches[threading.current_thread()] = _Batch()
 
-    def noted(self) -> int:
-        """How many calls this thread's open group holds."""
-        return len(self.batches[threading.current_thread()].plans)
+    @contextlib.contextmanager
+    def block(self, kinds: Sequence[bool]) -> Iterator[None]:
+        """A group that runs nothing if it raises. `kinds` is each `transfer` that it may hold.
 
-    def end(self, keep: int | None = None) -> None:
-        """Close a level of this thread's group, dropping any calls past the first `keep`."""
+        Ranks may get unequally far through it, so it then counts as one refusal of each kind.
+        """
+        refusals = self.refusals
+        self.begin()
+        batch = self.batches[threading.current_thread()]
+        held, counts = len(batch.plans), (refusals.collectives, refusals.transfers)
+        try:
+            yield
+        except BaseException:
+            del batch.plans[held:]
+            refusals.collectives, refusals.transfers = counts
+            for transfer in kinds:
+                refusals.note(transfer)
+            raise
+        finally:
+            self.end()
+
+    def end(self) -> None:
+        """Close a level of this thread's group."""
         batch = self.batches.get(threading.current_thread())
         if batch is None:
             raise ValueError("group_end() has no group_start() before it on this thread")
-        batch.plans = batch.plans[:keep]
         batch.depth -= 1
         if batch.depth:
             return
         del self.batches[threading.current_thread()]
         if not batch.plans:
             return
+        try:
+            grouping.check_messages_to_self(batch.plans, self._backend.link.rank)
+            grouping.check_memory(batch.plans)
+        except Exception:
+            for transfer in {plan.lane != COLLECTIVES for plan in batch.plans}:
+                self.refusals.note(transfer)
+            raise
         call = "a group of " + ", ".join(dict.fromkeys(plan.call for plan in batch.plans))
+        # Some collectives are made of sends and receives, and so share their queues. The caller's
+        # own go last on every rank, so that the two kinds cannot cross.
+        plans = sorted(batch.plans, key=lambda plan: plan.call in _TRANSFERS)
         try:
             if self._gpu and batch.stream is not None:
                 with self._gpu.using(batch.stream):
-                    self._run(call, batch.plans)
+                    self._run(call, plans)
             else:
-                self._run(call, batch.plans)
+                self._run(call, plans)
         except BaseException as error:
             raise self.public(call, error) from None
 
@@ -95,30 +131,6 @@ class Dispatcher:
         if threading.current_thread() in self.batches:
             raise ValueError(f"{call} cannot be called between group_start() and group_end()")
 
-    def _take(self, plan: Plan) -> None:
-        batch = self.batches.get(threading.current_thread()) if self.batches else None
-        if batch is None:
-            self._run(plan.call, (plan,))
-            return
-        if self._gpu:
-            stream = self._gpu.current_stream()
-            if batch.plans and stream != batch.stream:
-                raise ValueError("all the calls of a group must be on one stream")
-            batch.stream = stream
-        batch.plans.append(plan)
-
-    def _run(self, call: str, plans: Sequence[Plan]) -> None:
-        _check_messages_to_self(plans, self._backend.link.rank)
-        if len(plans) > 1:
-            # Some collectives are made of sends and receives, and so share their queues. The
-            # caller's own go last on every rank, so that the two kinds cannot cross.
-            plans = sorted(plans, key=lambda plan: plan.call in ("send", "recv"))
-        self._backend.run(call, plans)
-        if copies := [finish for plan in plans for finish in plan.after]:
-            for finish in copies:
-                finish()
-            self._backend.follow_copies()
-
     def public(self, call: str, error: BaseException) -> BaseException:
         if isinstance(error, Failure):
             return public_error(error.cause, call, self._backend.link.label)
@@ -126,12 +138,35 @@ class Dispatcher:
             self._backend.abort(describe_exception(error))
         return error
 
+    def _take(self, call: str, plan_it: Callable[..., Plan], given: Sequence[Any]) -> Plan:
+        batch = self.batches.get(threading.current_thread()) if self.batches else None
+        try:
+            if self.suspended:
+                raise ValueError(
+                    f"{call} cannot run on a suspended communicator; resume() it first"
+                )
+            plan = plan_it(*given)
+            if batch is None:
+                grouping.check_messages_to_self((plan,), self._backend.link.rank)
+            elif self._gpu:
+                stream = self._gpu.current_stream()
+                if batch.plans and stream != batch.stream:
+                    raise ValueError("all the calls of a group must be on one stream")
+                batch.stream = stream
+        except Exception:
+            self.refusals.note(call in _TRANSFERS)
+            raise
+        if self.refusals.untold:
+            self.refusals.stamp(plan)
+        if batch is None:
+            self._run(call, (plan,))
+        else:
+            batch.plans.append(plan)
+        return plan
 
-def _check_messages_to_self(plans: Sequence[Plan], rank: int) -> None:
-    own = [p.steps[0] for p in plans if p.call in ("send", "recv") and p.steps[0].peer == rank]
-    if own:
-        sent = [(step.numel, step.element) for step in own if step.name == "send"]
-        if sent != [(step.numel, step.element) for step in own if step.name == "recv"]:
-            raise ValueError(
-                "a send to this rank itself needs a recv of the same size and dtype in its group"
-            )
+    def _run(self, call: str, plans: Sequence[Plan]) -> None:
+        self._backend.run(call, plans)
+        if copies := [finish for plan in plans for finish in plan.after]:
+            for finish in copies:
+                finish()
+            self._backend.follow_copies()

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from stateless_pg._group.reductions import NAMES, Op, op_name
+from stateless_pg._group.reductions import NAMES, WIDEST_INTEGERS, Op, meaningless, op_name
 from stateless_pg._nccl.abi import DataType, RedOp
 
 Natives = Mapping[torch.dtype, int]
@@ -44,6 +44,13 @@ _WIDER = {
     torch.float8_e5m2fnuz: torch.float32,
     torch.float8_e8m0fnu: torch.float32,
 }
+#: NCCL's mean of integers divides a sum that has wrapped.
+_WIDER_FOR_MEANS = {
+    torch.int8: torch.int32,
+    torch.uint8: torch.int32,
+    torch.int32: torch.int64,
+    torch.uint32: torch.int64,
+}
 
 
 class Element(NamedTuple):
@@ -61,6 +68,10 @@ def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def describe(element: Element) -> str:
+    return element.label.decode() if element.label else name_of(element.carrier)
+
+
 def reduction(op: Op) -> RedOp:
     return RedOp(NAMES.index(op_name(op)))
 
@@ -72,9 +83,15 @@ def for_moving(dtype: torch.dtype, natives: Natives) -> Element:
 
 
 def for_reducing(dtype: torch.dtype, op: RedOp, natives: Natives) -> Element:
+    label = name_of(dtype).encode()
+    if op is RedOp.Avg and dtype in _WIDER_FOR_MEANS:
+        return Element(
+            _WIDER_FOR_MEANS[dtype], natives[_WIDER_FOR_MEANS[dtype]], 1, op.value, label
+        )
+    if op is RedOp.Avg and dtype in WIDEST_INTEGERS:  # the planner splits them into `halves`
+        return Element(torch.int64, natives[torch.int64], 1, RedOp.Sum.value, b"halves of " + label)
     if dtype in natives:
         return Element(dtype, natives[dtype], 1, op.value)
-    label = name_of(dtype).encode()
     if dtype is torch.bool and op is not RedOp.Avg:
         as_bytes = RedOp.Max if op in (RedOp.Sum, RedOp.Max) else RedOp.Min
         return Element(dtype, DataType.Uint8.value, 1, as_bytes.value, label)
@@ -82,7 +99,4 @@ def for_reducing(dtype: torch.dtype, op: RedOp, natives: Natives) -> Element:
         return Element(dtype, natives[_REAL_PART[dtype]], 2, op.value, label)
     if dtype in _WIDER:
         return Element(_WIDER[dtype], natives[_WIDER[dtype]], 1, op.value, label)
-    raise TypeError(
-        f"{op.name.lower()} has no meaning for {dtype}; convert the tensor, or move it with "
-        "all_gather"
-    )
+    raise meaningless(op.name.lower(), dtype)

@@ -66,6 +66,8 @@ def route(backend: Backend, calls: Dispatcher, device: torch.device) -> Attempt:
 
     def finish(kind: int, result: int) -> None:
         backend.settle(_CALLS[kind], result, backend.obstacle)
+        if backend.overlap:
+            raise Failure(backend.overlap)
         if backend.closed:
             backend.release(clean=True)
 
@@ -81,11 +83,12 @@ def route(backend: Backend, calls: Dispatcher, device: torch.device) -> Attempt:
         raise calls.public(_CALLS[kind], error)
 
     blockers: list[tuple[object, str]] = [(backend, "closed"), (backend, "failure")]
-    blockers += [(calls, "batches"), (calls, "suspended")]
+    blockers += [(calls, "suspended")]
     blockers += [] if on_gpu else [(backend.line, "cause")]
     terms = SimpleNamespace(
         tensor_type=torch.Tensor,
         parameter_type=torch.nn.Parameter,
+        storage_type=torch.UntypedStorage,
         dlpack=dlpack,
         natives=dict(backend.natives),
         gpu=device.index if device.type == "cuda" else -1,
@@ -96,6 +99,11 @@ def route(backend: Backend, calls: Dispatcher, device: torch.device) -> Attempt:
         cell_address=ctypes.addressof(backend.handle.cell),
         functions=tuple(ctypes.cast(backend.functions[c], ctypes.c_void_p).value for c in _CALLS),
         blockers=tuple(each for owner, name in blockers for each in (owner, sys.intern(name))),
+        crowds=(calls.batches, backend.claims),
+        untold=calls.refusals.untold,
+        lane=backend.express_lane,
+        lane_address=ctypes.addressof(backend.express_lane),
+        lifeline=-1 if on_gpu else backend.line.fileno(),  # on a GPU, the watchdog reads it
         acquire=backend.lock.acquire,
         release=backend.lock.release,
         enqueue=enqueue if on_gpu else None,

@@ -29,6 +29,9 @@ class NoLifeline:
     def send(self, message: Message) -> None:
         """There is nobody to tell."""
 
+    def fileno(self) -> int:
+        return -1
+
     def poll(self) -> Cause | None:
         return self.cause
 

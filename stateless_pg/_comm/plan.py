@@ -12,12 +12,21 @@ from torch import Tensor
 
 from stateless_pg._comm import tensors
 from stateless_pg._comm.elements import Element
+from stateless_pg._group.cause import after_refusals
 
 _LONGEST_DESCRIPTION = 255
 
 StepName = Literal[
     "all_reduce", "reduce", "reduce_scatter", "broadcast", "all_gather", "send", "recv", "compare"
 ]
+
+#: Calls pair up in order within a lane: the collectives, or the sends to or receives from one peer.
+COLLECTIVES = -1
+
+
+def lane_of(call: str, peer: int) -> int:
+    """csrc/python/calls.h numbers them alike."""
+    return 2 * peer + (call == "recv") if call in ("send", "recv") else COLLECTIVES
 
 
 class Step(NamedTuple):
@@ -37,7 +46,7 @@ class Step(NamedTuple):
 
 
 class Plan:
-    __slots__ = ("after", "call", "composite", "details", "steps", "tensors")
+    __slots__ = ("after", "call", "composite", "details", "read", "refusals", "steps", "written")
 
     def __init__(self, call: str) -> None:
         self.call = call
@@ -45,26 +54,34 @@ class Plan:
         #: What puts results where the caller wants them, once the steps are done.
         self.after: list[Callable[[], None]] = []
         #: The caller's tensors.
-        self.tensors: list[Tensor] = []
+        self.read: list[Tensor] = []
+        self.written: list[Tensor] = []
         #: All that the ranks must agree on, for a collective.
         self.details: dict[str, object] = {}
         #: Set for a collective whose steps alone would not show up a disagreement.
         self.composite = False
+        #: How many refusals this call must show that it comes after.
+        self.refusals = 0
+
+    @property
+    def lane(self) -> int:
+        return lane_of(self.call, self.steps[0].peer)
 
     def describe(self) -> str:
         details = ", ".join(f"{key}={value}" for key, value in self.details.items())
-        return f"{self.call}({details.replace('torch.', '')})"
+        text = f"{self.call}({details.replace('torch.', '')})"
+        text = after_refusals(text, self.refusals) if self.refusals else text
+        if len(text) <= _LONGEST_DESCRIPTION:
+            return text
+        return f"{text[:200]}... #{hashlib.blake2b(text.encode(), digest_size=8).hexdigest()}"
 
     def comparison(self) -> Step:
         description = self.describe().encode()
-        if len(description) > _LONGEST_DESCRIPTION:
-            digest = hashlib.blake2b(description, digest_size=8).hexdigest().encode()
-            description = description[:200] + b"... #" + digest
         return Step("compare", None, None, 0, Element(torch.uint8, 0, label=description))
 
     def source(self, tensor: Tensor, carrier: torch.dtype) -> Tensor:
         """`tensor`'s values as a plain tensor."""
-        self.tensors.append(tensor)
+        self.read.append(tensor)
         if tensor.dtype is carrier and tensors.is_plain(tensor):
             return tensor
         staged = tensors.blank_like(tensor, carrier)
@@ -73,7 +90,7 @@ class Plan:
 
     def target(self, tensor: Tensor, carrier: torch.dtype) -> Tensor:
         """A plain tensor whose values end up in `tensor`."""
-        self.tensors.append(tensor)
+        self.written.append(tensor)
         if tensor.dtype is carrier and tensors.is_plain(tensor):
             return tensor
         staged = tensors.blank_like(tensor, carrier)

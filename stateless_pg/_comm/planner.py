@@ -12,7 +12,7 @@ from torch import Tensor
 from stateless_pg._comm import elements, tensors
 from stateless_pg._comm.elements import Element, Natives
 from stateless_pg._comm.plan import Plan, Step, StepName
-from stateless_pg._group import arguments
+from stateless_pg._group import arguments, reductions
 from stateless_pg._group.reductions import Op
 from stateless_pg._nccl.abi import RedOp
 
@@ -23,6 +23,8 @@ class Planner:
         self._size = world_size
         self._device = device
         self._natives = natives
+        #: Set if the other ranks are vLLM's, which convert nothing before they reduce it.
+        self.stock_peers = False
 
     def all_reduce(self, tensor: Tensor, output: Tensor | None, op: Op) -> Plan:
         source = self._input(tensor, "tensor")
@@ -239,12 +241,34 @@ class Planner:
             self._multiply_complex(plan, name, source, output)
             return
         element = elements.for_reducing(source.dtype, op, self._natives)
+        whole_numbers = not (source.is_floating_point() or source.is_complex())
+        if self.stock_peers and op is RedOp.Avg and whole_numbers:
+            raise TypeError(
+                f"vLLM's ranks would let the mean of {source.dtype} tensors overflow; on every "
+                "rank, convert them to a floating dtype, or sum and then divide"
+            )
         if self._size == 1:  # a copy; NCCL's own shortcut for one rank lacks some types
             name, element = "broadcast", self._moving(source)
-        plain = plan.source(source, element.carrier)
-        target = None if output is None else plan.target(output, element.carrier)
+        if op is RedOp.Avg and source.dtype in reductions.WIDEST_INTEGERS and self._size > 1:
+            plain, target = self._in_halves(plan, source, output)
+        else:
+            plain = plan.source(source, element.carrier)
+            target = None if output is None else plan.target(output, element.carrier)
         count = plain.numel() // (self._size if name == "reduce_scatter" else 1)
         plan.steps.append(Step(name, plain, target, count, element, root))
+
+    def _in_halves(
+        self, plan: Plan, source: Tensor, output: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        parts = reductions.halves(plan.source(source, source.dtype))
+        if output is None:
+            return parts, None
+        sums, size = parts.new_empty((*output.shape, 2)), self._size
+        plan.written.append(output)
+        plan.after.append(
+            lambda: tensors.copy(output, reductions.mean_of_halves(sums, size, output.dtype))
+        )
+        return parts, sums
 
     def _multiply_complex(
         self, plan: Plan, name: StepName, source: Tensor, output: Tensor | None
@@ -263,7 +287,7 @@ class Planner:
             mine = factors[:, first : first + output.numel()].to(wide)
             tensors.copy(output, math.prod(mine[1:], start=mine[0]))
 
-        plan.tensors.append(output)
+        plan.written.append(output)
         plan.after.append(multiply)
 
 

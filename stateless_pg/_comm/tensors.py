@@ -5,6 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from stateless_pg._group.tensor_memory import check_storage
+from stateless_pg._group.tensor_memory import check_writable as check_writable
+
 _INT_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
 
@@ -15,7 +18,8 @@ def check(tensor: object, name: str, device: torch.device) -> Tensor:
     if type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH:
         raise TypeError(
             f"{name} is a {type(tensor).__name__}, which holds no plain memory of its own; "
-            "pass the tensor inside it, such as to_local() of a DTensor"
+            "of a DTensor, pass full_tensor() for its whole value, which all of its ranks must "
+            "call, or to_local() if you mean this rank's shard alone"
         )
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
         raise TypeError(
@@ -25,25 +29,15 @@ def check(tensor: object, name: str, device: torch.device) -> Tensor:
     if tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but the communicator is on {device}")
     try:
-        has_memory = tensor.untyped_storage().data_ptr()
+        check_storage(tensor, name)
     except RuntimeError as error:
         raise TypeError(f"{name} has no memory of its own, as happens under vmap") from error
-    if not has_memory and tensor.numel():
-        raise ValueError(f"{name} has {tensor.numel()} elements, but its storage has been freed")
     return tensor
 
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether its memory, read from start to end, is its values in order."""
     return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
-
-
-def check_writable(tensor: Tensor, name: str) -> None:
-    if not tensor.is_contiguous() and _shares_elements(tensor):
-        raise ValueError(
-            f"several elements of {name} share one address, as after expand(), "
-            "so it cannot hold a result; clone() it"
-        )
 
 
 def check_apart(output: Tensor, source: Tensor, in_place_at: int | None) -> None:
@@ -75,18 +69,3 @@ def copy(target: Tensor, source: Tensor) -> None:
 
 def blank_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.empty(tensor.shape, dtype=dtype, device=tensor.device)
-
-
-def _shares_elements(tensor: Tensor) -> bool:
-    steps = sorted((st, n) for st, n in zip(tensor.stride(), tensor.shape, strict=True) if n > 1)
-    reach, nested = 0, True
-    for stride, size in steps:
-        nested = nested and stride > reach
-        reach += stride * (size - 1)
-    if nested or reach < tensor.numel() - 1:
-        return not nested
-    # Dimensions that interleave, as only as_strided and unfold make them: count the addresses.
-    offsets = torch.zeros(1, dtype=torch.int64, device="cpu")
-    for stride, size in steps:
-        offsets = (offsets[:, None] + torch.arange(size, device="cpu") * stride).flatten()
-    return bool(offsets.unique().numel() < tensor.numel())

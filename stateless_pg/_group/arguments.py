@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import operator
+import os
 from collections.abc import Iterable, Sequence
 
 from stateless_pg._group.wire import MAX_NAME_LENGTH, MAX_WORLD_SIZE
+
+_ON = ("1", "true", "yes", "on")
+_OFF = ("", "0", "false", "no", "off")
 
 
 def integer(value: int, name: str) -> int:
@@ -15,6 +19,14 @@ def integer(value: int, name: str) -> int:
         return operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be an int, not {value!r}") from None
+
+
+def switch_from_env(name: str) -> bool:
+    text = os.environ.get(name, "")
+    word = text.strip().lower()
+    if word not in (*_ON, *_OFF):
+        raise ValueError(f"{name} must be 1, true, yes or on, or 0, false, no or off: {text!r}")
+    return word in _ON
 
 
 def world_size(value: int) -> int:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import threading
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 from stateless_pg._group.cause import EXITING, Cause, Failure, describe_exception
 from stateless_pg._group.codec import Malformed
@@ -12,6 +15,8 @@ from stateless_pg.errors import StatelessError
 #: A bad argument or object, or an inner call's error. Any other is a Ctrl-C or a signal handler's,
 #: which may have landed anywhere, even between taking a lock and the `try` that releases it.
 _HARMLESS = (ValueError, TypeError, MemoryError, StatelessError)
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 class Call:
@@ -38,6 +43,22 @@ class Call:
             raise public_error(error.cause, self.name, self.label) from error.__cause__
         if self.member and (isinstance(error, Malformed) or not isinstance(error, _HARMLESS)):
             self.member.abort(describe_exception(error))
+
+
+def collective(method: _Method) -> _Method:
+    """Marks a group's collective. If it raises before it has begun, the next one says so."""
+
+    @functools.wraps(method)
+    def counted(group: Any, *arguments: Any, **options: Any) -> Any:
+        member: Member = group._member
+        begun = member.collectives
+        try:
+            return method(group, *arguments, **options)
+        except Exception:
+            member.refused += member.collectives == begun
+            raise
+
+    return cast(_Method, counted)
 
 
 def public_error(cause: Cause, call: str, where: str) -> BaseException:

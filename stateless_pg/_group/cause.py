@@ -83,6 +83,20 @@ def timed_out(rank: int, call: str, seconds: float, missing: Sequence[int]) -> C
     return Cause("timeout", text, missing)
 
 
+def overlapped(rank: int, calls: str) -> Cause:
+    """It fails the pending call too, which a peer may have paired with the other thread's."""
+    text = (
+        f"two threads of rank {rank} made {calls} at once, and other ranks cannot tell which is "
+        "which; make them from one thread, or give each thread a subgroup"
+    )
+    return Cause("mismatch", text, (rank,))
+
+
+def after_refusals(call: str, count: int) -> str:
+    """What the ranks compare in place of `call`, so that it pairs only with its like."""
+    return f"{call} after {count} refused call{'s' * (count > 1)}"
+
+
 def describe_exception(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}" if str(error) else type(error).__name__
 

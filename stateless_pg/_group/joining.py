@@ -8,7 +8,7 @@ import math
 import os
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -71,6 +71,12 @@ class Entry:
     terms: dict[str, Any]
 
 
+def join_request(
+    name: str, world_size: int, rank: int | None, deadline: Deadline, job: Mapping[str, str]
+) -> Message:
+    return ["join", name, world_size, rank, deadline.seconds, dict(job)]
+
+
 def enter(
     locate: Locate,
     token: bytes | None,
@@ -119,6 +125,16 @@ def ask_status(endpoints: Sequence[Endpoint], token: bytes | None, deadline: Dea
         lifeline.send(["status"])
         lifeline.answer(JOIN_REQUEST, deadline)
     return answers.status(lifeline.mail)
+
+
+def announce_rival(endpoints: Sequence[Endpoint], token: bytes | None) -> None:
+    """If a server of ours holds the port that this rank 0 wanted, fail the group forming there."""
+    deadline = Deadline(0.0)  # so that a silent program costs only the grace
+    with contextlib.suppress(Failure, ConnectionError), contextlib.ExitStack() as cleanup:
+        connected, _ = _connect(endpoints, deadline, GRACE)
+        lifeline, _ = _greet(connected, token, deadline, cleanup)
+        lifeline.send(["rival"])
+        lifeline.answer(JOIN_REQUEST, Deadline(0.0))
 
 
 def _attempt(
@@ -269,7 +285,7 @@ def _introduction(keepalive: float) -> dict[str, Any]:
 def _need(request: Message) -> int:
     """The most descriptors that the group which is asked for can take in one process."""
     match request:
-        case ["join", _, int(size), _]:
+        case ["join", _, int(size), *_]:
             return descriptors.PER_MEMBER * size
     return 0  # it is no larger than its parent, and the advice is at least twice the limit
 

@@ -67,6 +67,10 @@ class Lifeline:
         self._news = threading.Condition(self._news_lock)
         self._followers = 0
 
+    def fileno(self) -> int:
+        """Readable when `poll` would find something."""
+        return self._socket.fileno()
+
     def send(self, message: Message, urgent: bool = True) -> None:
         """Never blocks. If the socket has failed, the next read says so."""
         data = wire.frame(message)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Protocol, TypeVar
 
 from stateless_pg._group import auth, descriptors, process, wire
 from stateless_pg._group.cause import (
@@ -17,20 +18,29 @@ from stateless_pg._group.cause import (
     Failure,
     abort_reason,
     aborted,
+    after_refusals,
     describe_exception,
+    overlapped,
 )
-from stateless_pg._group.coordinator.parties import HANDED_BYTES
+from stateless_pg._group.coordinator.parties import (
+    HANDED_BYTES,
+    MOST_UNREAD_BYTES,
+    USER_KEYS,
+    weight_of,
+)
 from stateless_pg._group.deadline import GRACE, Deadline
 from stateless_pg._group.joining import Entry
 from stateless_pg._group.lifeline import Answer
 from stateless_pg._group.mailbox import Mailbox
 from stateless_pg._group.server import servers_at
 from stateless_pg._group.sockets import Check, is_network_trouble
-from stateless_pg._group.store import Store, open_client, stalled
+from stateless_pg._group.store import GroupStore, Store, open_client, stalled
 from stateless_pg._group.store_client import Buffer
 
 #: Up to this size, word that a value has been read can wait to go with the next call.
 _SMALL_BYTES = 1 << 16
+
+_T = TypeVar("_T")
 
 CLOSED = Cause("closed", "the group was closed in this process; make a new one")
 FORKED = Cause("closed", "this process is a fork of the one that made it; make a new one here")
@@ -62,7 +72,14 @@ class Member:
         self._closing = threading.Lock()
         #: Cleared once the store may hold keys of ours that the coordinator was not told of.
         self.tidy = True
-        self._collectives = 0
+        #: How many collectives it has begun, and how many it has refused since the last.
+        self.collectives = 0
+        self.refused = 0
+        #: The last collective, if this rank could not decode its result and so may try it again.
+        self.unreceived: str | None = None
+        self._overlap: Cause | None = None
+        #: For each rank, at most how much of what was sent to it is unread.
+        self._unread: Counter[int] = Counter()
         self._sent: Counter[int] = Counter()
         self._received: Counter[int] = Counter()
         self._collective_turn = threading.Lock()
@@ -76,6 +93,15 @@ class Member:
     def check(self) -> None:
         if self.lifeline.cause:
             raise Failure(self.lifeline.cause)
+
+    @contextlib.contextmanager
+    def refusing(self) -> Iterator[None]:
+        """Around the checks of a collective. The next one shows the peers that this was skipped."""
+        try:
+            yield
+        except Exception:
+            self.refused += 1
+            raise
 
     def collective(
         self,
@@ -92,11 +118,13 @@ class Member:
         """
         line, turn = self.lifeline, self._collective_turn
         if line.cause or not turn.acquire(False):
-            self._take_turn("collective", 0, deadline)
+            raise self._no_turn()
         try:
             if line.cause:  # the turn's last holder may have failed, and left its answer behind
                 raise Failure(line.cause)
-            self._collectives += 1
+            self.collectives += 1
+            if self.refused or self.unreceived:
+                call = self._with_refusals(call)
             reads = bool(writers)
             if messages:
                 value = self._write_and_arrive(call, deadline, messages, reads, crowd)
@@ -104,9 +132,11 @@ class Member:
                 frame = _bare_arrival(call, reads)
                 if (value := line.meet(frame, deadline)) is False:
                     value = line.meet(frame, deadline.overtime())
+            if self._overlap:
+                raise Failure(self._overlap)
             if not writers:
                 return {}
-            slot = f"c{self._collectives}{slot}"
+            slot = f"c{self.collectives}{slot}"
             check = self._store_check(deadline, writing=False)
             if value:
                 if type(value) is not bytes:
@@ -120,6 +150,17 @@ class Member:
         finally:
             turn.release()
 
+    def _no_turn(self) -> Failure:
+        if cause := self.lifeline.cause:
+            return Failure(cause)
+        self._overlap = overlapped(self.rank, "collective calls")
+        return Failure(self.lifeline.fail(self._overlap, patience=0))
+
+    def _with_refusals(self, call: str) -> str:
+        count = self.refused + (call == self.unreceived)
+        self.refused, self.unreceived = 0, None
+        return after_refusals(call, count) if count else call
+
     def _write_and_arrive(
         self,
         call: str,
@@ -128,7 +169,7 @@ class Member:
         reads: bool,
         crowd: int,
     ) -> Answer:
-        stem, mailbox = f"c{self._collectives}", self.mailbox
+        stem, mailbox = f"c{self.collectives}", self.mailbox
         check = self._store_check(deadline, writing=True)
         in_step = False
         try:
@@ -149,35 +190,51 @@ class Member:
 
     def send(self, parts: Sequence[Buffer], dst: int, deadline: Deadline) -> None:
         turn = self._take_turn("send", dst, deadline)
+        written = False
         try:
+            weight = weight_of(sum(map(len, parts)))
+            if self._unread[dst] and self._unread[dst] + weight > MOST_UNREAD_BYTES:
+                self.lifeline.request("room", deadline, dst, weight)
+            written = True
             self._sent[dst] += 1
             slot = f"m{self.rank}>{dst}#{self._sent[dst]}"
             keys = self.mailbox.write({slot: parts}, self._store_check(deadline, writing=True))
-            self.lifeline.request("send", deadline, dst, keys)
+            unread = self.lifeline.request("send", deadline, dst, keys, weight)
+            self._unread[dst] = unread if type(unread) is int else MOST_UNREAD_BYTES
         except BaseException as error:
             # A departed receiver harms nobody else. Anything else leaves the message in doubt.
-            if isinstance(error, Failure) and error.cause.kind == "lost":
+            kind = error.cause.kind if isinstance(error, Failure) else None
+            if kind == "lost" or (kind == "timeout" and not written):
                 raise
             raise self._break(error) from None
         finally:
             turn.release()
 
-    def receive(self, src: int, deadline: Deadline) -> Buffer:
+    def receive(self, call: str, src: int, deadline: Deadline, use: Callable[[Buffer], _T]) -> _T:
+        """`use` of the next message from `src`, which stays the next unless `use` returns."""
         turn = self._take_turn("receive", src, deadline)
         try:
-            self.lifeline.request("recv", deadline, src)
-            slot = f"m{src}>{self.rank}#{self._received[src] + 1}"
-            check = self._store_check(deadline, writing=False)
-            message = self.mailbox.read(slot, [src], None, check)[src]
-            self._received[src] += 1
-            self.lifeline.send(["took", src])
-            return message
-        except BaseException as error:
-            if isinstance(error, Failure) and error.cause.kind in ("lost", "timeout"):
-                raise
-            raise self._break(error) from None
+            result = use(self._peek(call, src, deadline))
+            try:
+                self._received[src] += 1
+                self.lifeline.send(["took", src])
+            except BaseException as error:
+                raise self._break(error) from None
+            return result
         finally:
             turn.release()
+
+    def _peek(self, call: str, src: int, deadline: Deadline) -> Buffer:
+        try:
+            self.lifeline.request("recv", deadline, src, call)
+            slot = f"m{src}>{self.rank}#{self._received[src] + 1}"
+            check = self._store_check(deadline, writing=False)
+            return self.mailbox.read(slot, [src], None, check)[src]
+        except BaseException as error:
+            kind = error.cause.kind if isinstance(error, Failure) else None
+            if kind in ("lost", "timeout") or isinstance(error, MemoryError):
+                raise
+            raise self._break(error) from None
 
     def open_store(self, seconds: float, deadline: Deadline, collective: bool) -> Store:
         """torch's client, for keys of the caller's own. `seconds` is the timeout of its calls.
@@ -197,11 +254,16 @@ class Member:
         try:
             check()  # or torch would retry a dead server until its timeout, printing as it goes
             self.tidy = False
-            return open_client(where.numeric_host(), where.port, f"{self.id}/user", seconds, check)
+            client = open_client(where.numeric_host(), where.port, seconds, check)
+            return GroupStore(f"{self.id}/{USER_KEYS}", client, self._note_queue)
         except Failure as failure:
             if collective:
                 raise self._break(failure) from None
             raise
+
+    def _note_queue(self, name: bytes) -> None:
+        if not self.lifeline.lost:  # as it is in a forked child, where no lock may be taken
+            self.lifeline.send(["queue", name])
 
     def abort(self, reason: str) -> None:
         if not self.lifeline.cause:

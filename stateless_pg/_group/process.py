@@ -6,9 +6,11 @@ exiting process can close it in order.
 
 from __future__ import annotations
 
+import contextlib
 import multiprocessing.util
 import os
 import secrets
+import socket
 import threading
 import weakref
 from collections.abc import Callable
@@ -52,6 +54,13 @@ def identity() -> str:
 def boot_id() -> str:
     """Equal in all processes of one running kernel. Raises OSError without /proc."""
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def network() -> str:
+    """Equal for threads that share a loopback interface."""
+    with contextlib.suppress(OSError):
+        return f"{boot_id()}/{os.stat('/proc/thread-self/ns/net').st_ino}"
+    return socket.gethostname()
 
 
 def holds_fork_lock() -> bool:

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from socket import socket as Socket
 from types import TracebackType
 from typing import Any, NoReturn, TypeVar
 
-from stateless_pg._group import arguments, auth, codec, rendezvous, server, sockets
+from stateless_pg._group import arguments, auth, codec, joining, rendezvous, server, sockets
 from stateless_pg._group.address import format_address, parse_address, parse_host, parse_port
-from stateless_pg._group.call import Call
+from stateless_pg._group.call import Call, collective
 from stateless_pg._group.cause import Failure, abort_reason
 from stateless_pg._group.coordinator.parties import SPLIT_FORMED
 from stateless_pg._group.deadline import Deadline, Timeout, to_seconds
 from stateless_pg._group.joining import Entry
-from stateless_pg._group.launchers import read_launch
+from stateless_pg._group.launchers import Launch, read_launch
 from stateless_pg._group.member import Member, describe_group
 from stateless_pg._group.store import Store
 from stateless_pg._group.store_client import Buffer
@@ -56,14 +56,27 @@ class StatelessProcessGroup(StoreTensors):
         rank = arguments.rank(rank, size)
         if not isinstance(store, Store):
             raise TypeError(f"store must be a torch.distributed.Store, not {store!r}")
+        options = bind_host, store_port, token, allow_pickle
+        self._over_store(store, Launch(rank, size), to_seconds(timeout), *options)
+        self._store: Store | None = store
+
+    def _over_store(
+        self,
+        store: Store,
+        launch: Launch,
+        seconds: float,
+        bind_host: str | None,
+        store_port: int | str,
+        token: str | bytes | None,
+        allow_pickle: bool,
+    ) -> None:
         host = None if bind_host is None else parse_host(bind_host)
-        secret, deadline = auth.find_token(token), Deadline(to_seconds(timeout))
+        secret, deadline = auth.find_token(token), Deadline(seconds)
         with Call("joining", "a group over a store"):
             entry, address = rendezvous.through_store(
-                store, rank, size, host, parse_port(store_port), secret, deadline
+                store, launch, host, parse_port(store_port), secret, deadline
             )
-        self._take_place(entry, address, secret, deadline.seconds, allow_pickle)
-        self._store: Store | None = store
+        self._take_place(entry, address, secret, seconds, allow_pickle)
         # Nobody may come back to the store for another group until rank 0 has cleared the address.
         self._meet_or_close("joining", deadline, self)
 
@@ -90,33 +103,48 @@ class StatelessProcessGroup(StoreTensors):
         binds `bind_host` in place of `host`, or takes over `listen_socket`, a bound TCP socket.
         `data_expiration_seconds` is accepted and unused: a value goes when it has been read.
         """
-        host, port, store_port = parse_host(host), parse_port(port), parse_port(store_port)
-        bind = host if bind_host is None else parse_host(bind_host)
+        seconds = to_seconds(store_timeout if timeout is None else timeout)
         size = arguments.world_size(world_size)
-        rank = arguments.rank(rank, size)
-        deadline = Deadline(to_seconds(store_timeout if timeout is None else timeout))
-        secret = auth.find_token(token)
-        given = listen_socket if rank == 0 else None
+        launch = Launch(arguments.rank(rank, size), size, parse_host(host), parse_port(port))
+        return cls._create(
+            launch, seconds, listen_socket, bind_host, store_port, token, allow_pickle
+        )
+
+    @classmethod
+    def _create(
+        cls: type[_G],
+        launch: Launch,
+        seconds: float,
+        listen_socket: Socket | None,
+        bind_host: str | None,
+        store_port: int | str,
+        token: str | bytes | None,
+        allow_pickle: bool,
+    ) -> _G:
+        host, port, store_port = launch.host, launch.port, parse_port(store_port)
+        bind = None if bind_host is None else parse_host(bind_host)
+        secret, deadline = auth.find_token(token), Deadline(seconds)
+        given = listen_socket if launch.rank == 0 else None
         if given is not None:
             sockets.check_listen_socket(given)
-        elif port == 0 and size > 1:
+        elif port == 0 and launch.world_size > 1:
             raise ValueError(
                 "create() cannot tell the other ranks a port that the system chose; pass "
                 "listen_socket, or start a RendezvousServer on port 0 and join() it"
             )
-        request = ["join", "", size, rank]
+        request = joining.join_request("", launch.world_size, launch.rank, deadline, launch.job)
         with Call("create", describe_group("", format_address(host, port))):
-            if rank:
+            if launch.rank:
                 entry = rendezvous.by_address(host, port, request, secret, deadline)
             else:
                 hold = (
-                    server.start(bind, port, store_port, secret, deadline, embedded=True)
+                    rendezvous.start_server(launch, bind, store_port, secret, deadline)
                     if given is None
                     else server.start_on(given, store_port, secret)
                 )
                 entry = rendezvous.as_host(hold, request, deadline)
         address = format_address(host, port or entry.endpoint.port)
-        return cls.__new__(cls)._take_place(entry, address, secret, deadline.seconds, allow_pickle)
+        return cls.__new__(cls)._take_place(entry, address, secret, seconds, allow_pickle)
 
     @classmethod
     def join(
@@ -138,8 +166,9 @@ class StatelessProcessGroup(StoreTensors):
         host, port = parse_address(address)
         address, name = format_address(host, port), arguments.group_name(name)
         size = arguments.world_size(world_size)
-        request = ["join", name, size, None if rank is None else arguments.rank(rank, size)]
+        rank = None if rank is None else arguments.rank(rank, size)
         secret, deadline = auth.find_token(token), Deadline(to_seconds(timeout))
+        request = joining.join_request(name, size, rank, deadline, {})
         with Call("join", describe_group(name, address)):
             entry = rendezvous.by_address(host, port, request, secret, deadline)
         return cls.__new__(cls)._take_place(entry, address, secret, deadline.seconds, allow_pickle)
@@ -154,17 +183,15 @@ class StatelessProcessGroup(StoreTensors):
         token: str | bytes | None = None,
         allow_pickle: bool = False,
     ) -> _G:
-        """All that torchrun, Slurm or Open MPI started; with no launcher, a world of one."""
-        rank, size, host, port, agent_prefix = read_launch(os.environ)
-        options: dict[str, Any] = {"bind_host": bind_host, "store_port": store_port}
-        options |= {"timeout": timeout, "token": token, "allow_pickle": allow_pickle}
-        if agent_prefix is None:
-            return cls.create(host, port, rank, size, **options)
-        seconds = to_seconds(timeout)
-        with Call("from_env", f"torchrun's store at {format_address(host, port)}"):
-            store = rendezvous.agent_store(host, port, agent_prefix, seconds)
-        group = cls(rank, size, store, **options)
-        group._store = None
+        """All that torchrun, Slurm or an MPI started; with no launcher, a world of one."""
+        launch, seconds = read_launch(os.environ), to_seconds(timeout)
+        options = bind_host, store_port, token, allow_pickle
+        if launch.agent_prefix is None:
+            return cls._create(launch, seconds, None, *options)
+        with Call("from_env", f"torchrun's store at {format_address(launch.host, launch.port)}"):
+            store = rendezvous.agent_store(launch.host, launch.port, launch.agent_prefix, seconds)
+        group = cls.__new__(cls)
+        group._over_store(store, launch, seconds, *options)
         return group
 
     def _take_place(
@@ -218,27 +245,17 @@ class StatelessProcessGroup(StoreTensors):
             raise ValueError("a group's store cannot be replaced; make a new group over that store")
         self._store = None
 
+    @collective
     def broadcast_obj(self, obj: Any, src: int, *, timeout: Timeout | None = None) -> Any:
         """Return `src`'s `obj` on every rank. The other ranks' `obj` is ignored."""
-        member, pickles = self._member, self._allow_pickle
-        if type(src) is not int or not 0 <= src < member.world_size:
-            src = arguments.rank(src, member.world_size, "src")
-        call, deadline = f"broadcast_obj(src={src})", self._deadline(timeout)
-        try:
-            if src != member.rank:
-                received = member.collective(call, deadline, {}, [src])
-                return codec.decode(received[src], allow_pickle=pickles)
-            member.check()
-            member.collective(call, deadline, {"": codec.encode(obj, allow_pickle=pickles)})
-            return obj
-        except BaseException as error:
-            self._call(call).failed(error)
-            raise
+        return self._broadcast("broadcast_obj", obj, src, timeout)
 
+    @collective
     def all_gather_obj(self, obj: Any, *, timeout: Timeout | None = None) -> list[Any]:
         """Return every rank's `obj`, in rank order."""
         return self._all_gather("all_gather_obj", obj, timeout)
 
+    @collective
     def gather_obj(self, obj: Any, dst: int, *, timeout: Timeout | None = None) -> list[Any] | None:
         """Return every rank's `obj` on `dst`, in rank order, and None on the others."""
         dst = arguments.rank(dst, self.world_size, "dst")
@@ -250,8 +267,9 @@ class StatelessProcessGroup(StoreTensors):
                 )
                 return None
             others = [rank for rank in range(self.world_size) if rank != dst]
-            return self._in_order(obj, self._member.collective(call, deadline, {}, others))
+            return self._in_order(call, obj, self._member.collective(call, deadline, {}, others))
 
+    @collective
     def scatter_obj(
         self, objs: Sequence[Any] | None, src: int, *, timeout: Timeout | None = None
     ) -> Any:
@@ -261,7 +279,7 @@ class StatelessProcessGroup(StoreTensors):
         with self._call(call):
             if src != self.rank:
                 received = self._member.collective(call, deadline, {}, [src], f">{self.rank}")
-                return self._decode(received[src])
+                return self._open(call, received[src])
             if not isinstance(objs, Sequence) or isinstance(objs, str | bytes):
                 raise TypeError(f"objs must be a list on rank {src}, not a {type(objs).__name__}")
             if len(objs) != self.world_size:
@@ -270,21 +288,20 @@ class StatelessProcessGroup(StoreTensors):
             self._member.collective(call, deadline, messages)
             return objs[src]
 
+    @collective
     def barrier(self, timeout: Timeout | None = None) -> None:
         """Return once every rank has called it."""
         self._meet("barrier", self._deadline(timeout))
 
     def send_obj(self, obj: Any, dst: int, *, timeout: Timeout | None = None) -> None:
-        """Leave `obj` on the server for `dst`, without waiting for `dst` to receive it."""
+        """Leave `obj` on the server for `dst`. It waits only while 256 MiB are unread there."""
         dst, deadline = arguments.rank(dst, self.world_size, "dst"), self._deadline(timeout)
         with self._call(f"send_obj(dst={dst})"):
             self._member.send(self._encode(obj), dst, deadline)
 
     def recv_obj(self, src: int, *, timeout: Timeout | None = None) -> Any:
-        """Return the next object from `src`. A timeout here loses nothing and breaks nothing."""
-        src, deadline = arguments.rank(src, self.world_size, "src"), self._deadline(timeout)
-        with self._call(f"recv_obj(src={src})"):
-            return self._decode(self._member.receive(src, deadline))
+        """Return the next object from `src`. If it times out or refuses it, nothing is lost."""
+        return self._receive("recv_obj", src, timeout, lambda obj: obj)
 
     def subgroup(self: _G, ranks: Iterable[int], *, timeout: Timeout | None = None) -> _G:
         """A group of `ranks`, numbered in that order. Only they call it."""
@@ -292,6 +309,7 @@ class StatelessProcessGroup(StoreTensors):
         with self._call("subgroup"):
             return self._derive("subgroup", self._deadline(timeout), members)
 
+    @collective
     def split(
         self: _G, color: int | str | None, key: int = 0, *, timeout: Timeout | None = None
     ) -> _G | None:
@@ -363,8 +381,38 @@ class StatelessProcessGroup(StoreTensors):
     def _encode(self, obj: Any) -> Sequence[Buffer]:
         return codec.encode(obj, allow_pickle=self._allow_pickle)
 
-    def _decode(self, message: Buffer) -> Any:
-        return codec.decode(message, allow_pickle=self._allow_pickle)
+    def _open(self, call: str, message: Buffer) -> Any:
+        """Decode the result of the collective `call`."""
+        try:
+            return codec.decode(message, allow_pickle=self._allow_pickle)
+        except Exception:
+            self._member.unreceived = call
+            raise
+
+    def _broadcast(self, name: str, obj: Any, src: int, timeout: Timeout | None) -> Any:
+        member = self._member
+        if type(src) is not int or not 0 <= src < member.world_size:
+            src = arguments.rank(src, member.world_size, "src")
+        call, deadline = f"{name}(src={src})", self._deadline(timeout)
+        try:
+            if src != member.rank:
+                return self._open(call, member.collective(call, deadline, {}, [src])[src])
+            member.check()
+            member.collective(call, deadline, {"": self._encode(obj)})
+            return obj
+        except BaseException as error:
+            self._call(call).failed(error)
+            raise
+
+    def _receive(
+        self, name: str, src: int, timeout: Timeout | None, use: Callable[[Any], Any]
+    ) -> Any:
+        src, deadline = arguments.rank(src, self.world_size, "src"), self._deadline(timeout)
+        call, pickles = f"{name}(src={src})", self._allow_pickle
+        with self._call(call):
+            return self._member.receive(
+                call, src, deadline, lambda raw: use(codec.decode(raw, allow_pickle=pickles))
+            )
 
     def _meet(self, call: str, deadline: Deadline) -> None:
         try:
@@ -392,14 +440,18 @@ class StatelessProcessGroup(StoreTensors):
     def _gather_everywhere(self, call: str, obj: Any, deadline: Deadline) -> list[Any]:
         messages, everyone = {"": self._encode(obj)}, range(self.world_size)
         received = self._member.collective(call, deadline, messages, everyone, "", len(everyone))
-        return self._in_order(obj, received)
+        return self._in_order(call, obj, received)
 
-    def _in_order(self, own: Any, received: dict[int, Buffer]) -> list[Any]:
+    def _in_order(self, call: str, own: Any, received: dict[int, Buffer]) -> list[Any]:
         ranks, pickles = sorted(received), self._allow_pickle
-        if sum(map(len, received.values())) <= _DECODED_TOGETHER_BYTES:
-            objects = codec.decode_all([received[rank] for rank in ranks], pickles)
-        else:  # each message is freed as soon as it has been decoded
-            objects = [codec.decode(received.pop(rank), allow_pickle=pickles) for rank in ranks]
+        try:
+            if sum(map(len, received.values())) <= _DECODED_TOGETHER_BYTES:
+                objects = codec.decode_all([received[rank] for rank in ranks], pickles)
+            else:  # each message is freed as soon as it has been decoded
+                objects = [codec.decode(received.pop(r), allow_pickle=pickles) for r in ranks]
+        except Exception:
+            self._member.unreceived = call
+            raise
         objects.insert(self._member.rank, own)
         return objects
 

@@ -7,13 +7,14 @@ import secrets
 import socket
 from collections.abc import Iterator, Sequence
 
-from stateless_pg._group import joining, server
+from stateless_pg._group import binding, joining, process, server
 from stateless_pg._group.address import Endpoint, format_address, parse_address, resolve
 from stateless_pg._group.cause import Cause, Failure
 from stateless_pg._group.deadline import Deadline
 from stateless_pg._group.joining import Entry
+from stateless_pg._group.launchers import Launch
 from stateless_pg._group.member import Member
-from stateless_pg._group.store import Store, open_client, stalled, tcp_host_of
+from stateless_pg._group.store import PrefixStore, Store, open_client, stalled, tcp_host_of
 from stateless_pg._group.wire import Message
 
 ADDRESS_KEY = "stateless_pg/address"
@@ -37,6 +38,21 @@ def by_address(
         return known, request
 
     return joining.enter(locate, token, deadline, hosts=() if name else (0,))
+
+
+def start_server(
+    launch: Launch, bind_host: str | None, store_port: int, token: bytes | None, deadline: Deadline
+) -> server.Hold:
+    """Rank 0's, at the address that the other ranks were given."""
+    if bind_host or launch.world_size == 1 or launch.one_host:
+        endpoints = binding.look_up(bind_host or launch.host, launch.port, deadline)
+    else:
+        endpoints = binding.for_peers(launch.host, launch.port, deadline)
+    try:
+        return server.start(endpoints, store_port, token, deadline, embedded=True)
+    except server.PortTaken:
+        joining.announce_rival(endpoints, token)
+        raise
 
 
 def as_host(hold: server.Hold, request: Message, deadline: Deadline) -> Entry:
@@ -68,29 +84,35 @@ def as_host(hold: server.Hold, request: Message, deadline: Deadline) -> Entry:
 
 def through_store(
     store: Store,
-    rank: int,
-    world_size: int,
+    launch: Launch,
     bind_host: str | None,
     store_port: int,
     token: bytes | None,
     deadline: Deadline,
 ) -> tuple[Entry, str]:
     """Rank 0 starts a server and publishes its address in the caller's store."""
-    if rank == 0:
+
+    def request(name: str) -> Message:
+        return joining.join_request(name, launch.world_size, launch.rank, deadline, launch.job)
+
+    if launch.rank == 0:
         with _as_rendezvous_failure():
             host = bind_host or _own_endpoint(store, deadline).numeric_host()
-        hold = server.start(host, 0, store_port, token, deadline, embedded=True)
+        endpoints = binding.look_up(host, 0, deadline)
+        if launch.one_host is False and not bind_host and endpoints[0].is_loopback:
+            raise binding.only_local(launch.host, endpoints[0])
+        hold = server.start(endpoints, store_port, token, deadline, embedded=True)
         endpoint = hold.server.endpoint
         try:
             with _as_rendezvous_failure():
                 shown = _wildcard_as(store, deadline) if endpoint.is_wildcard else host
                 address, name = format_address(shown, endpoint.port), secrets.token_hex(4)
-                store.set(ADDRESS_KEY, f"{name} {address}")
+                store.set(ADDRESS_KEY, f"{name} {address} {process.network()}")
         except BaseException:
             hold.release()
             raise
         try:
-            return as_host(hold, ["join", name, world_size, 0], deadline), address
+            return as_host(hold, request(name), deadline), address
         finally:
             # Emptied rather than deleted: a reader then never finds it gone, and waits in `get`.
             with contextlib.suppress(RuntimeError):
@@ -103,13 +125,21 @@ def through_store(
         with _as_rendezvous_failure():
             published = store.get(ADDRESS_KEY) if store.check([ADDRESS_KEY]) else b""
             if published:
-                name, _, found = published.decode().partition(" ")
+                name, _, rest = published.decode().partition(" ")
+                found, _, network = rest.partition(" ")
                 host, port = parse_address(found)
                 if host == _BESIDE_THE_STORE and (where := tcp_host_of(store)):
-                    host, found = where[0], format_address(where[0], port)
+                    host, found, network = where[0], format_address(where[0], port), ""
         if not published:
             raise ConnectionError("rank 0 has not published an address in the store")
-        return resolve(host, port, deadline), ["join", name, world_size, rank]
+        endpoints = resolve(host, port, deadline)
+        if network not in ("", process.network()) and endpoints[0].is_loopback:
+            text = (
+                f"rank 0 listens on {found}, which is local to its own host, as its name resolves "
+                "to that there; give rank 0 its IP address as bind_host"
+            )
+            raise Failure(Cause("rendezvous", text, (0,)))
+        return endpoints, request(name)
 
     return joining.enter(locate, token, deadline, hosts=(0,)), found
 
@@ -140,13 +170,13 @@ def agent_store(host: str, port: int, prefix: str, seconds: float) -> Store:
         if deadline.out_of_grace():
             raise stalled(deadline, "the store is down, frozen or slow to open")
 
-    return open_client(host, port, f"stateless_pg/{prefix}", seconds, check)
+    return PrefixStore(f"stateless_pg/{prefix}", open_client(host, port, seconds, check))
 
 
 def _own_endpoint(store: Store, deadline: Deadline) -> Endpoint:
     """This host's address on the way to the store's, which is where its peers can reach it."""
     host, port = tcp_host_of(store) or (socket.gethostname(), 9)
-    endpoints = resolve(host, port, deadline)
+    endpoints = binding.look_up(host, port, deadline)
     endpoint = next((each for each in endpoints if each.family == socket.AF_INET), endpoints[0])
     return endpoint if endpoint.is_wildcard else endpoint.source()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from stateless_pg._group import auth, joining, server
+from stateless_pg._group import auth, binding, joining, server
 from stateless_pg._group.address import (
     format_address,
     parse_address,
@@ -35,7 +35,8 @@ class RendezvousServer:
         host, port, store_port = parse_host(host), parse_port(port), parse_port(store_port)
         secret, deadline = auth.find_token(token), Deadline(_START_SECONDS)
         try:
-            self._hold = server.start(host, port, store_port, secret, deadline, embedded=False)
+            endpoints = binding.for_peers(host, port, deadline)
+            self._hold = server.start(endpoints, store_port, secret, deadline, embedded=False)
             self._server = self._hold.server
             self._server.settle()
             if self._server.error:

@@ -5,15 +5,17 @@ from __future__ import annotations
 import contextlib
 import errno
 import logging
+import math
 import os
 import socket
 import threading
+import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 
-from stateless_pg._group import descriptors, process, sockets, threads
-from stateless_pg._group.address import Endpoint, format_address, resolve
+from stateless_pg._group import binding, descriptors, process, sockets, threads
+from stateless_pg._group.address import Endpoint, format_address
 from stateless_pg._group.cause import EXITING, Cause, Failure
 from stateless_pg._group.deadline import Deadline, seconds_from_env
 from stateless_pg._group.event import Event
@@ -21,8 +23,15 @@ from stateless_pg._group.store import StoreHost
 from stateless_pg._group.switchboard import Switchboard
 
 _SETTLE_SECONDS = 2.0
+_LINGER_SECONDS = 10.0
+#: A wait that the caller did not ask for is explained once it has lasted this long.
+_EXPLAIN_AFTER_SECONDS = 1.0
 _DESCRIPTORS_TO_START = 32
 _log = logging.getLogger("stateless_pg.server")
+
+
+class PortTaken(Failure):
+    """Something else listens where a server was to."""
 
 
 class Hold:
@@ -37,7 +46,7 @@ class Hold:
 
 
 class Server:
-    """Runs while somebody holds it or a group uses it, then until its data has been delivered.
+    """Runs while somebody holds it or a group uses it, then until its members need it no more.
 
     Made and launched under the fork lock.
     """
@@ -47,7 +56,11 @@ class Server:
     ) -> None:
         with contextlib.ExitStack() as on_failure:
             on_failure.enter_context(listener)
-            self._linger = seconds_from_env("STATELESS_PG_LINGER", 10.0, least=0)
+            #: How long an exit waits for those who still use it, and at most for a delivery.
+            self._linger = seconds_from_env("STATELESS_PG_LINGER", _LINGER_SECONDS, least=0)
+            self._longest_delivery = seconds_from_env("STATELESS_PG_LINGER", math.inf, least=0)
+            self._undelivered: list[tuple[str, float]] = []
+            self._serves_transfers = True
             self.endpoint = listener.local
             self.token = token
             self.embedded = embedded
@@ -120,6 +133,8 @@ class Server:
     def await_delivery(self, deadline: Deadline) -> None:
         """If only undelivered data keeps it up, give it its time to finish and free the store."""
         if not self._listening:
+            self._serves_transfers = False
+            self._post(lambda: None)
             self.runs_for(min(self._linger, deadline.remaining()))
 
     def runs_for(self, seconds: float | None) -> bool:
@@ -141,9 +156,31 @@ class Server:
     def close_at_exit(self) -> None:
         self._post(self._holds.clear)
         try:
-            self.runs_for(self._linger)
+            self._outlast_users()
         finally:
             self.stop()
+
+    def _outlast_users(self) -> None:
+        began, explained = time.monotonic(), False
+        self._post(self._note_undelivered)
+        while self.runs_for(_EXPLAIN_AFTER_SECONDS / 10):
+            self._post(self._note_undelivered)
+            waited, readers = time.monotonic() - began, self._undelivered
+            owed = min(max((seconds for _, seconds in readers), default=0), self._longest_delivery)
+            who = ", ".join(who for who, _ in readers)
+            if waited >= max(self._linger, owed):
+                if readers:
+                    _log.warning(
+                        "exiting after %.0f s, so %s will not get what was sent", waited, who
+                    )
+                return
+            if readers and not explained and waited >= _EXPLAIN_AFTER_SECONDS:
+                explained = True
+                text = "this process holds the server, so it waits up to %g s to exit, until %s %s"
+                _log.warning(text, max(self._linger, owed), who, "can fetch what was sent")
+
+    def _note_undelivered(self) -> None:
+        self._undelivered = self._board.coordinator.undelivered()
 
     def disown(self) -> None:
         self._listening, self._stopping = False, True
@@ -208,15 +245,22 @@ class Server:
                 # Under the lock, so that whoever fails to hold it finds its port free.
                 self._board.stop_listening()
                 self._listening = False
-        if not (self._listening or self._board.coordinator.undelivered() or self._board.sending()):
+        if self._listening:
+            return
+        coordinator = self._board.coordinator
+        busy = coordinator.undelivered() or (self._serves_transfers and coordinator.has_transfers())
+        if not (busy or self._board.sending()):
             self._stopping = True
 
 
 def start(
-    host: str, port: int, store_port: int, token: bytes | None, deadline: Deadline, embedded: bool
+    endpoints: Sequence[Endpoint],
+    store_port: int,
+    token: bytes | None,
+    deadline: Deadline,
+    embedded: bool,
 ) -> Hold:
     """A hold on a server. An embedded one that this process still runs there is used again."""
-    endpoints = _resolve(host, port, deadline)
     for server in _running():
         if server.endpoint in endpoints or server.store.endpoint.port == store_port:
             server.settle()  # it may be on its way out, since dropping a group does not wait
@@ -267,14 +311,7 @@ def _running() -> list[Server]:
 
 
 def listen(host: str, port: int, deadline: Deadline) -> sockets.Socket:
-    return _listen(_resolve(host, port, deadline), "port")
-
-
-def _resolve(host: str, port: int, deadline: Deadline) -> list[Endpoint]:
-    try:
-        return resolve(host, port, deadline)
-    except ConnectionError as error:
-        raise Failure(Cause("rendezvous", str(error))) from None
+    return _listen(binding.for_peers(host, port, deadline), "port")
 
 
 def _listen(endpoints: Sequence[Endpoint], argument: str) -> sockets.Socket:
@@ -289,4 +326,5 @@ def _listen(endpoints: Sequence[Endpoint], argument: str) -> sockets.Socket:
         }.get(error.errno, "")
         where = format_address(endpoints[-1].ip, endpoints[-1].port)
         text = f"cannot listen on {where}: {os.strerror(error.errno)}{advice}"
-        raise Failure(Cause("rendezvous", text)) from None
+        taken = error.errno == errno.EADDRINUSE and argument == "port"
+        raise (PortTaken if taken else Failure)(Cause("rendezvous", text)) from None

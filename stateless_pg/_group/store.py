@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import logging
 import os
 import socket
 import stat
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
@@ -20,9 +19,16 @@ from stateless_pg._group.deadline import Deadline
 from stateless_pg._group.sockets import Check, Socket
 from stateless_pg._group.store_client import LocalClient
 
-__all__ = ["Store", "StoreHost", "open_client", "stalled", "tcp_host_of"]
+__all__ = [
+    "GroupStore",
+    "PrefixStore",
+    "Store",
+    "StoreHost",
+    "open_client",
+    "stalled",
+    "tcp_host_of",
+]
 
-_log = logging.getLogger("stateless_pg.server")
 _LONGEST_TIMEOUT = 365 * 86400.0
 #: An abandoned attempt goes on dialling a dead server, and printing, for this and one more pause.
 _ATTEMPT_SECONDS = 20.0
@@ -64,15 +70,18 @@ class StoreHost:
 
     def delete(self, keys: Sequence[str]) -> None:
         assert self._client is not None
-        self._client.delete(keys)
+        self._client.delete([key.encode() for key in keys])
 
     def delete_under(self, prefixes: tuple[str, ...]) -> None:
         """Also finds keys that nobody told us of. torch can list keys from version 2.10."""
-        list_keys = getattr(self._store, "list_keys", list)
-        try:
-            self.delete([key for key in list_keys() if key.startswith(prefixes)])
-        except UnicodeDecodeError:
-            _log.error("a key in the store is not UTF-8, so ended groups' keys cannot be found")
+        assert self._client is not None
+        if hasattr(self._store, "list_keys"):  # which itself fails on a key that is not UTF-8
+            starts = tuple(prefix.encode() for prefix in prefixes)
+            self._client.delete([key for key in self._client.list_keys() if key.startswith(starts)])
+
+    def empty_queue(self, name: bytes) -> None:
+        assert self._client is not None
+        self._client.empty_queue(name)
 
     def close(self) -> None:
         self._listener.close()
@@ -84,6 +93,26 @@ class StoreHost:
         # Its destructor would join a thread that a forked child does not have, and abort.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._store))
         _blank_sockets_at(self.endpoint)
+
+
+class GroupStore(PrefixStore):
+    """`group.store`. torch cannot list queues, so this names each before it fills it."""
+
+    def __init__(self, prefix: str, client: Store, note_queue: Callable[[bytes], None]) -> None:
+        super().__init__(prefix, client)
+        self._prefix = prefix
+        self._note_queue = note_queue
+        self._queues: set[str | bytes] = set()
+
+    def queue_push(self, key: str, value: bytes | str) -> None:
+        if isinstance(key, str | bytes) and key not in self._queues:
+            self._note_queue(key.encode() if isinstance(key, str) else key)
+            self._queues.add(key)
+        super().queue_push(key, value)
+
+    def clone(self) -> GroupStore:
+        client = self.underlying_store.clone()  # type: ignore[attr-defined]
+        return GroupStore(self._prefix, client, self._note_queue)
 
 
 def _blank_sockets_at(endpoint: Endpoint) -> None:
@@ -110,7 +139,7 @@ def _is_bound_to(descriptor: int, endpoint: Endpoint) -> bool:
         probe.detach()
 
 
-def open_client(host: str, port: int, prefix: str, seconds: float, check: Check) -> Store:
+def open_client(host: str, port: int, seconds: float, check: Check) -> Store:
     """torch's own client, for a server that is known to be up.
 
     Its constructor heeds neither its timeout nor Ctrl-C while a name server or the store is silent.
@@ -131,7 +160,7 @@ def open_client(host: str, port: int, prefix: str, seconds: float, check: Check)
     while (client := errand.run("store", attempt, check)) is None:
         check()
     client.set_timeout(timedelta(seconds=min(max(seconds, 1.0), _LONGEST_TIMEOUT)))
-    return PrefixStore(prefix, client)
+    return client
 
 
 def stalled(deadline: Deadline, what: str, ranks: Sequence[int] = ()) -> Failure:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
+from typing import BinaryIO
 
 import numpy as np
 
@@ -19,6 +20,7 @@ Buffer = bytes | bytearray | memoryview
 
 # From QueryType in torch's TCPStoreBackend.hpp. A test compares them with the installed header.
 VALIDATE, GET, ADD, CHECK, DELETE_KEY, APPEND, PING = 0, 3, 4, 5, 8, 9, 13
+QUEUE_POP, QUEUE_LEN, LIST_KEYS = 15, 16, 17
 VALIDATION_MAGIC = 0x3C85F7CE
 
 _SIZE = struct.Struct("=Q")
@@ -29,6 +31,7 @@ _ARRIVALS = b"init/"
 _NONCE = b"ping"
 _BATCH_BYTES = 1 << 16
 _DELETES_AT_ONCE = 512
+_POPS_AT_ONCE = 16
 
 
 def allocate(size: int) -> memoryview:
@@ -135,12 +138,29 @@ class LocalClient:
             self._read(min(unread, _BATCH_BYTES))
         return None
 
-    def delete(self, keys: Sequence[str]) -> None:
+    def delete(self, keys: Sequence[bytes]) -> None:
         """In few round trips, but never so many at once that the answers could fill the socket."""
         for start in range(0, len(keys), _DELETES_AT_ONCE):
             batch = keys[start : start + _DELETES_AT_ONCE]
             self._socket.sendall(b"".join([_request(DELETE_KEY, key) for key in batch]), AT_ONCE)
             self._read(_SIZE.size * len(batch))
+
+    def list_keys(self) -> list[bytes]:
+        self._socket.sendall(bytes([LIST_KEYS]), AT_ONCE)
+        with self._socket.makefile("rb") as answer:
+            count = _size_from(answer)
+            return [answer.read(_size_from(answer)).removeprefix(b"/") for _ in range(count)]
+
+    def empty_queue(self, name: bytes) -> None:
+        """torch cannot delete one."""
+        with self._socket.makefile("rb") as answer:
+            self._socket.sendall(_request(QUEUE_LEN, name), AT_ONCE)
+            for left in range(_size_from(answer), 0, -_POPS_AT_ONCE):
+                count = min(left, _POPS_AT_ONCE)
+                self._socket.sendall(_request(QUEUE_POP, name) * count, AT_ONCE)
+                for _ in range(count):
+                    if _size_from(answer):
+                        answer.read(_size_from(answer))
 
     def close(self) -> None:
         self._socket.close()
@@ -188,6 +208,11 @@ def _keep_waiting() -> None:
     """A `Check` that never gives up."""
 
 
-def _request(kind: int, key: str) -> bytes:
-    name = b"/" + key.encode()  # torch's client puts a slash before every key
+def _size_from(answer: BinaryIO) -> int:
+    return int(_SIZE.unpack(answer.read(_SIZE.size))[0])
+
+
+def _request(kind: int, key: str | bytes) -> bytes:
+    # torch's client puts a slash before every key.
+    name = b"/" + (key.encode() if isinstance(key, str) else key)
     return _REQUEST.pack(kind, len(name)) + name

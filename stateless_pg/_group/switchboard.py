@@ -208,7 +208,7 @@ class Switchboard:
             self._expel(connection, error)
 
     def _expel(self, connection: Connection, error: ValueError) -> None:
-        _log.warning("dropped a connection: %s", error)
+        _log.info("dropped a connection: %s", error)
         self._drop(connection, "broke the protocol")
 
     def _introduce(self, connection: Connection, message: Message) -> None:
@@ -244,6 +244,8 @@ class Switchboard:
             self._store.delete_under(prefixes)
             self._searches.append((self._now + _SECOND_SEARCH_SECONDS, prefixes))
             out.spent_prefixes.clear()
+            while out.spent_queues:
+                self._store.empty_queue(out.spent_queues.pop())
         if out.spent_keys and not self._delete_at:
             self._delete_at = self._now + _TICK_SECONDS
         elif self._delete_at and self._now >= self._delete_at:

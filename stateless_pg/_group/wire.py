@@ -9,7 +9,7 @@ from typing import Any
 
 import msgpack
 
-VERSION = 1
+VERSION = 2
 MAGIC = b"SPG\x00"
 #: Each side's first bytes. Their layout never changes, so any two versions can compare.
 PREAMBLE = MAGIC + struct.pack("!H", VERSION)

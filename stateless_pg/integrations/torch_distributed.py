@@ -89,7 +89,9 @@ def to_process_group(
     """
     if not isinstance(g, StatelessProcessGroup):
         raise TypeError(f"g must be a StatelessProcessGroup, not {g!r}")
-    return _make(g, _check(backend, group_name), group_name, g._deadline(timeout))
+    with g._member.refusing():
+        backend, deadline = _check(backend, group_name), g._deadline(timeout)
+    return _make(g, backend, group_name, deadline)
 
 
 def stateless_destroy_torch_distributed_process_group(pg: ProcessGroup) -> None:
@@ -162,6 +164,8 @@ def _gloo(link: Link, landmark: str, exchange: Exchange, deadline: Deadline) -> 
         return dialer.dial(landmark, exchange, deadline, link.departure)
     except Failure as failure:
         raise Failure(link.line.fail(failure.cause, 0)) from None
+    finally:
+        link.line.send(["unwatch"])
 
 
 def _nccl(link: Link, store: Store, seconds: float) -> c10d.Backend:

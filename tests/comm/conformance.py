@@ -6,7 +6,9 @@ Inputs are made from the rank alone, so each rank can work out the right answer 
 import ctypes
 import functools
 import math
+import random
 import types
+from fractions import Fraction
 
 import pytest
 import torch
@@ -149,6 +151,39 @@ def integers_wrap_and_unsigned_ones_compare_as_unsigned(comm):
         top = torch.iinfo(dtype).max
         tensor = torch.tensor([top if comm.rank == 0 else 1], dtype=dtype).to(comm.device)
         same(comm, comm.all_reduce(tensor, op="max"), torch.tensor([top], dtype=dtype))
+
+
+def extremes(rank, dtype):
+    """Integers whose sums overflow, among others."""
+    low, top = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    edges = [top, top - rank, low, low + rank, (low, top)[rank % 2], top - top // 6, rank]
+    return edges + [random.Random(rank * 99 + n).randint(low, top) for n in range(23)]
+
+
+def true_means(ranks, dtype):
+    columns = zip(*(extremes(rank, dtype) for rank in range(ranks)), strict=True)
+    return torch.tensor([int(Fraction(sum(each), ranks)) for each in columns], dtype=dtype)
+
+
+@check
+def the_mean_of_integers_is_exact_though_their_sum_overflows(comm):
+    ranks = comm.world_size
+    for dtype in INTEGERS:
+        given = torch.tensor(extremes(comm.rank, dtype), dtype=dtype).to(comm.device)
+        expected, share = true_means(ranks, dtype), len(given) // ranks
+        part, uneven, whole = given[:share].clone(), given[:share].clone(), given.clone()
+        comm.reduce_scatter(part, given[: share * ranks], "avg")
+        comm.reduce_scatterv(uneven, given[: share * ranks], [share] * ranks, "avg")
+        comm.reduce(whole, given, 0, "avg")
+        same(comm, comm.all_reduce(given[0].clone(), op="avg"), expected[0], dtype)
+        same(comm, comm.all_reduce(given, op=ReduceOp.AVG), expected, dtype)
+        for each in (part, uneven):
+            same(comm, each, expected[comm.rank * share :][:share], dtype)
+        if comm.rank == 0:
+            same(comm, whole, expected, dtype)
+    large = torch.tensor([40_000.0], dtype=torch.float16)
+    comm.all_reduce(mean := large.to(comm.device, copy=True), op="avg")
+    close_enough(comm, mean, large.double(), torch.float16, "avg")
 
 
 @check
@@ -392,6 +427,27 @@ def a_grouped_message_does_not_cross_with_a_collectives_own(comm):
 
 
 @check
+def grouped_calls_may_not_touch_what_another_writes(comm):
+    left, right = (comm.rank - 1) % comm.world_size, (comm.rank + 1) % comm.world_size
+    base = numbers(comm.rank, 1000, 600).to(comm.device)
+    for written, other, call in (
+        (base, base, lambda tensor: comm.send(tensor, right)),
+        (base[:600], base[599:], lambda tensor: comm.send(tensor, right)),
+        (base[:, :2], base[:, 1:3], lambda tensor: comm.recv(tensor, right)),
+        (base[5], base.t(), comm.all_reduce),
+    ):
+        with pytest.raises(ValueError, match=r"same memory|itself"), comm.grouped():
+            comm.recv(written, left)
+            call(other)
+    same(comm, base, numbers(comm.rank, 1000, 600))
+    with comm.grouped():  # reading twice is fine, and so are views that only interleave
+        for column in (1, 2):
+            comm.send(base[:, 0], right)
+            comm.recv(base[:, column], left)
+    same(comm, base[:, 1:3], numbers(left, 1000, 600)[:, :1].expand(-1, 2))
+
+
+@check
 def a_group_that_raises_runs_nothing(comm):
     tensor = numbers(comm.rank, 3).to(comm.device)
     with pytest.raises(ValueError, match="src"), comm.grouped():
@@ -463,7 +519,13 @@ def bad_arguments_are_refused_and_nothing_is_written(comm):
     part, whole, freed = base[:4], base[4 : 4 + 4 * ranks], torch.ones(8, device=device)
     tail = freed[2:]
     freed.untyped_storage().resize_(0)
+    shrunk = torch.ones(8, device=device)
+    front, back, strided = shrunk[:6], shrunk[4:6], shrunk[::2]
+    shrunk.untyped_storage().resize_(16)
     refusals = [
+        (ValueError, "shrunk", lambda: comm.all_reduce(front)),
+        (ValueError, "shrunk", lambda: comm.broadcast(back, 0)),
+        (ValueError, "shrunk", lambda: comm.all_reduce(torch.ones(4, device=device), strided)),
         (TypeError, "torch.Tensor", lambda: comm.all_reduce([1, 2])),
         (TypeError, "sparse", lambda: comm.all_reduce(base.to_sparse())),
         (

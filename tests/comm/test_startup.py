@@ -53,7 +53,7 @@ def test_ranks_that_ask_for_different_backends_are_shown(group):
 
 
 @pytest.mark.ranks(2)
-def test_a_bad_argument_is_refused_on_its_own_rank_and_sends_nothing(group):
+def test_a_bad_argument_is_refused_and_sends_nothing(group):
     for kind, arguments, options in [
         (TypeError, (None, "cpu"), {}),
         (TypeError, (group, 1.5), {}),
@@ -62,7 +62,7 @@ def test_a_bad_argument_is_refused_on_its_own_rank_and_sends_nothing(group):
         (ValueError, (group, -1), {}),
         (ValueError, (group, "cpu"), {"backend": "nccl"}),
         (ValueError, (group, "cpu"), {"timeout": -1}),
-    ][: 7 * group.rank]:
+    ]:
         with pytest.raises(kind):
             PyNcclCommunicator(*arguments, **options)
     group.barrier()

@@ -9,7 +9,7 @@ import msgpack
 
 from tests.support import DEADLINE
 
-PREAMBLE = b"SPG\0\0\1"
+PREAMBLE = b"SPG\0\0\2"
 NONCE = bytes(range(16))
 
 

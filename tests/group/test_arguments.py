@@ -16,31 +16,34 @@ from tests.support import HOST, results
 
 @pytest.mark.ranks(2)
 def test_a_bad_call_sends_nothing_and_leaves_the_group_usable(group):
-    if group.rank == 0:
-        for kind, call, *arguments in [
-            (ValueError, group.broadcast_obj, 1, 2),
-            (ValueError, group.gather_obj, 1, -1),
-            (TypeError, group.recv_obj, "1"),
-            (TypeError, group.send_obj, 1, True),
-            (TypeError, group.send_obj, object(), 1),
-            (TypeError, group.broadcast_obj, [object()], 0),
-            (TypeError, group.all_gather_obj, object()),
-            (TypeError, group.gather_obj, object(), 1),
-            (TypeError, group.scatter_obj, [1, object()], 0),
-            (TypeError, group.scatter_obj, "ab", 0),
-            (ValueError, group.scatter_obj, [1], 0),
-            (ValueError, group.barrier, -1),
-            (ValueError, group.barrier, math.nan),
-            (TypeError, group.barrier, "5"),
-            (ValueError, group.subgroup, [1]),
-            (ValueError, group.subgroup, [0, 0]),
-            (ValueError, group.subgroup, [0, 2]),
-            (TypeError, group.split, 1.5),
-            (TypeError, group.split, 0, "key"),
-            (TypeError, pickle.dumps, group),
-            (TypeError, copy.copy, group),
-        ]:
-            fails(kind, call, *arguments)
+    own, other = group.rank, 1 - group.rank
+    on_all = [
+        (ValueError, group.broadcast_obj, 1, 2),
+        (ValueError, group.gather_obj, 1, -1),
+        (TypeError, group.broadcast_obj, [object()], own),
+        (TypeError, group.all_gather_obj, object()),
+        (TypeError, group.gather_obj, object(), other),
+        (TypeError, group.scatter_obj, [object(), object()], own),
+        (TypeError, group.scatter_obj, "ab", own),
+        (ValueError, group.scatter_obj, [1], own),
+        (ValueError, group.barrier, -1),
+        (ValueError, group.barrier, math.nan),
+        (TypeError, group.barrier, "5"),
+        (TypeError, group.split, 1.5),
+        (TypeError, group.split, 0, "key"),
+    ]
+    on_one = [
+        (TypeError, group.recv_obj, "1"),
+        (TypeError, group.send_obj, 1, True),
+        (TypeError, group.send_obj, object(), 1),
+        (ValueError, group.subgroup, [1]),
+        (ValueError, group.subgroup, [0, 0]),
+        (ValueError, group.subgroup, [0, 2]),
+        (TypeError, pickle.dumps, group),
+        (TypeError, copy.copy, group),
+    ]
+    for kind, call, *arguments in on_all + on_one * (own == 0):
+        fails(kind, call, *arguments)
     group.send_obj("first", 1 - group.rank)
     assert group.recv_obj(np.int64(1 - group.rank)) == "first"
     assert group.all_gather_obj(group.rank) == [0, 1]

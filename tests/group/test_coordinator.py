@@ -190,9 +190,10 @@ class World:
             client.arrive(action, keys, 0 if large or not keys else 100)
         elif action == "send" and not client.is_in("send", other):
             client.sent[other] += 1
-            client.ask("send", other, self.write(client, f"m{rank}>{other}#{client.sent[other]}"))
+            keys = self.write(client, f"m{rank}>{other}#{client.sent[other]}")
+            client.ask("send", other, keys, 4096)
         elif action == "recv" and not client.is_in("recv", other):
-            client.ask("recv", other)
+            client.ask("recv", other, "recv_obj")
         return None
 
     def living(self):

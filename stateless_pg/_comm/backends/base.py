@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import ctypes
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -14,9 +15,9 @@ from torch import Tensor
 
 from stateless_pg._comm import elements
 from stateless_pg._comm.link import Link
-from stateless_pg._comm.plan import Plan, Step
+from stateless_pg._comm.plan import COLLECTIVES, Plan, Step
 from stateless_pg._group import process
-from stateless_pg._group.cause import Cause, Failure, aborted, describe_exception
+from stateless_pg._group.cause import Cause, Failure, aborted, describe_exception, overlapped
 from stateless_pg._group.deadline import SLICE, Deadline
 from stateless_pg._group.member import FORKED
 
@@ -25,6 +26,8 @@ DESTROYED = Cause("closed", "the communicator was destroyed in this process; mak
 #: How long a rank that has failed waits to hear whether another's cause came first.
 PATIENCE = 0.5
 _REPORT_AFTER_SECONDS = 1.0
+#: In `Backend.express_lane`, when no call is being made the short way.
+_NO_LANE = -2
 
 _T = TypeVar("_T")
 
@@ -44,6 +47,14 @@ class Backend(abc.ABC):
         #: Set once a call, or work that a call enqueued, has failed.
         self.failure: Cause | None = None
         self.lock = threading.Lock()
+        #: The lanes on which some thread is making a call, or waiting its turn to.
+        self.claims: dict[int, object] = {}
+        #: The same for the short way, which takes `_NO_LANE` in it as word of an overlap.
+        self.express_lane = ctypes.c_long(_NO_LANE)
+        #: Set once two threads have been on one lane.
+        self.overlap: Cause | None = None
+        #: The user's call, where the communicator's own are only its steps.
+        self.doing: str | None = None
         #: While this rank has not arrived, the pending call's clock stands still.
         self.leader: int | None = None
         link.dependents.add(self)
@@ -59,7 +70,28 @@ class Backend(abc.ABC):
         """Free everything, with the lock held. It may be called again."""
 
     def run(self, call: str, plans: Sequence[Plan]) -> None:
-        self.guard(self.carry_out, call, plans)
+        claims, lanes, own = self.claims, {plan.lane for plan in plans}, object()
+        try:
+            for lane in lanes:
+                if claims.setdefault(lane, own) is not own or lane == self.express_lane.value:
+                    raise self._overlap_on(lane)
+            self.guard(self.carry_out, call, plans)
+            if self.overlap:
+                raise Failure(self.overlap)
+        finally:
+            for lane in lanes:
+                if claims.get(lane) is own:
+                    del claims[lane]
+
+    def _overlap_on(self, lane: int) -> Failure:
+        if self.closed:  # as in a forked child, which has only the other thread's claim
+            return Failure(self.closed)
+        calls = ("sends to one rank", "receives from one rank")[lane % 2]
+        cause = overlapped(self.link.rank, "collective calls" if lane == COLLECTIVES else calls)
+        self.overlap = self.failure or self.line.cause or cause
+        self.express_lane.value = _NO_LANE
+        self._give_up(cause)
+        return Failure(self.overlap)
 
     def carry_out(self, call: str, plans: Sequence[Plan]) -> None:
         if len(plans) == 1:
@@ -93,6 +125,10 @@ class Backend(abc.ABC):
     def resume(self) -> None:
         self.guard(_nothing)
 
+    def check_window(self, tensor: Tensor) -> None:
+        """Raise ValueError for memory that the library cannot register."""
+        return
+
     def register_window(self, tensor: Tensor) -> int | None:
         self.guard(_nothing)
         return None
@@ -114,8 +150,8 @@ class Backend(abc.ABC):
             self.leader = None
 
     def obstacle(self) -> Cause | None:
-        """Why no call can be made, as far as is known without asking."""
-        return self.closed or self.failure or self.line.cause
+        """Why no call can be made. It takes in any news, so that the answer is not down to luck."""
+        return self.closed or self.failure or self.line.poll()
 
     def in_turn(self, work: Callable[..., _T], *arguments: Any) -> _T:
         """Run `work` under the lock, which a Ctrl-C at no moment leaves held."""
@@ -191,7 +227,7 @@ class Backend(abc.ABC):
                     raise Failure(cause or self.overdue(call, deadline.seconds))
                 if not reported and now - started >= _REPORT_AFTER_SECONDS:
                     reported = True
-                    self.line.send(["waiting", call, now - started, self.awaited()])
+                    self.line.send(["waiting", self.doing or call, now - started, self.awaited()])
         finally:
             if reported:
                 self.line.send(["waited"])
@@ -205,9 +241,11 @@ class Backend(abc.ABC):
         """The cause to give when the pending call has run out of time."""
 
     def abort(self, reason: str) -> None:
-        if self.closed:
-            return
-        self.failure = self.failure or self.line.fail(aborted(self.link.rank, reason), 0)
+        if not self.closed:
+            self._give_up(aborted(self.link.rank, reason))
+
+    def _give_up(self, cause: Cause) -> None:
+        self.failure = self.failure or self.line.fail(cause, 0)
         self._release_when_free(clean=False)
 
     def close(self, cause: Cause, block: bool) -> None:
@@ -223,7 +261,12 @@ class Backend(abc.ABC):
 
     def _let_go(self, block: bool) -> None:
         self._release_when_free(clean=True)
-        self.link.dependents.discard(self)
+        self.forget()
+
+    def forget(self) -> None:
+        if self in self.link.dependents:
+            self.link.dependents.discard(self)
+            self.line.send(["unwatch"])
         process.forget(self)
 
     def _release_when_free(self, clean: bool) -> None:

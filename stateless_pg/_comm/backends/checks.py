@@ -30,7 +30,7 @@ class Checks:
                 member.collective(plan.describe(), deadline, {})
         for step in steps:
             if step.name == "recv":
-                sent = bytes(member.receive(step.peer, deadline)).decode(errors="replace")
+                sent = member.receive("recv", step.peer, deadline, bytes).decode(errors="replace")
                 if sent != _describe(step):
                     text = (
                         f"rank {step.peer} called send({sent}) but rank {member.rank} called "
@@ -45,4 +45,4 @@ class Checks:
 
 
 def _describe(step: Step) -> str:
-    return f"count={step.numel}, dtype={elements.name_of(step.element.carrier)}"
+    return f"count={step.numel}, dtype={elements.describe(step.element)}"

@@ -19,7 +19,7 @@ from stateless_pg._comm.backends.watchdog import LAST_CHANCE_SECONDS, Watchdog, 
 from stateless_pg._comm.cuda import Gpu
 from stateless_pg._comm.link import Link, NoLifeline
 from stateless_pg._comm.plan import Plan, Step
-from stateless_pg._group import process, threads
+from stateless_pg._group import threads
 from stateless_pg._group.cause import Cause, Failure, timed_out
 from stateless_pg._group.deadline import SLICE, Deadline
 from stateless_pg._group.event import Event
@@ -28,6 +28,7 @@ from stateless_pg._nccl.library import NCCLLibrary
 
 _ALL = frozenset([EVERYONE])
 _ASK_EVERY_SECONDS = 0.25
+_WINDOW_ALIGNMENT = 4096
 
 
 class NcclBackend(NativeBackend):
@@ -124,12 +125,20 @@ class NcclBackend(NativeBackend):
     def resume(self) -> None:
         self._control("ncclCommResume")
 
-    def register_window(self, tensor: Tensor) -> int | None:
-        if not self.gpu.can_map(tensor):  # to NCCL this is fatal
+    def check_window(self, tensor: Tensor) -> None:
+        """To NCCL either is fatal."""
+        if offset := tensor.data_ptr() % _WINDOW_ALIGNMENT:
+            raise ValueError(
+                f"a window must start at a multiple of {_WINDOW_ALIGNMENT} bytes, and "
+                f"this tensor starts {offset} past one; register the tensor that it is a view of"
+            )
+        if not self.gpu.can_map(tensor):
             raise ValueError(
                 "a window's memory must come from ncclMemAlloc, such as through a "
                 "torch.cuda.MemPool, not from cudaMalloc"
             )
+
+    def register_window(self, tensor: Tensor) -> int | None:
         window = ctypes.c_void_p()
         arguments = tensor.data_ptr(), tensor.nbytes, window, abi.WIN_COLL_SYMMETRIC
         self._control("ncclCommWindowRegister", *arguments)
@@ -199,8 +208,7 @@ class NcclBackend(NativeBackend):
 
     def forget(self) -> None:
         self.ledger.forget()
-        self.link.dependents.discard(self)
-        process.forget(self)
+        super().forget()
 
     def _enqueue(
         self, call: str, peers: frozenset[int], novel: bool, launch: Callable[..., int], *given: Any

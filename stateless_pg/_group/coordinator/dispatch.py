@@ -36,6 +36,9 @@ class Coordinator:
         self._groups: dict[str, Group] = {}
         self._joiners: dict[Peer, Forming] = {}
         self._members: dict[Peer, tuple[Group, int]] = {}
+        #: Set once a rank 0 of `create` has joined, and by a rival that came even before it.
+        self._hosted = False
+        self._rivalry: Cause | None = None
 
     def receive(self, peer: Peer, message: Message, now: float) -> None:
         """Raises ValueError for a malformed message, after which the caller drops the peer."""
@@ -89,15 +92,27 @@ class Coordinator:
             or any(peer.hosting or forming.parent for peer, forming in self._joiners.items())
         )
 
-    def undelivered(self) -> bool:
-        return any(group.undelivered for group in self._groups.values())
+    def undelivered(self) -> list[tuple[str, float]]:
+        """For each group with something yet to be fetched: by whom, and its timeout."""
+        return [
+            (f"{name_ranks(sorted(ranks))} of group {group.name or 'unnamed'!r}", group.seconds)
+            for group in self._groups.values()
+            if (ranks := group.readers())
+        ]
+
+    def has_transfers(self) -> bool:
+        return any(group.has_transfers for group in self._groups.values())
 
     def _request(self, peer: Peer, message: Message, now: float) -> None:
         match message:
             case ["join", str(name), int(size), int() | None as rank]:
-                self._check_limits(name, size, rank)
-                named = self._enter(peer, Named(name, size), now)
-                self._admit(peer, named, named.admit(peer, size, rank))
+                self._join(peer, Named(name, size), rank, 0.0, {}, now)
+            case ["join", str(name), int(size), int() | None as rank, float(seconds), dict(job)]:
+                if not all(type(text) is str for pair in job.items() for text in pair):
+                    raise ProtocolError("a client's job is malformed")
+                self._join(peer, Named(name, size), rank, seconds, job, now)
+            case ["rival"]:
+                self._rival(peer)
             case ["subgroup", str(parent_id), int(rank), list(ranks)]:
                 parent = self._parent(parent_id, rank)
                 valid = {r for r in ranks if type(r) is int and 0 <= r < len(parent.peers)}
@@ -113,6 +128,37 @@ class Coordinator:
                 self._report(peer, now)
             case _:
                 raise ProtocolError("a client sent a malformed request")
+
+    def _join(
+        self,
+        peer: Peer,
+        asked: Named,
+        rank: int | None,
+        seconds: float,
+        job: dict[str, str],
+        now: float,
+    ) -> None:
+        self._check_limits(asked.name, asked.world_size, rank)
+        named = self._enter(peer, asked, now)
+        if peer.hosting or not named.hosts:  # it is the host's exit that waits
+            named.seconds = seconds if peer.hosting else max(named.seconds, seconds)
+        cause = named.admit(peer, asked.world_size, rank, job)
+        if (named.name, rank) == ("", 0):
+            cause, self._rivalry, self._hosted = self._rivalry or cause, None, True
+        self._admit(peer, named, cause)
+
+    def _rival(self, peer: Peer) -> None:
+        """Another rank 0 wanted this port, so any joiner here may be of its job."""
+        text = (
+            f"rank 0 was claimed twice: {peer} tried to listen on this port too, so two jobs "
+            "may have been mixed; give each job its own port"
+        )
+        cause = Cause("rendezvous", text, (0,))
+        if not self._hosted:
+            self._rivalry = cause
+        if forming := self._forming.get(""):
+            self._review(forming, cause)
+        self.out.answer(peer, JOIN_REQUEST)
 
     def _check_limits(self, name: str, size: int, rank: int | None) -> None:
         if len(name) > MAX_NAME_LENGTH:
@@ -201,7 +247,7 @@ class Coordinator:
         for peer in forming.since:
             del self._joiners[peer]
         if cause:
-            _log.warning("group %r failed to form: %s", forming.name, printable(cause.text))
+            _log.info("group %r failed to form: %s", forming.name, printable(cause.text))
             for peer in forming.since:
                 self.out.refuse(peer, JOIN_REQUEST, cause)
         elif forming.since:
@@ -210,6 +256,7 @@ class Coordinator:
     def _form(self, forming: Forming) -> None:
         # A random prefix: no key of an earlier group, on any server, can ever be read as ours.
         group = Group(secrets.token_hex(12), forming.name, forming.members(), self.out, self._fetch)
+        group.seconds = (forming.parent or forming).seconds
         self._groups[group.id] = group
         _log.info("group %r formed with %d members", group.name, len(group.peers))
         if isinstance(forming, Shrink):

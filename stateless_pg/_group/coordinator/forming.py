@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from stateless_pg._group.cause import Cause, name_ranks
+from stateless_pg._group.cause import Cause, name_ranks, printable
 from stateless_pg._group.coordinator.group import Group
 from stateless_pg._group.coordinator.parties import Peer
 
@@ -24,6 +24,8 @@ class Forming:
         #: The first seats that were taken from the server's own process.
         self.hosts: list[int] = []
         self.overdue = False
+        #: The timeout that the group will have.
+        self.seconds = 0.0
 
     def expected(self) -> Sequence[int]:
         """The seats to fill, in the new group's order."""
@@ -93,20 +95,33 @@ class Forming:
 class Named(Forming):
     def __init__(self, name: str, world_size: int) -> None:
         super().__init__(name, name)
-        self._world_size = world_size
+        self.world_size = world_size
+        #: What the joiners' launchers say of their job, each with the first to bring it.
+        self._job: dict[str, tuple[str, Peer]] = {}
 
-    def admit(self, peer: Peer, world_size: int, rank: int | None) -> Cause | None:
-        if world_size != self._world_size:
+    def admit(
+        self, peer: Peer, world_size: int, rank: int | None, job: Mapping[str, str]
+    ) -> Cause | None:
+        for name, value in job.items():
+            known, first = self._job.setdefault(name, (value, peer))
+            if known != value:
+                text = (
+                    f"two jobs, or two attempts of one, meet at this address: {printable(name)} is "
+                    f"{known!r} for {first} but {value!r} for {peer}; give each job its own "
+                    "MASTER_PORT, or end what is left of the old one"
+                )
+                return Cause("rendezvous", text, () if rank is None else (rank,))
+        if world_size != self.world_size:
             first = next(iter(self.since))
             text = (
-                f"world sizes differ: {first} said {self._world_size} "
+                f"world sizes differ: {first} said {self.world_size} "
                 f"but {peer} said {world_size}; all must give the same"
             )
             return Cause("rendezvous", text, () if rank is None else (rank,))
         return None if rank is None else self.take_seat(peer, rank)
 
     def expected(self) -> Sequence[int]:
-        return range(self._world_size)
+        return range(self.world_size)
 
     def missing(self) -> list[int]:
         # Those who asked for no rank get the lowest free ones, so the highest stay empty.

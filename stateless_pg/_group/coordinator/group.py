@@ -6,19 +6,20 @@ Every request gets one answer: its own, or the `broken` notice that ends them al
 from __future__ import annotations
 
 import logging
-from collections import deque
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import isfinite
 from typing import Any, NamedTuple
 
 from stateless_pg._group.cause import Cause, clip, name_ranks, printable, signed, timed_out
+from stateless_pg._group.coordinator.messages import Messages, Wait
 from stateless_pg._group.coordinator.parties import (
     AGAIN,
     COLLECTIVE,
     GO,
     HANDED_BYTES,
     SPLIT_FORMED,
+    USER_KEYS,
     Effects,
     Fetch,
     Peer,
@@ -27,14 +28,8 @@ from stateless_pg._group.wire import Message, ProtocolError
 
 #: The mark of a rank that has destroyed its communicator: nobody can be waiting for it to catch up.
 _RETIRED = 2**63
+_LONGEST_KEY = 8100
 _log = logging.getLogger("stateless_pg.server")
-
-
-@dataclass(slots=True)
-class _Wait:
-    request: int
-    call: str
-    since: float
 
 
 class _TensorWait(NamedTuple):
@@ -64,6 +59,8 @@ class Group:
         self.id = group_id
         self.name = name
         self.peers = peers
+        #: Its members' timeout, for which an exit waits to deliver what was sent.
+        self.seconds = 0.0
         self.has_host = any(peer.hosting for peer in peers)
         self.cause: Cause | None = None
         #: How each rank that has left did so.
@@ -79,9 +76,10 @@ class Group:
         self._gathering: _Collective | None = None
         # A rank reads before it arrives again, so only one collective is ever being read.
         self._reading: _Collective | None = None
-        # These two are keyed by (source, destination). A queue holds each message's keys.
-        self._queues: dict[tuple[int, int], deque[list[str]]] = {}
-        self._receives: dict[tuple[int, int], _Wait] = {}
+        self._messages = Messages(peers, out)
+        self._user_queues: set[bytes] = set()
+        #: How many communicators each rank has.
+        self._communicators: Counter[int] = Counter()
         #: The ranks that have named every key that they wrote.
         self._tidy: set[int] = set()
         self._watched = False
@@ -100,14 +98,27 @@ class Group:
                 self._arrive(rank, call, reads, keys and self._own(keys), posted, now)
             case ["read"]:
                 self._has_read(rank)
-            case ["send", int(request), int(dst), list(keys)] if self._is_rank(dst):
-                self._send(rank, request, dst, self._own(keys))
-            case ["recv", int(request), int(src)] if self._is_rank(src):
-                self._receive(rank, _Wait(request, f"recv_obj(src={src})", now), src)
-            case ["took", int(src)] if (src, rank) in self._queues:
-                self._out.spent_keys += self._queues[src, rank].popleft()
-                if not self._queues[src, rank]:
-                    del self._queues[src, rank]
+            case ["room", int(request), int(dst), int(weight)] if self._is_rank(dst):
+                if self._can_reach(rank, request, dst):
+                    wait = Wait(request, f"send_obj(dst={dst})", now)
+                    self._messages.ask_for_room(rank, dst, wait, weight)
+            case ["send", int(request), int(dst), list(keys), int(weight)] if (
+                self._is_rank(dst) and weight >= 0
+            ):
+                keys = self._own(keys)
+                if self._can_reach(rank, request, dst):
+                    self._messages.put(rank, dst, request, keys, weight)
+                else:
+                    self._out.spent_keys += keys
+            case ["recv", int(request), int(src), str(call)] if self._is_rank(src):
+                waiting = self._messages.holds(src, rank) and not self.cause
+                if waiting or self._can_reach(rank, request, src):
+                    self._messages.look(src, rank, Wait(request, call, now))
+            case ["took", int(src)] if self._messages.holds(src, rank):
+                self._messages.take(src, rank)
+            case ["queue", bytes(name)]:
+                if len(name) < _LONGEST_KEY:  # or the store has refused it
+                    self._user_queues.add(f"{self.id}/{USER_KEYS}/".encode() + name)
             case ["expire", int(request), float(seconds)]:
                 self._expire(rank, request, seconds)
             case ["fail", fields]:
@@ -115,7 +126,10 @@ class Group:
             case ["tidy"]:
                 self._tidy.add(rank)
             case ["watch"]:
+                self._communicators[rank] += 1
                 self._watch()
+            case ["unwatch"]:
+                self._communicators[rank] -= 1
             case ["mark", int(channel), int(calls)]:
                 marks = self._marks.setdefault(channel, {})
                 marks[rank] = max(calls, marks.get(rank, 0))
@@ -138,18 +152,15 @@ class Group:
         self.gone[rank] = how
         self._tensor_waits.pop(rank, None)
         self._has_read(rank)
-        for pair in [pair for pair in self._queues if pair[1] == rank]:
-            self._out.spent_keys += [key for keys in self._queues.pop(pair) for key in keys]
+        self._communicators.pop(rank, None)
         if self._gathering:
             self.fail(self.loss([rank]))
-        for src, dst in [pair for pair in self._receives if rank in pair]:
-            wait = self._receives.pop((src, dst))
-            if dst != rank:
-                self._out.refuse(self.peers[dst], wait.request, self.loss([rank]))
+        self._messages.leave(rank, self.loss([rank]))
         if self._watched and not self.cause:
             self._announce(["left", self.loss([rank]).to_wire()])
         if self.ended and len(self._tidy) < len(self.peers):  # a search, which holds everyone up
             self._out.spent_prefixes.append(self.id + "/")
+            self._out.spent_queues += self._user_queues
 
     def fail(self, cause: Cause) -> None:
         """Break the group. The first cause stands, so that every member raises the same one."""
@@ -159,12 +170,12 @@ class Group:
             elsewhere = [(rank, wait) for rank, wait in self._waits() if rank in cause.ranks]
             for rank, wait in elsewhere[:3]:
                 cause = cause._replace(text=f"{cause.text}; rank {rank} is waiting in {wait.call}")
-        _log.warning("group %r broke: %s", self.name, printable(clip(cause.text)))
+        _log.info("group %r broke: %s", self.name, printable(clip(cause.text)))
         self.cause = cause
         if self._gathering:
             self._out.spent_keys += self._gathering.keys
         self._gathering = None
-        self._receives.clear()
+        self._messages.end_waits()
         self._tensor_waits.clear()
         self._announce(["broken", cause.to_wire()])
 
@@ -179,12 +190,18 @@ class Group:
     def ended(self) -> bool:
         return len(self.gone) == len(self.peers)
 
+    def readers(self) -> set[int]:
+        """The ranks that have yet to fetch something that was sent to them."""
+        reading = self._reading.readers if self._reading else set()
+        return reading if self.cause else reading | self._messages.receivers()
+
     @property
-    def undelivered(self) -> bool:
-        return self._reading is not None or (bool(self._queues) and not self.cause)
+    def has_transfers(self) -> bool:
+        """Whether some of those who remain could still send each other tensors."""
+        return not self.cause and len(+self._communicators) > 1
 
     def status(self, now: float) -> dict[str, Any]:
-        missing = {src for src, _ in self._receives}
+        missing = {other for _, _, other in self._messages.waits()}
         missing.update(rank for wait in self._tensor_waits.values() for rank in wait.missing)
         if self._gathering:
             missing.update(self._absent(self._gathering))
@@ -211,12 +228,12 @@ class Group:
         text = f"rank {rank} ({self.peers[rank]}) exited or closed the group during a call"
         return Cause("lost", f"{text}; see its log, or go on without it with shrink()", (rank,))
 
-    def _waits(self) -> list[tuple[int, _Wait | _TensorWait]]:
-        waits: list[tuple[int, _Wait | _TensorWait]] = list(self._tensor_waits.items())
-        waits += [(dst, wait) for (_, dst), wait in self._receives.items()]
+    def _waits(self) -> list[tuple[int, Wait | _TensorWait]]:
+        waits: list[tuple[int, Wait | _TensorWait]] = list(self._tensor_waits.items())
+        waits += [(rank, wait) for rank, wait, _ in self._messages.waits()]
         if gathering := self._gathering:
             arrivals = gathering.arrived.items()
-            waits += [(rank, _Wait(COLLECTIVE, gathering.call, since)) for rank, since in arrivals]
+            waits += [(rank, Wait(COLLECTIVE, gathering.call, since)) for rank, since in arrivals]
         return waits
 
     def _arrive(
@@ -283,42 +300,18 @@ class Group:
                 self._out.spent_keys += self._reading.keys
                 self._reading = None
 
-    def _send(self, src: int, request: int, dst: int, keys: list[str]) -> None:
-        if self.cause or dst in self.gone:
-            self._out.spent_keys += keys
-            if not self.cause:
-                self._out.refuse(self.peers[src], request, self.loss([dst]))
-            return
-        self._queues.setdefault((src, dst), deque()).append(keys)
-        if wait := self._receives.pop((src, dst), None):
-            self._out.answer(self.peers[dst], wait.request)
-        self._out.answer(self.peers[src], request)
-
-    def _receive(self, dst: int, wait: _Wait, src: int) -> None:
-        """Only looks at the queue; `took` consumes. So a receiver that gives up loses nothing."""
-        if self.cause:
-            return
-        if (src, dst) in self._receives:
-            raise ProtocolError("a member is receiving twice from one rank")
-        if (src, dst) in self._queues:
-            self._out.answer(self.peers[dst], wait.request)
-        elif src in self.gone:
-            self._out.refuse(self.peers[dst], wait.request, self.loss([src]))
-        else:
-            self._receives[src, dst] = wait
+    def _can_reach(self, rank: int, request: int, other: int) -> bool:
+        """If not, the request has its answer: this one, or the notice that the group is broken."""
+        if other in self.gone and not self.cause:
+            self._out.refuse(self.peers[rank], request, self.loss([other]))
+        return not (self.cause or other in self.gone)
 
     def _expire(self, rank: int, request: int, seconds: float) -> None:
         """A request that is no longer waiting was answered, and the answer is on its way."""
         collective = self._gathering
         if collective and request == COLLECTIVE and rank in collective.arrived:
             self.fail(self._timed_out(rank, collective.call, seconds, self._absent(collective)))
-        for (src, dst), wait in list(self._receives.items()):
-            if dst == rank and wait.request == request:
-                del self._receives[src, dst]
-                text = (
-                    f"nothing came from rank {src} within {seconds:g} s; the group is still usable"
-                )
-                self._out.refuse(self.peers[rank], request, Cause("timeout", text, (src,)))
+        self._messages.expire(rank, request, seconds)
 
     def _timed_out(self, rank: int, call: str, seconds: float, missing: list[int]) -> Cause:
         if gone := [r for r in missing if r in self.gone]:

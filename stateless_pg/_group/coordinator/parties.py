@@ -22,8 +22,18 @@ HANDED_BYTES = 1 << 14
 #: The collective that ends a split, where each rank arrives once its own part has formed.
 SPLIT_FORMED = "split (forming)"
 
+#: What may wait on the server from one rank to another. A larger message waits there alone.
+MOST_UNREAD_BYTES = 256 << 20
+#: Where the keys of `group.store` are, among the group's.
+USER_KEYS = "user"
+
 #: Returns a store key's value, if that has exactly the given size.
 Fetch = Callable[[str, int], bytes | None]
+
+
+def weight_of(message_bytes: int) -> int:
+    """What a message counts for toward `MOST_UNREAD_BYTES`, which so bounds their number too."""
+    return max(message_bytes, 4096)
 
 
 @dataclass(eq=False)
@@ -48,6 +58,8 @@ class Effects:
     spent_keys: list[str] = field(default_factory=list)
     #: Key prefixes of groups that have ended.
     spent_prefixes: list[str] = field(default_factory=list)
+    #: Their queues, which a search of the store does not find.
+    spent_queues: list[bytes] = field(default_factory=list)
 
     def answer(self, peer: Peer, request: int, value: Any = None) -> None:
         self.messages.append((peer, ["ok", request, value]))

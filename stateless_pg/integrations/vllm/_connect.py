@@ -119,6 +119,7 @@ def join(setup: Setup, link: Link, unique_id: bytes) -> PyNcclCommunicator:
     """From any thread, `link.line.fail` ends this wait, and later the communicator's."""
     started = startup.start_alone(setup, link, abi.UniqueId.from_buffer_copy(unique_id))
     comm = PyNcclCommunicator.__new__(PyNcclCommunicator)._begin(setup, None, *started)
+    comm._plan.stock_peers = True
     try:
         comm.all_reduce(torch.zeros(1, dtype=torch.float32, device=setup.device))
         comm.synchronize()
