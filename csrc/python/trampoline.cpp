@@ -155,9 +155,9 @@ class Route {
     if (enqueue_.get() != Py_None) {
       const Reference packed(
           PyBytes_FromStringAndSize(reinterpret_cast<const char*>(&call), sizeof call));
-      return packed &&
-             Reference(PyObject_CallFunction(enqueue_.get(), "OiniO", self, int(call.kind),
-                                             Py_ssize_t(call.count), call.peer, packed.get()));
+      return packed && Reference(PyObject_CallFunction(
+                           enqueue_.get(), "OiniiiO", self, int(call.kind), Py_ssize_t(call.count),
+                           call.datatype, call.op, call.peer, packed.get()));
     }
     const int result = launch(call, nullptr);
     return result == 0 || finish(call, result);

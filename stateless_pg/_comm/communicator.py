@@ -31,7 +31,13 @@ from stateless_pg._comm.express import (
 from stateless_pg._comm.link import Link, exchange_in
 from stateless_pg._comm.planner import Planner
 from stateless_pg._comm.startup import Device, LibraryPath, Setup
-from stateless_pg._comm.torch_group import TorchGroup, exchange_by, exchange_in_torch, landmark_of
+from stateless_pg._comm.torch_group import (
+    TorchGroup,
+    exchange_by,
+    exchange_in_torch,
+    landmark_of,
+    own_group,
+)
 from stateless_pg._group import arguments
 from stateless_pg._group.call import Call
 from stateless_pg._group.cause import abort_reason
@@ -51,8 +57,8 @@ class PyNcclCommunicator:
 
     A CUDA `device` runs on NCCL; there, a call returns once it is enqueued on `stream` or the
     current stream. `"cpu"` runs on shared memory, or on Gloo across hosts, and a call returns once
-    it is done. `timeout` is the group's by default. `check=True` has NCCL's calls compared across
-    ranks, as CPU calls always are.
+    it is done. `timeout` is the group's by default. NCCL's calls are compared across ranks after
+    they are enqueued, or with `check=True` before, as CPU calls always are.
     """
 
     #: For code written for vLLM or SGLang. Neither affects any call.
@@ -69,29 +75,41 @@ class PyNcclCommunicator:
         backend: str | None = None,
         check: bool | None = None,
     ) -> None:
-        ours = group if isinstance(group, StatelessProcessGroup) else None
-        if isinstance(group, StatelessProcessGroup):
-            link, exchange = Link.of_group(group), exchange_in(group)
-            landmark: str | None = group._member.endpoint.numeric_host()
-        elif isinstance(group, TorchGroup):
-            link = Link(group.rank(), group.size(), "a torch group")
-            exchange, landmark = exchange_in_torch(group), landmark_of(group)
-        else:
+        if not isinstance(group, StatelessProcessGroup | TorchGroup):
             raise TypeError(f"group must be a StatelessProcessGroup or a torch one, not {group!r}")
+        ours = group if isinstance(group, StatelessProcessGroup) else None
         with ours._member.refusing() if ours else contextlib.nullcontext():
             seconds = ours._timeout if ours else _DEFAULT_SECONDS
             if timeout is not None:
                 seconds = to_seconds(timeout)
-            parsed = startup.parse_device(device)
-            if check and not ours and parsed.type == "cuda":
-                raise ValueError(
-                    "check=True needs a StatelessProcessGroup, to compare the calls in"
-                )
             if check is None:
                 check = arguments.switch_from_env("STATELESS_PG_CHECK")
-            setup = Setup(parsed, library_path, seconds, backend, check)
-        with Call("PyNcclCommunicator()", link.label, ours._member if ours else None):
-            self._begin(setup, group, *startup.start(setup, link, exchange, ours, landmark))
+            setup = Setup(startup.parse_device(device), library_path, seconds, backend, check)
+        if isinstance(group, StatelessProcessGroup):
+            self._start_in(group, setup)
+            return
+        link = Link(group.rank(), group.size(), "a torch group")
+        with Call("PyNcclCommunicator()", link.label):
+            if setup.device.type == "cpu" or group.size() == 1:
+                started = startup.start(
+                    setup, link, exchange_in_torch(group), None, landmark_of(group)
+                )
+                self._begin(setup, group, *started)
+                return
+            ours = own_group(group, seconds)
+        try:
+            self._start_in(ours, setup)
+        except BaseException:
+            ours.close()
+            raise
+        self._group, self._owns_group = group, True
+
+    def _start_in(self, group: StatelessProcessGroup, setup: Setup) -> None:
+        link, landmark = Link.of_group(group), group._member.endpoint.numeric_host()
+        with Call("PyNcclCommunicator()", link.label, group._member):
+            self._begin(
+                setup, group, *startup.start(setup, link, exchange_in(group), group, landmark)
+            )
 
     @classmethod
     def from_unique_id_bytes(
@@ -123,7 +141,9 @@ class PyNcclCommunicator:
         library: NCCLLibrary,
     ) -> _C:
         self._setup = setup
-        self._group = group
+        self._group: StatelessProcessGroup | TorchGroup | None = group
+        #: The group that gives it a lifeline, which for a torch group on GPUs is one of its own.
+        self._ours = group if isinstance(group, StatelessProcessGroup) else None
         self._backend = backend
         self._library = library
         self._plan = Planner(self.rank, self.world_size, setup.device, backend.natives)
@@ -339,8 +359,8 @@ class PyNcclCommunicator:
         with self._call("split"):
             self._backend.synchronize()
         setup = self._setup
-        if isinstance(self._group, StatelessProcessGroup):
-            part = self._split_group(self._group, choice)
+        if self._ours:
+            part = self._split_group(self._ours, choice)
             if part is None:
                 return None
             options = {"timeout": setup.seconds, "backend": setup.backend, "check": setup.check}
@@ -410,13 +430,17 @@ class PyNcclCommunicator:
         self._backend.abort(str(reason))
 
     def destroy(self) -> None:
-        """Free the communicator, within a deadline. The group stays open."""
+        """Free it, within a deadline, and raise if enqueued work failed. The group stays open."""
         if not (self._backend.closed or self._backend.failure):
             self._calls.abandon()
         self._backend.close(DESTROYED, block=True)
         self._windows.clear()
-        if self._owns_group:
-            cast(StatelessProcessGroup, self._group).close()
+        try:
+            with self._call("destroy"):
+                self._backend.check_outputs()
+        finally:
+            if self._ours and self._owns_group:
+                self._ours.close()
 
     def __enter__(self: _C) -> _C:
         return self

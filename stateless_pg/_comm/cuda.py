@@ -65,6 +65,10 @@ class Gpu:
 
     def problem(self) -> str | None:
         """Why this process cannot use it, if it cannot."""
+        if torch.version.hip:
+            return (
+                f"torch {torch.__version__} is a ROCm build, and only NVIDIA's GPUs are supported"
+            )
         if not torch.backends.cuda.is_built():
             return f"torch {torch.__version__} was built without CUDA; use device='cpu'"
         if self.index >= (count := visible_gpus()):

@@ -60,9 +60,11 @@ def route(backend: Backend, calls: Dispatcher, device: torch.device) -> Attempt:
         return decline
 
     # The module holds the backend's lock around these three, as `Backend.guard` would.
-    def enqueue(made: Any, kind: int, count: int, peer: int, call: bytes) -> None:
+    def enqueue(
+        made: Any, kind: int, count: int, datatype: int, op: int, peer: int, call: bytes
+    ) -> None:
         assert on_gpu
-        on_gpu.enqueue_one(_CALLS[kind], count, peer, made.launch, call)
+        on_gpu.enqueue_one((_CALLS[kind], count, datatype, op, peer, None), made.launch, call)
 
     def finish(kind: int, result: int) -> None:
         backend.settle(_CALLS[kind], result, backend.obstacle)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
+from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from stateless_pg._group.cause import Cause, Failure
@@ -25,6 +27,8 @@ class NoLifeline:
         self.hosts: list[int] = []
         self.left: dict[int, Cause] = {}
         self.retired: dict[int, dict[int, list[int]]] = {}
+        self.heard: dict[int, dict[str | int, int]] = {}
+        self.told: dict[int, float] = {}
 
     def send(self, message: Message) -> None:
         """There is nobody to tell."""
@@ -37,6 +41,9 @@ class NoLifeline:
 
     def wait(self, done: Callable[[], object], until: float) -> bool:
         return bool(done())
+
+    def tell_caller(self) -> None:
+        self.told.setdefault(threading.get_ident(), monotonic())
 
     def await_cause(self, seconds: float) -> Cause | None:
         return self.cause

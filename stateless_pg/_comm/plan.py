@@ -10,22 +10,24 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from stateless_pg._comm import tensors
+from stateless_pg._comm import elements, tensors
 from stateless_pg._comm.elements import Element
 from stateless_pg._group.cause import after_refusals
+from stateless_pg._group.coordinator.parties import COLLECTIVES as COLLECTIVES
+from stateless_pg._nccl.abi import RedOp
 
 _LONGEST_DESCRIPTION = 255
+_DTYPE_NAMES = {code: elements.name_of(dtype) for dtype, code in elements.ALL.items()}
 
 StepName = Literal[
     "all_reduce", "reduce", "reduce_scatter", "broadcast", "all_gather", "send", "recv", "compare"
 ]
-
-#: Calls pair up in order within a lane: the collectives, or the sends to or receives from one peer.
-COLLECTIVES = -1
+#: All of a step that the ranks must agree on: its name, count, datatype, op, peer and label.
+Facts = tuple[str, int, int, int, int, bytes | None]
 
 
 def lane_of(call: str, peer: int) -> int:
-    """csrc/python/calls.h numbers them alike."""
+    """Calls pair up in order within a lane. csrc/python/calls.h numbers them alike."""
     return 2 * peer + (call == "recv") if call in ("send", "recv") else COLLECTIVES
 
 
@@ -43,6 +45,27 @@ class Step(NamedTuple):
     element: Element
     #: The root, or the other end.
     peer: int = 0
+
+    @property
+    def facts(self) -> Facts:
+        _, datatype, scale, op, label = self.element
+        return self.name, self.numel * scale, datatype, op, self.peer, label
+
+
+def describe(facts: Facts) -> str:
+    """In the host library's words."""
+    name, count, datatype, op, peer, label = facts
+    if name == "compare":
+        return (label or b"").decode()
+    dtype = f"{label.decode()} as " if label else ""
+    text = f"{name}(count={count}, dtype={dtype}{_DTYPE_NAMES[datatype]}"
+    if "reduce" in name:
+        text += f", op={RedOp(op).name.lower()}"
+    if name in ("broadcast", "reduce"):
+        text += f", root={peer}"
+    if name in ("send", "recv"):
+        text += f", peer={peer}"
+    return text + ")"
 
 
 class Plan:

@@ -22,6 +22,7 @@ from stateless_pg._group.cause import Failure, aborted, describe_exception
 from stateless_pg._group.deadline import Deadline
 from stateless_pg._group.process_group import StatelessProcessGroup
 from stateless_pg._nccl import abi
+from stateless_pg._nccl.handle import is_switched_on
 from stateless_pg._nccl.library import NCCLLibrary
 from stateless_pg._nccl.search import host_library_path
 from stateless_pg.errors import NcclError
@@ -132,18 +133,28 @@ def _prepare(setup: Setup) -> tuple[NCCLLibrary | None, agreement.Card]:
     card = agreement.surroundings()
     card |= {"device": setup.device.type, "backend": setup.backend, "check": setup.check}
     card |= {"channel": secrets.randbits(62), "problem": None, "fp8": True}
+    gpu = cuda.Gpu(setup.device.index) if setup.device.type == "cuda" else None
+    problem = gpu and gpu_problem(gpu)
     try:
         library = load_library(setup.device, setup.library_path)
     except NcclError as error:
-        return None, card | {"problem": str(error)}
+        return None, card | {"problem": f"{problem}; and {error}" if problem else str(error)}
     card |= {"version": library.ncclGetVersion(), "raw_version": library.ncclGetRawVersion()}
-    if setup.device.type == "cuda":
-        gpu = cuda.Gpu(setup.device.index)
-        card["backend"], card["problem"] = "nccl", gpu.problem()
-        if not card["problem"]:
+    if gpu:
+        card["backend"], card["problem"] = "nccl", problem
+        if not problem:
             card["gpu"] = gpu.uuid()
             card["fp8"] = gpu.reduces_fp8() and card["raw_version"] >= abi.FIRST_VERSION_WITH_FP8
     return library, card
+
+
+def gpu_problem(gpu: cuda.Gpu) -> str | None:
+    if is_switched_on("NCCL_COMM_BLOCKING"):
+        return (
+            "NCCL_COMM_BLOCKING is set, so a start that a peer never joins could not be ended; "
+            "unset it. The communicator's calls use NCCL's blocking mode anyway"
+        )
+    return gpu.problem()
 
 
 def _new_backend(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 import time
 from collections.abc import Callable
 from typing import Any
@@ -11,9 +12,13 @@ from torch import Tensor
 from torch._C._distributed_c10d import Backend
 from torch.distributed import ProcessGroup
 
+from stateless_pg._comm.backends.gloo import address
 from stateless_pg._comm.link import Exchange, refusal
-from stateless_pg._group import codec
+from stateless_pg._group import codec, joining, process, rendezvous, server
+from stateless_pg._group.address import format_address, resolve
+from stateless_pg._group.cause import Failure
 from stateless_pg._group.deadline import Deadline
+from stateless_pg._group.process_group import StatelessProcessGroup
 from stateless_pg._group.store import tcp_host_of
 
 TorchGroup = ProcessGroup | Backend
@@ -26,6 +31,39 @@ def landmark_of(group: TorchGroup) -> str | None:
     store = group.get_group_store() if hasattr(group, "get_group_store") else None
     address = None if store is None else tcp_host_of(store)
     return address[0] if address else None
+
+
+def own_group(group: TorchGroup, seconds: float) -> StatelessProcessGroup:
+    """A group of ours with the same ranks. On GPUs, a call is safe only with a lifeline."""
+    exchange, deadline = exchange_in_torch(group), Deadline(seconds)
+    rank, size, ip = group.rank(), group.size(), "127.0.0.1"
+    if apart := len(set(exchange(process.network(), deadline))) > 1:
+        ip = address.choose(landmark_of(group), exchange, deadline)
+    offer: list[Any] | None = None
+    if rank == 0:
+        token = secrets.token_bytes(32)
+        try:
+            hold = server.start(resolve(ip, 0, deadline), 0, token, deadline, embedded=True)
+            offer = [ip, hold.server.endpoint.port, token]
+        except Failure as failure:
+            offer = [failure.cause.text]
+    offers = exchange(offer, deadline)
+    if len(offers[0]) == 1:
+        raise refusal("rendezvous", f"on rank 0, {offers[0][0]}", [0])
+    host, port, token = offers[0]
+    if apart and resolve(host, port, deadline)[0].is_loopback:
+        text = (
+            "the ranks are on several hosts, and none knows an address of its own that the others "
+            "can reach; make the torch group over a TCPStore, or use a StatelessProcessGroup"
+        )
+        raise refusal("rendezvous", text, [0])
+    request = joining.join_request("", size, rank, deadline, {})
+    if rank == 0:
+        entry = rendezvous.as_host(hold, request, deadline)
+    else:
+        entry = rendezvous.by_address(host, port, request, token, deadline)
+    made = StatelessProcessGroup.__new__(StatelessProcessGroup)
+    return made._take_place(entry, format_address(host, port), token, seconds, False)
 
 
 def exchange_by(all_gather: Callable[[Tensor, Deadline], Tensor]) -> Exchange:

@@ -31,6 +31,7 @@ class Call:
 
     def __enter__(self) -> None:
         if self.member and (cause := self.member.lifeline.cause):
+            self.member.lifeline.tell_caller()
             raise public_error(cause, self.name, self.label)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
@@ -39,6 +40,12 @@ class Call:
 
     def failed(self, error: BaseException) -> None:
         """For an `except` clause, which unlike `with` costs a call nothing until it fails."""
+        if (
+            self.member
+            and self.member.lifeline.cause
+            and isinstance(error, Failure | StatelessError)
+        ):
+            self.member.lifeline.tell_caller()
         if isinstance(error, Failure):
             raise public_error(error.cause, self.name, self.label) from error.__cause__
         if self.member and (isinstance(error, Malformed) or not isinstance(error, _HARMLESS)):

@@ -50,6 +50,10 @@ class Lifeline:
         self.left: dict[int, Cause] = {}
         #: For each communicator, the ranks that destroyed it and after how many calls.
         self.retired: dict[int, dict[int, list[int]]] = {}
+        #: For each communicator on GPUs, each lane's agreed count, and any word on it.
+        self.heard: dict[int, dict[str | int, int]] = {}
+        #: By thread id, when each was told that the group has failed, or failed it.
+        self.told: dict[int, float] = {}
         #: Handshake and status messages.
         self.mail: list[Message] = []
         self._socket = connected
@@ -159,6 +163,10 @@ class Lifeline:
                 self.await_cause(patience)
         self.cause = self.cause or cause
         return self.cause
+
+    def tell_caller(self) -> None:
+        """This thread knows that the group has failed, or is about to get that error."""
+        self.told.setdefault(threading.get_ident(), monotonic())
 
     def await_cause(self, seconds: float) -> Cause | None:
         self.wait(lambda: self.cause, monotonic() + seconds)
@@ -278,6 +286,10 @@ class Lifeline:
             case ["retired", int(channel), int(rank), [int(), int(), int()] as counts]:
                 if channel in self.retired:
                     self.retired[channel] = self.retired.get(channel, {}) | {rank: counts}
+            case ["agreed", int(channel), int(lane), int(count)]:
+                self.heard.get(channel, {})[lane] = count
+            case ["asked" | "hurry" | "clear" as word, int(channel)]:
+                self.heard.get(channel, {})[word] = 1
             case ["hosts", list(ranks)] if all(type(rank) is int for rank in ranks):
                 self.hosts = ranks
             case ["closing"]:

@@ -51,6 +51,9 @@ class Dependent(Protocol):
 
     def close(self, cause: Cause, block: bool) -> None: ...
 
+    def check_outputs(self) -> None:
+        """Once closed: raise `Failure` if this thread has yet to hear that its calls failed."""
+
 
 class Member:
     """Its methods raise `Failure`, after breaking the group where the contract says so."""
@@ -268,6 +271,7 @@ class Member:
     def abort(self, reason: str) -> None:
         if not self.lifeline.cause:
             self.lifeline.fail(aborted(self.rank, reason), patience=0)
+        self.lifeline.tell_caller()
 
     def close(
         self, block: bool = True, how: str = "closed the group", cause: Cause = CLOSED

@@ -331,6 +331,7 @@ class StatelessProcessGroup(StoreTensors):
         Its `parent_ranks` are their old ranks. It waits for every rank that is still connected,
         until the first caller's timeout runs out.
         """
+        self._member.lifeline.tell_caller()
         with Call("shrink", self._member.label):
             return self._derive("shrink", self._deadline(timeout))
 
@@ -340,8 +341,12 @@ class StatelessProcessGroup(StoreTensors):
 
     def close(self) -> None:
         """Leave the group and end its communicators. Calling it again does nothing."""
+        communicators = list(self._member.dependents)
         self._member.close()
         self._store = None
+        with Call("close", self._member.label):
+            for communicator in communicators:
+                communicator.check_outputs()
 
     def __enter__(self: _G) -> _G:
         return self

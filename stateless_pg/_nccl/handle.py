@@ -29,6 +29,10 @@ class Handle:
         """None before `init` and after `release`."""
         return self.cell.value
 
+    @property
+    def shares_resources(self) -> bool:
+        return self._parent is not None
+
     def init(self, unique_id: abi.UniqueId, rank: int) -> int:
         """Start a non-blocking communicator: only such a one can be aborted safely at any time."""
         init = self.library._bind("ncclCommInitRankConfig")
@@ -44,7 +48,8 @@ class Handle:
 
     def become_child(self) -> None:
         """Once the split is done. An abort, unlike a destroy, waits for no peer."""
-        if _splits_share():  # the two then share their abort flag, so the parent has to stay
+        # The two then share their abort flag, so the parent has to stay.
+        if is_switched_on("NCCL_COMM_SPLIT_SHARE_RESOURCES"):
             self._parent = self.pointer
         else:
             self.release(clean=False)
@@ -78,8 +83,8 @@ class Handle:
             self.library._bind("ncclCommDestroy" if clean else "ncclCommAbort")(pointer)
 
 
-def _splits_share() -> bool:
-    """Asked of C's environment, which NCCL has by now extended from its own files."""
+def is_switched_on(name: str) -> bool:
+    """Asked of C's environment, which NCCL extends from its own files once it has been used."""
     getenv = ctypes.CDLL(None).getenv
     getenv.restype = ctypes.c_char_p
-    return getenv(b"NCCL_COMM_SPLIT_SHARE_RESOURCES") not in (None, b"", b"0")
+    return (getenv(name.encode()) or b"").strip() not in (b"", b"0")

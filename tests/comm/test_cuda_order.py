@@ -1,6 +1,5 @@
 """The NCCL backend's own logic, on the host library, with a note-taking stand-in for the GPU."""
 
-import contextlib
 import threading
 import time
 
@@ -11,113 +10,13 @@ from stateless_pg import (
     AbortedError,
     GroupTimeoutError,
     MismatchError,
-    NCCLLibrary,
     PeerLostError,
-    PyNcclCommunicator,
-    host_library_path,
 )
 from stateless_pg._comm import express
-from stateless_pg._comm.backends.checks import Checks
-from stateless_pg._comm.backends.nccl import NcclBackend
-from stateless_pg._comm.link import Link
-from stateless_pg._comm.startup import Setup
 from stateless_pg._group.deadline import Deadline
+from tests.comm.cuda_stand_in import Stream, connect
+from tests.group.helpers import fails
 from tests.support import caught, eventually
-
-
-class Stream:
-    def __init__(self, handle):
-        self.cuda_stream = handle
-
-
-class Gpu:
-    """It is its own counter too. While `stuck`, what is written does not arrive."""
-
-    def __init__(self):
-        self.log, self.stream = [], Stream(0)
-        self.current, self.capturing, self.stuck = True, False, False
-        self.written = self.arrived = 0
-        self.fault = None
-
-    @contextlib.contextmanager
-    def _setting(self, name, value, word):
-        before = getattr(self, name)
-        setattr(self, name, value)
-        self.log.append(f"enter {word}")
-        yield
-        self.log.append(f"leave {word}")
-        setattr(self, name, before)
-
-    def guard(self):
-        return self._setting("current", True, "device")
-
-    def using(self, stream):
-        return self._setting("stream", stream, f"stream {stream.cuda_stream}")
-
-    def adopt_thread(self):
-        self.log.append(f"adopt {threading.current_thread().name}")
-
-    def keep_until_done(self, tensors, stream):
-        self.log.append(f"keep {len(tensors)} on {stream.cuda_stream}")
-
-    def write(self, stream, value):
-        self.log.append(f"mark on {stream}")
-        self.written = value
-
-    def read(self):
-        self.arrived = self.arrived if self.stuck else self.written
-        return self.arrived
-
-    def leak(self):
-        self.log.append("leak")
-
-    def raise_any_fault(self):
-        if self.fault:
-            raise self.fault
-
-    def is_current(self):
-        return self.current
-
-    def is_capturing(self):
-        return self.capturing
-
-    def current_stream(self):
-        return self.stream
-
-    def current_stream_handle(self):
-        return self.stream.cuda_stream
-
-    def check_stream(self, stream):
-        return stream
-
-    def new_counter(self):
-        return self
-
-
-def connect(group, seconds=30.0, check=False, noted=True):
-    gpu, library = Gpu(), NCCLLibrary(host_library_path())
-
-    def note(name, function):
-        def call(*arguments):
-            on = f" on {arguments[-1]}" if name in ("ncclAllReduce", "ncclSend") else ""
-            gpu.log.append(name + on)
-            return function(*arguments)
-
-        return call
-
-    if noted:
-        express.trampoline = None
-        stages = ("InitRankConfig", "Split", "Finalize", "Destroy", "Abort")
-        for name in ("AllReduce", "Send", "GroupStart", "GroupEnd", *(f"Comm{s}" for s in stages)):
-            library._functions["nccl" + name] = note("nccl" + name, library._bind("nccl" + name))
-    unique_id = group.broadcast_obj(library.ncclGetUniqueId(), 0)
-    backend = NcclBackend(Link.of_group(group), seconds, library, gpu, 7, blocking=True)
-    backend.connect(unique_id, Deadline(30))
-    backend.checks = Checks(group, Deadline(30)) if check else None
-    setup = Setup(torch.device("cpu"), None, seconds)
-    comm = PyNcclCommunicator.__new__(PyNcclCommunicator)._begin(setup, group, backend, library)
-    group.barrier()
-    return comm, gpu
 
 
 def notes(gpu, call, *args, **kwargs):
@@ -215,9 +114,9 @@ def test_the_watchdog_aborts_unfinished_work_and_the_next_call_says_why(group, f
     gpu.stuck = group.rank == 0
     comm.all_reduce(torch.ones(1))
     if group.rank == 0:
-        eventually(lambda: "leak" in gpu.log, seconds=2)  # with no call of ours to prompt it
-        assert gpu.log[-2:] == ["ncclCommAbort", "leak"]
+        eventually(lambda: comm._backend.failure, seconds=2)  # with no call of ours to prompt it
         assert type(caught(comm.synchronize).error) is kind
+        eventually(lambda: gpu.log[-2:] == ["ncclCommAbort", "leak"])
         assert type(caught(comm.all_reduce, torch.ones(1)).error) is kind
     elif fate == "abort":
         sub.abort("enough")
@@ -250,7 +149,7 @@ def test_destroy_gives_up_on_work_that_never_finishes(group):
     gpu.stuck = True
     comm.all_reduce(torch.ones(1))
     began = time.monotonic()
-    assert notes(gpu, comm.destroy)[:1] == ["ncclCommAbort"]
+    assert notes(gpu, fails, GroupTimeoutError, comm.destroy)[:1] == ["ncclCommAbort"]
     assert time.monotonic() - began < 2
 
 
@@ -284,6 +183,7 @@ def test_work_that_finishes_after_a_peer_has_aborted_is_not_trusted(group):
     if group.rank == 2:
         sub._member.lifeline._socket.shutdown(2)
     if group.rank == 1:
+        fails(PeerLostError, comm.synchronize)
         eventually(lambda: gpu.log[-2:] == ["ncclCommAbort", "leak"])
     group.barrier()
     gpu.stuck = False  # as when a neighbour's aborted kernel lets this one go on
@@ -320,13 +220,15 @@ def test_destroy_aborts_a_replay_that_never_finishes(group):
     gpu.capturing = True
     comm.broadcast(torch.ones(1), 0)
     gpu.capturing, gpu.stuck = False, True
-    assert notes(gpu, comm.destroy)[-2:] == ["ncclCommAbort", "leak"]
+    assert notes(gpu, fails, GroupTimeoutError, comm.destroy)[-2:] == ["ncclCommAbort", "leak"]
 
 
 @pytest.mark.ranks(1, env={"NCCL_COMM_SPLIT_SHARE_RESOURCES": "1"})
 def test_a_parent_that_shares_its_abort_flag_is_kept_to_the_end(group):
     comm, gpu = connect(group)
     assert "ncclCommAbort" not in gpu.log
+    assert "NCCL_COMM_SPLIT_SHARE_RESOURCES" in str(fails(ValueError, comm.suspend))
+    comm.broadcast(torch.ones(1), 0)
     assert notes(gpu, comm.destroy).count("ncclCommDestroy") == 2
 
 

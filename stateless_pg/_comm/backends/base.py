@@ -197,6 +197,7 @@ class Backend(abc.ABC):
         else:
             self.failure = self.failure or self.line.fail(error.cause, PATIENCE)
             error = Failure(self.failure)
+        self.line.tell_caller()
         self.release(clean=False)
         return error
 
@@ -246,12 +247,17 @@ class Backend(abc.ABC):
 
     def _give_up(self, cause: Cause) -> None:
         self.failure = self.failure or self.line.fail(cause, 0)
+        self.line.tell_caller()
         self._release_when_free(clean=False)
 
     def close(self, cause: Cause, block: bool) -> None:
         if not self.closed:
             self.closed = cause
             process.see_through(self._let_go, block)
+
+    def check_outputs(self) -> None:
+        """On the CPU a call's own error has said all."""
+        return
 
     def close_at_exit(self) -> None:
         self.close(DESTROYED, block=True)

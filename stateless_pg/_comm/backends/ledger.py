@@ -61,6 +61,11 @@ class Ledger:
     def forget(self) -> None:
         self._line.retired.pop(self._channel, None)
         self._line.retired.pop(self._twin, None)
+        self._line.heard.pop(self._channel, None)
+
+    def leavers(self) -> set[int]:
+        """The ranks that have destroyed the communicator."""
+        return set(self._line.retired.get(self._channel, ()))
 
     def trouble(self, peers: Set[int]) -> Cause | None:
         """Why the calls counted so far cannot all finish, given pending work that needs `peers`."""

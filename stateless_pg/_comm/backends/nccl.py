@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import logging
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from threading import get_ident
 from time import monotonic
 from typing import Any
 
 from torch import Tensor
 
+from stateless_pg._comm.backends.call_log import CallLog
 from stateless_pg._comm.backends.checks import Checks
+from stateless_pg._comm.backends.handover import Handover
 from stateless_pg._comm.backends.ledger import EVERYONE, Ledger
 from stateless_pg._comm.backends.native import IN_PROGRESS, NativeBackend
 from stateless_pg._comm.backends.pending import Pending
 from stateless_pg._comm.backends.watchdog import LAST_CHANCE_SECONDS, Watchdog, pause
 from stateless_pg._comm.cuda import Gpu
 from stateless_pg._comm.link import Link, NoLifeline
-from stateless_pg._comm.plan import Plan, Step
+from stateless_pg._comm.plan import Facts, Plan, Step
 from stateless_pg._group import threads
 from stateless_pg._group.cause import Cause, Failure, timed_out
 from stateless_pg._group.deadline import SLICE, Deadline
@@ -28,7 +32,11 @@ from stateless_pg._nccl.library import NCCLLibrary
 
 _ALL = frozenset([EVERYONE])
 _ASK_EVERY_SECONDS = 0.25
+#: Peers that synchronize too have reported their calls within this time.
+_ASK_AFTER_SECONDS = 0.003
 _WINDOW_ALIGNMENT = 4096
+
+_log = logging.getLogger("stateless_pg")
 
 
 class NcclBackend(NativeBackend):
@@ -53,15 +61,20 @@ class NcclBackend(NativeBackend):
         self.checks: Checks | None = None
         self.ledger = Ledger(link, channel)
         self.pending = Pending(gpu)
-        #: The call that is being made, with the peers that it needs. Each is a new tuple.
-        self.current: tuple[str, frozenset[int]] | None = None
+        #: The call that is being made, the peers that it needs and its thread. Each is a new tuple.
+        self.current: tuple[str, frozenset[int], int] | None = None
         #: The thread that is making it in the caller's place, if any.
         self.proxy: threads.Thread | None = None
-        #: Whether a graph may replay its work, unseen by `pending`.
-        self.captured = False
+        #: The threads whose graphs may replay its work, unseen by `pending`, each since when.
+        self.capturers: dict[int, float] = {}
+        #: The thread that waits for it to close, which `check_outputs` then tells of any failure.
+        self.closer: int | None = None
+        compared = link.world_size > 1 and not isinstance(link.line, NoLifeline)
+        self.log = CallLog(link, channel) if compared else None
         self._tried: set[Hashable] = set()
         self._began = 0.0
         self._watchdog = Watchdog(self)
+        self.handover = Handover(self, link.line.heard.setdefault(channel, {}), channel)
         super().__init__(link, seconds, library)
 
     def connect(self, unique_id: abi.UniqueId, deadline: Deadline) -> None:
@@ -79,6 +92,9 @@ class NcclBackend(NativeBackend):
     def carry_out(self, call: str, plans: Sequence[Plan]) -> None:
         if self.checks:
             self.checks.compare(plans, Deadline(self.seconds))
+        if self.log:
+            for plan in plans:
+                self.log.add_plan(plan)
         self.execute(call, [step for plan in plans for step in plan.steps])
 
     def execute(self, call: str, steps: Sequence[Step]) -> None:
@@ -88,10 +104,11 @@ class NcclBackend(NativeBackend):
         self._tried |= kinds
         self._enqueue(call, peers, novel, self.launch, steps)
 
-    def enqueue_one(
-        self, call: str, count: int, peer: int, launch: Callable[..., int], packed: bytes
-    ) -> None:
-        """`execute` for a step that express.py has checked and packed."""
+    def enqueue_one(self, facts: Facts, launch: Callable[..., int], packed: bytes) -> None:
+        """`carry_out` for a step that express.py has checked and packed."""
+        call, count, _, _, peer, _ = facts
+        if self.log:
+            self.log.add(facts)
         needed = self.ledger.count(call, peer)
         kind = call, count.bit_length(), peer
         if novel := kind not in self._tried:
@@ -108,10 +125,12 @@ class NcclBackend(NativeBackend):
         with self.gpu.guard():
             if self.gpu.is_capturing():
                 raise ValueError("synchronize() cannot be called while a graph is captured")
-            if self.captured:
+            if self.capturers:
                 self.guard(self._mark, "a graph's replay", _ALL)
             try:
+                counts = self.log.counts() if self.log else {}
                 self._catch_up(self.pending.unfinished, locked=False)
+                self.confirm(counts, "synchronize", Deadline(self.seconds))
                 # Work that finished proves nothing if a peer has aborted meanwhile.
                 self.line.poll()
                 if cause := self.ledger.trouble(frozenset()):
@@ -119,7 +138,36 @@ class NcclBackend(NativeBackend):
             except BaseException as error:
                 raise self.fail(error) from None
 
+    def confirm(self, counts: dict[int, int], call: str, deadline: Deadline) -> None:
+        """Wait until every rank is known to have made the same calls as those counted."""
+        line, log = self.line, self.log
+
+        def settled() -> bool:
+            return not (log and log.unconfirmed(counts)) or bool(line.cause)
+
+        while log and log.unconfirmed(counts):
+            if not line.wait(settled, monotonic() + _ASK_AFTER_SECONDS):
+                log.ask()
+                line.wait(settled, monotonic() + SLICE)
+            if peers := log.unconfirmed(counts):
+                if cause := self.failure or self.ledger.trouble(peers) or line.cause:
+                    raise Failure(cause)
+                if deadline.passed():
+                    made = self.ledger.collectives
+                    raise Failure(self.ledger.overdue(call, deadline.seconds, peers, made))
+
+    def needed_peers(self) -> set[int]:
+        current = self.current  # first, as a call is added to `pending` before this is cleared
+        return self.pending.peers().union(
+            current[1] if current else (), _ALL if self.capturers else ()
+        )
+
     def suspend(self) -> None:
+        if self.handle.shares_resources:
+            raise ValueError(
+                "suspend() cannot be used under NCCL_COMM_SPLIT_SHARE_RESOURCES, as NCCL refuses "
+                "to suspend a communicator that shares its resources; unset it on every rank"
+            )
         self._control("ncclCommSuspend", abi.SUSPEND_MEM)
 
     def resume(self) -> None:
@@ -145,7 +193,7 @@ class NcclBackend(NativeBackend):
         return window.value
 
     def deregister_window(self, window: int | None) -> None:
-        self._control("ncclCommWindowDeregister", window)
+        self._control("ncclCommWindowDeregister", window, collective=False)
 
     def lead(self) -> None:
         self.ledger.lead()
@@ -195,16 +243,33 @@ class NcclBackend(NativeBackend):
         self._watchdog.ending.set()
 
     def close(self, cause: Cause, block: bool) -> None:
-        if block and self.captured and not (self.closed or self.lock.locked()):
+        if block and self.capturers and not (self.closed or self.lock.locked()):
             with contextlib.suppress(Exception):  # it has failed, and so will be aborted anyway
                 self.guard(self._mark, "a graph's replay", _ALL)
+        if block:
+            self.closer = get_ident()
         if not self.closed:
             self.closed = cause
             if not self.failure:
+                if self.log:
+                    self.log.publish()
                 self.ledger.retire()
         # One that was dropped stays tracked until its watchdog ends, so that an exit waits for it.
         if self._watchdog.stop(block):
             self.forget()
+
+    def check_outputs(self) -> None:
+        if self.failure and self.closer == get_ident() and self.closer not in self.line.told:
+            self.line.tell_caller()
+            if self.handover.readers.since:
+                raise Failure(self.failure)
+
+    def close_at_exit(self) -> None:
+        super().close_at_exit()
+        try:
+            self.check_outputs()
+        except Failure as failure:
+            _log.error("%s", failure.cause.error("an enqueued call", self.link.label))
 
     def forget(self) -> None:
         self.ledger.forget()
@@ -219,15 +284,18 @@ class NcclBackend(NativeBackend):
                 self._enqueue(call, peers, novel, launch, *given)
             return
         stream = gpu.current_stream_handle()
-        self.current = call, peers
+        self.current = call, peers, get_ident()
+        backlog = 0
         try:
             self._make(call, peers, novel, launch, (*given, stream))
             if gpu.is_capturing():
-                self.captured = True
-                return
-            backlog = self.pending.add(stream, call, peers, self.ledger.collectives)
+                self.capturers.setdefault(get_ident(), monotonic())
+            else:
+                backlog = self.pending.add(stream, call, peers, self.ledger.collectives)
         finally:
             self.current = None
+        if self.failure:  # the handover counts on this, for a thread that it finds in a call
+            raise Failure(self.failure)
         if backlog > self.most_ahead:
             self._catch_up(lambda: self.pending.backlog(stream) > self.most_ahead // 2, locked=True)
 
@@ -236,6 +304,8 @@ class NcclBackend(NativeBackend):
         with self.gpu.guard():
             if not self.gpu.is_capturing():
                 self.pending.add(self.gpu.current_stream_handle(), what, peers, 0)
+        if self.failure:
+            raise Failure(self.failure)
 
     def _catch_up(self, behind: Callable[[], object], locked: bool) -> None:
         """It needs no deadline: the watchdog holds each call to one, and fails it."""
@@ -251,7 +321,7 @@ class NcclBackend(NativeBackend):
         if cause := self.failure or self.closed:
             raise Failure(cause)
 
-    def _control(self, name: str, *arguments: object) -> None:
+    def _control(self, name: str, *arguments: object, collective: bool = True) -> None:
         function = self.bind(name)  # if NCCL is too old, this fails alone and breaks nothing
         self.synchronize()
 
@@ -260,11 +330,14 @@ class NcclBackend(NativeBackend):
             return int(function(self.handle.pointer, *arguments) or self.handle.state())
 
         def control() -> None:
-            self.current = name, _ALL
-            self.ledger.collectives += 1
+            peers = _ALL if collective else frozenset()
+            self.current = name, peers, get_ident()
+            self.ledger.collectives += collective
+            if collective and self.log:
+                self.log.add(("compare", 0, 0, 0, 0, name.encode()))
             try:
                 with self.gpu.guard():
-                    self._make(name, _ALL, True, launch, ())
+                    self._make(name, peers, True, launch, ())
             finally:
                 self.current = None
 
@@ -278,7 +351,8 @@ class NcclBackend(NativeBackend):
         launch: Callable[..., int],
         given: tuple[Any, ...],
     ) -> None:
-        if cause := self.closed or self.ledger.trouble(peers):
+        # Once the server has ended, nothing would compare a new call or warn of its abort.
+        if cause := self.closed or self.ledger.trouble(peers) or (peers and self.line.cause):
             raise Failure(cause)
         result = self._by_proxy(call, launch, given) if novel and self.blocking else launch(*given)
         if result:

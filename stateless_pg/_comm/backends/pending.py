@@ -31,7 +31,8 @@ class Unfinished(NamedTuple):
 class _Lane:
     def __init__(self, counter: Counter) -> None:
         self.counter = counter
-        self.calls: deque[tuple[str, Set[int], int]] = deque()
+        #: As in `Unfinished`, and then the thread that made it, and when.
+        self.calls: deque[tuple[str, Set[int], int, int, float]] = deque()
         self.enqueued = 0
         self.finished = 0
         self.since: float | None = None
@@ -50,7 +51,7 @@ class Pending:
         lane = self._lanes.get(stream)
         if lane is None:
             lane = self._lanes[stream] = _Lane(self._gpu.new_counter())
-        lane.calls.append((call, peers, collectives))
+        lane.calls.append((call, peers, collectives, threading.get_ident(), monotonic()))
         lane.enqueued += 1
         lane.counter.write(stream, lane.enqueued & _MASK)
         return len(lane.calls)
@@ -69,8 +70,20 @@ class Pending:
                     lane.since = None
                 if lane.calls:
                     lane.since = lane.since or monotonic()
-                    oldest.append(Unfinished(*lane.calls[0], lane.since))
+                    oldest.append(Unfinished(*lane.calls[0][:3], lane.since))
         return oldest
+
+    def makers(self) -> list[tuple[int, float]]:
+        """The thread and the time of every unfinished call."""
+        return [call[3:] for call in self._unfinished_calls()]
+
+    def peers(self) -> set[int]:
+        """Those that any unfinished call needs."""
+        return {peer for call in self._unfinished_calls() for peer in call[1]}
+
+    def _unfinished_calls(self) -> list[tuple[str, Set[int], int, int, float]]:
+        self.unfinished()
+        return [call for lane in list(self._lanes.values()) for call in lane.calls.copy()]
 
     def close(self) -> None:
         self.unfinished()

@@ -13,7 +13,6 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from stateless_pg._comm.backends.base import PATIENCE
-from stateless_pg._comm.backends.ledger import EVERYONE
 from stateless_pg._comm.backends.native import IN_PROGRESS
 from stateless_pg._comm.backends.pending import Unfinished
 from stateless_pg._group import threads
@@ -32,6 +31,12 @@ RELEASE_SECONDS = 3.0
 #: Work that has finished on the rank that then broke the group is about to finish here.
 LAST_CHANCE_SECONDS = 0.2
 
+#: From this version, ncclCommFinalize waits for every rank on the host.
+_FIRST_VERSION_THAT_ENDS_TOGETHER = 23100
+
+#: While a peer's `synchronize` waits to hear of this rank's calls, they are reported this often.
+_PROMPT_SECONDS = 0.001
+_REPORT_AFTER_SECONDS = 1.0
 _SPIN_SECONDS = 0.002
 _NAP_SECONDS = 0.0005
 
@@ -48,6 +53,7 @@ class Watchdog:
     def __init__(self, backend: NcclBackend) -> None:
         self.connected = Event()
         self.ending = Event()
+        self._reported = False
         self._backend = backend
         self._thread: threads.Thread | None = None
         self._seen: object = None
@@ -79,8 +85,7 @@ class Watchdog:
         try:
             backend.gpu.adopt_thread()
             self._connect(unique_id)
-            while not self.ending.wait(SLICE):
-                self._inspect()
+            self._watch()
             if not backend.failure:
                 self._drain()
         except Exception as error:
@@ -91,6 +96,15 @@ class Watchdog:
             backend.failure = backend.failure or cause
         finally:
             self._end()
+
+    def _watch(self) -> None:
+        log, inspection = self._backend.log, Deadline(SLICE)
+        while not self.ending.wait(_PROMPT_SECONDS if log and log.is_awaited() else SLICE):
+            if log:
+                log.publish()
+            if inspection.passed():
+                inspection = Deadline(SLICE)
+                self._inspect()
 
     def _connect(self, unique_id: UniqueId) -> None:
         """Only a non-blocking init can be aborted, but that mode starts a thread for every call.
@@ -121,7 +135,7 @@ class Watchdog:
                 raise Failure(cause)
         oldest = backend.pending.unfinished()
         # Without the lock, a caller is inside NCCL and sees its errors for itself.
-        if (oldest or backend.captured) and backend.lock.acquire(False):
+        if (oldest or backend.capturers) and backend.lock.acquire(False):
             try:
                 result = 0 if backend.proxy else backend.handle.state()
             finally:
@@ -132,17 +146,30 @@ class Watchdog:
         for work in oldest:
             if now - work.since >= seconds:
                 raise Failure(ledger.overdue(work.call, seconds, work.peers, work.collectives))
+        backend.handover.spare_leavers()
+        self._report([work for work in oldest if now - work.since >= _REPORT_AFTER_SECONDS])
         if current is not self._seen:
             self._seen, self._seen_since = current, now
         elif current and now - self._seen_since >= seconds:
             raise Failure(ledger.overdue(current[0], seconds, current[1], ledger.collectives))
         return oldest
 
+    def _report(self, slow: list[Unfinished]) -> None:
+        """For `status`."""
+        backend = self._backend
+        if slow and not self._reported:
+            call, peers, _, since = slow[0]
+            ranks = sorted(peer for peer in peers if peer >= 0)
+            backend.line.send(["waiting", backend.doing or call, monotonic() - since, ranks])
+        elif self._reported and not slow:
+            backend.line.send(["waited"])
+        self._reported = bool(slow)
+
     def _trouble(self) -> Cause | None:
-        backend, current = self._backend, self._backend.current
-        peers = {peer for work in backend.pending.unfinished() for peer in work.peers}
-        peers.update(current[1] if current else (), [EVERYONE] * backend.captured)
-        cause = backend.ledger.trouble(peers)
+        backend, line = self._backend, self._backend.line
+        if not (line.cause or line.left or backend.ledger.leavers()):
+            return None
+        cause = backend.ledger.trouble(backend.needed_peers())
         return None if cause and cause.kind == "closed" else cause
 
     def _drain(self) -> None:
@@ -156,16 +183,23 @@ class Watchdog:
                     backend.ledger.overdue(call, deadline.seconds, first.peers, first.collectives)
                 )
             time.sleep(_NAP_SECONDS)
+        if backend.log and not (backend.line.cause and backend.line.cause.kind == "closed"):
+            backend.confirm(backend.log.counts(), "destroy()", deadline)
 
     def _end(self) -> None:
         backend, handle = self._backend, self._backend.handle
         if backend.checks:
             backend.checks.close(backend.failure)
-        clean, line = not backend.failure, backend.line
-        # An aborted kernel can let its neighbours' kernels finish, with garbage. So they must have
-        # heard of the failure first, or their `synchronize` would pass.
-        if not clean and line.wait(lambda: line.announced, monotonic() + PATIENCE):
-            time.sleep(SLICE)
+        clean = not backend.failure
+        together = handle.library.ncclGetRawVersion() >= _FIRST_VERSION_THAT_ENDS_TOGETHER
+        if backend.failure and self.connected.is_set():
+            backend.handover.after_failure(backend.failure)
+        elif clean and together and backend.log:
+            # An abort waits for nobody, and is harmless once no peer needs this rank.
+            backend.handover.after_success(DRAIN_SECONDS)
+            clean = False
+        else:
+            backend.handover.after_success(None)
         if not self._vacated(2 * SLICE):
             # A thread is blocked inside NCCL. Revoking frees the thread but not yet the memory that
             # it uses. Before NCCL 2.28 there is only the abort below, which does both at once.

@@ -12,6 +12,7 @@ from math import isfinite
 from typing import Any, NamedTuple
 
 from stateless_pg._group.cause import Cause, clip, name_ranks, printable, signed, timed_out
+from stateless_pg._group.coordinator.channels import Channel
 from stateless_pg._group.coordinator.messages import Messages, Wait
 from stateless_pg._group.coordinator.parties import (
     AGAIN,
@@ -83,6 +84,7 @@ class Group:
         #: The ranks that have named every key that they wrote.
         self._tidy: set[int] = set()
         self._watched = False
+        self._channels: dict[int, Channel] = {}
         self._marks: dict[int, dict[int, int]] = {}
         self._tensor_waits: dict[int, _TensorWait] = {}
 
@@ -130,6 +132,13 @@ class Group:
                 self._watch()
             case ["unwatch"]:
                 self._communicators[rank] -= 1
+            case ["calls", int(channel), int(lane), list(table), list(calls)]:
+                if not self.cause and (
+                    cause := self._channel(channel).compare(rank, lane, table, calls)
+                ):
+                    self.fail(cause)
+            case ["say", int(channel), word]:
+                self._hear(rank, channel, word)
             case ["mark", int(channel), int(calls)]:
                 marks = self._marks.setdefault(channel, {})
                 marks[rank] = max(calls, marks.get(rank, 0))
@@ -158,6 +167,8 @@ class Group:
         self._messages.leave(rank, self.loss([rank]))
         if self._watched and not self.cause:
             self._announce(["left", self.loss([rank]).to_wire()])
+        for channel in list(self._channels):
+            self._hear(rank, channel, "safe")
         if self.ended and len(self._tidy) < len(self.peers):  # a search, which holds everyone up
             self._out.spent_prefixes.append(self.id + "/")
             self._out.spent_queues += self._user_queues
@@ -197,8 +208,13 @@ class Group:
 
     @property
     def has_transfers(self) -> bool:
-        """Whether some of those who remain could still send each other tensors."""
-        return not self.cause and len(+self._communicators) > 1
+        """Whether the communicators of those who remain still need the coordinator."""
+        holders = len(+self._communicators)
+        if self.cause:  # until they have agreed when to abort
+            return holders > 1 and bool(self._channels)
+        return holders > 1 or (
+            holders > 0 and any(c.awaits_calls() for c in self._channels.values())
+        )
 
     def status(self, now: float) -> dict[str, Any]:
         missing = {other for _, _, other in self._messages.waits()}
@@ -322,6 +338,19 @@ class Group:
         if not self._watched and self.gone:
             self._announce(["left", self.loss(sorted(self.gone)).to_wire()])
         self._watched = True
+
+    def _channel(self, number: int) -> Channel:
+        if number not in self._channels:
+            self._channels[number] = Channel(number, self.peers, self.gone, self._out)
+        return self._channels[number]
+
+    def _hear(self, rank: int, number: int, word: object) -> None:
+        if word in ("impatient", "asking") and number not in self._channels:
+            return  # it crossed with the answer
+        channel = self._channel(number)
+        channel.hear(rank, word)
+        if channel.ended:
+            del self._channels[number]
 
     def _retire(
         self, rank: int, channel: int, calls: int, sent: list[Any], received: list[Any]

@@ -24,6 +24,8 @@ SPLIT_FORMED = "split (forming)"
 
 #: What may wait on the server from one rank to another. A larger message waits there alone.
 MOST_UNREAD_BYTES = 256 << 20
+#: The lane of a communicator's collectives. Sends to rank r have 2r, and receives from it 2r + 1.
+COLLECTIVES = -1
 #: Where the keys of `group.store` are, among the group's.
 USER_KEYS = "user"
 

@@ -109,9 +109,11 @@ def connect(
 
 def new_id(setup: Setup, rank: int) -> bytes | None:
     """An id for rank 0. On any rank, a missing library or GPU is found before a peer waits."""
-    library = startup.load_library(setup.device, setup.library_path)
-    if setup.device.type == "cuda" and (problem := cuda.Gpu(setup.device.index).problem()):
+    if setup.device.type == "cuda" and (
+        problem := startup.gpu_problem(cuda.Gpu(setup.device.index))
+    ):
         raise refusal("nccl", problem, [rank])
+    library = startup.load_library(setup.device, setup.library_path)
     return None if rank else bytes(library.ncclGetUniqueId())
 
 

@@ -11,21 +11,18 @@ from collections.abc import Sequence
 
 import torch
 
-from stateless_pg._comm import elements
 from stateless_pg._comm.backends.gloo.algorithms import Algorithms
 from stateless_pg._comm.backends.gloo.channel import Channel, Disconnected
-from stateless_pg._comm.plan import Step
+from stateless_pg._comm.plan import Step, describe
 from stateless_pg._group import threads
 from stateless_pg._group.cause import Cause, describe_exception, printable
 from stateless_pg._group.event import Event
-from stateless_pg._nccl.abi import RedOp
 
 TRANSFERS = ("send", "recv")
 
 _HEADER_BYTES = 256
 #: Below this a step's data is on its way as soon as the ranks have met, like a buffered send.
 _LARGE_BYTES = 64 << 10
-_DTYPE_NAMES = {code: elements.name_of(dtype) for dtype, code in elements.ALL.items()}
 
 
 class Lane:
@@ -96,7 +93,7 @@ class Lane:
         return not self.failure
 
     def _compare(self, step: Step) -> None:
-        own = describe(step)
+        own = describe(step.facts)
         header = _header(own)[1]
         # A leader is heard first, so that its arrival or its death is seen whoever else is late.
         order = self._peers
@@ -104,7 +101,7 @@ class Lane:
             order = sorted(order, key=lambda peer: peer != self._leader)
         rooms = [(peer, self._headers[peer][1]) for peer in order]
         self.channel.post([(peer, header) for peer in self._peers], rooms)
-        expected = describe(_counterpart(step, self._rank)) if step.name in TRANSFERS else own
+        expected = describe(_counterpart(step, self._rank).facts) if step.name in TRANSFERS else own
         for peer in order:
             self.channel.take(patient=peer == self._leader)
             theirs = self._headers[peer][0].rstrip(b"\0").decode(errors="replace")
@@ -113,22 +110,6 @@ class Lane:
                 text = " but ".join(f"rank {rank} called {call}" for rank, call in calls)
                 ranks = [rank for rank, _ in calls]
                 self.failure = Cause("mismatch", f"{text}; the ranks' calls must agree", ranks)
-
-
-def describe(step: Step) -> str:
-    """All that the ranks must agree on, in the host library's words."""
-    _, datatype, scale, op, label = step.element
-    if step.name == "compare":
-        return (label or b"").decode()
-    dtype = f"{label.decode()} as " if label else ""
-    text = f"{step.name}(count={step.numel * scale}, dtype={dtype}{_DTYPE_NAMES[datatype]}"
-    if "reduce" in step.name:
-        text += f", op={RedOp(op).name.lower()}"
-    if step.name in ("broadcast", "reduce"):
-        text += f", root={step.peer}"
-    if step.name in TRANSFERS:
-        text += f", peer={step.peer}"
-    return text + ")"
 
 
 def _counterpart(step: Step, rank: int) -> Step:

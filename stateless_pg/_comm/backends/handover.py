@@ -1,0 +1,142 @@
+"""What must happen before a communicator on a GPU is aborted.
+
+An aborted kernel ends as if it had succeeded, and can let its neighbours' kernels do the same. So
+no rank aborts until, on every rank, each thread that could read such an output has the error: from
+a call of ours, or else as an asynchronous exception. Until the abort, it cannot get at the output.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Container
+from typing import TYPE_CHECKING
+
+from stateless_pg._comm.backends.ledger import EVERYONE
+from stateless_pg._comm.backends.readers import Readers
+from stateless_pg._comm.link import NoLifeline
+from stateless_pg._group import process
+from stateless_pg._group.cause import Cause, aborted
+from stateless_pg._group.deadline import Deadline
+from stateless_pg._group.event import Event
+
+if TYPE_CHECKING:
+    from stateless_pg._comm.backends.nccl import NcclBackend
+
+#: How long a thread that is not seen to wait for the GPU has to make a call of ours.
+HOLD_SECONDS = 5.0
+#: How long it has where holding back protects nothing, or cannot be agreed with the other ranks.
+_GRACE_SECONDS = 0.3
+#: A rank whose watchdog has said nothing for this long is frozen, and is not waited for.
+_SILENCE_SECONDS = 0.6
+_NAP_SECONDS = 0.01
+
+
+class Handover:
+    def __init__(self, backend: NcclBackend, heard: Container[str | int], channel: int) -> None:
+        self.readers = Readers(lambda: backend.line.told)
+        #: Set once an abort here can harm no rank.
+        self.done = Event()
+        self._backend = backend
+        self._channel = channel
+        self._heard = heard
+        self._spared: set[int] = set()
+        #: Other communicators, whose calls are queued behind those that failed.
+        self._spoilt: set[NcclBackend] = set()
+        #: In one of those, the first failure and its group's label.
+        self.origin: tuple[Cause, str] | None = None
+
+    def after_failure(self, cause: Cause) -> None:
+        try:
+            self._say("leaving")
+            self._say("holding")
+            self._tell_readers(cause)
+            self._say("safe")
+            self._await_peers(HOLD_SECONDS, cause)
+        finally:
+            self.done.set()
+        patience = Deadline(HOLD_SECONDS + 2 * _SILENCE_SECONDS)
+        for other in self._spoilt:
+            other.handover.done.wait(patience.remaining())
+
+    def after_success(self, seconds: float | None) -> None:
+        """Given `seconds`, wait that long for the peers to finish the calls that need this rank."""
+        if seconds is not None:
+            self._say("leaving")
+        self._say("safe")
+        if seconds is not None:
+            self._await_peers(seconds, None)
+        self.done.set()
+
+    def spare_leavers(self) -> None:
+        """Let ranks that have destroyed the communicator go, once no call here needs them."""
+        if leavers := self._backend.ledger.leavers() - self._spared:
+            needed = self._backend.pending.peers()
+            if free := set() if EVERYONE in needed else leavers - needed:
+                self._spared |= free
+                self._say(sorted(free))
+            if free != leavers:
+                self._say("holding")
+
+    def _tell_readers(self, cause: Cause) -> None:
+        backend, readers = self._backend, self.readers
+        grace, hold = Deadline(_GRACE_SECONDS), Deadline(HOLD_SECONDS)
+        if cause.kind == "mismatch" and backend.log:  # such calls finish, with the wrong data
+            readers.add((thread, time.monotonic()) for thread in backend.log.doubtful_threads())
+        readers.add(backend.capturers.items())
+        while True:
+            current = backend.current  # first, as its thread looks for a failure after clearing it
+            readers.add(backend.pending.makers())
+            threads = readers.untold() - {backend.closer, current and current[2]}
+            self._spoil_later_calls(cause)
+            if not threads:
+                return
+            backend.line.poll()
+            unheld = cause.kind == "mismatch" or self._is_unguided(cause)
+            if readers.wait_in_cuda(threads) or hold.passed():
+                self._say("hurry")
+            elif not ("hurry" in self._heard or (unheld and grace.passed())):
+                time.sleep(_NAP_SECONDS)
+                continue
+            first, label = self.origin or (cause, backend.link.label)
+            for thread in threads:
+                readers.interrupt(thread, first.error("an enqueued call", label))
+
+    def _spoil_later_calls(self, cause: Cause) -> None:
+        """They would pass garbage on to ranks that know nothing of this failure."""
+        backend = self._backend
+        for other in process.tracked():
+            if other is backend or other in self._spoilt or not isinstance(other, type(backend)):
+                continue
+            if any(self.readers.made_unawares(*maker) for maker in other.pending.makers()):
+                self._spoilt.add(other)
+                if not other.failure:
+                    other.handover.origin = self.origin or (cause, backend.link.label)
+                backend.line.told.update(other.line.told)
+                other.line.told = backend.line.told  # one error tells a thread of both
+                reason = f"its calls came behind a failed one on {backend.link.label}: {cause.text}"
+                own = aborted(other.link.rank, reason)
+                other.failure = other.failure or other.line.fail(own, 0)
+                other.release(clean=False)
+
+    def _await_peers(self, seconds: float, cause: Cause | None) -> None:
+        line, silence = self._backend.line, Deadline(_SILENCE_SECONDS)
+        if not line.wait(self._is_clear, silence.at):
+            self._say("impatient")
+            if line.announced or not cause:  # or the server is frozen, and will not answer
+                line.wait(self._is_clear, silence.at + seconds)
+        if line.lost and not self._is_clear() and (not cause or self._is_unguided(cause)):
+            time.sleep(silence.remaining())  # in which the others' grace runs out
+
+    def _is_clear(self) -> bool:
+        return "clear" in self._heard
+
+    def _is_unguided(self, cause: Cause) -> bool:
+        """Whether other ranks may abort with no coordinator to make them wait for this one."""
+        link, line = self._backend.link, self._backend.line
+        dead = set(cause.ranks) if cause.kind == "lost" else set()
+        return link.world_size > len(dead | {link.rank}) and (
+            isinstance(line, NoLifeline) or line.lost is not None or not line.announced
+        )
+
+    def _say(self, word: str | list[int]) -> None:
+        self._backend.line.send(["say", self._channel, word])
