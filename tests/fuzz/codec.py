@@ -1,5 +1,6 @@
 """`decode` and `decode_all`. An input is one message, or several with a separator between."""
 
+import collections
 import dataclasses
 import functools
 import math
@@ -11,12 +12,14 @@ import torch
 from stateless_pg._group.codec import decode, decode_all, encode
 from stateless_pg._group.codec.wire import PLAIN, TAGGED, TAGGED_HEADER
 from tests.group.test_codec import numpy_samples, pack, python_samples, tensor_samples
+from tests.group.test_codec_models import model_samples
 from tests.group.test_codec_registry import registered_samples
+from tests.group.test_codec_values import value_samples
 
 from .oracle import Target, require_no_failed_allocation
 
 _SEPARATOR = b"\xc1\xc1"  # msgpack never uses this code
-_TYPE_ERRORS = ("is not registered", "differ", "holds a pickle", "longdouble")
+_TYPE_ERRORS = ("is not registered", "differ", "holds a pickle", "longdouble", "has no", "decode=")
 _SMALL_ELEMENTS = 1 << 16
 
 
@@ -57,7 +60,7 @@ def _read(obj, nbytes):
     for each in found:
         if isinstance(each, dict):
             found += [*each, *each.values()]
-        elif isinstance(each, list | tuple | set | frozenset):
+        elif isinstance(each, list | tuple | set | frozenset | collections.deque):
             found += each
         elif dataclasses.is_dataclass(each):
             found += [getattr(each, field.name, None) for field in dataclasses.fields(each)]
@@ -95,9 +98,9 @@ def seeds():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         samples = [*python_samples(), *numpy_samples(), *tensor_samples(), *registered_samples()]
-        samples += _empty_tensors()
+        samples += [*_empty_tensors(), *value_samples(), *model_samples()]
     samples += [value for value in vars(torch).values() if isinstance(value, torch.dtype)][::4]
-    messages = [pack(sample) for sample in samples] + [pack(range(3), allow_pickle=True)]
+    messages = [pack(sample) for sample in samples] + [pack(len, allow_pickle=True)]
     plain = [pack(obj) for obj in (1, "a", b"bc", [1, 5], {"rank": 3, "loss": [0.5]}, None)]
     gathers = [plain[:2], plain[2:4], plain, plain * 20, [*plain, pack((1,))]]
     return [m for m in messages if len(m) < 6000] + [_SEPARATOR.join(each) for each in gathers]

@@ -254,11 +254,20 @@ def test_tensors_can_still_be_resized_on_both_sides():
     tensor.resize_(10_000)
 
 
-def test_tensors_arrive_on_the_cpu_whatever_the_default_device():
-    message = pack(tensor_samples())
+def test_tensors_travel_on_the_cpu_whatever_the_default_device():
+    samples = tensor_samples()
     with torch.device("meta"):
-        received = decode(message)
-    assert all(value.is_cpu for value in received if isinstance(value, torch.Tensor))
+        received = round_trip(samples)
+    assert fingerprint(received) == fingerprint(samples)
+
+
+def test_a_tensor_keeps_its_python_attributes():
+    for tensor in tensor_samples():
+        if isinstance(tensor, torch.Tensor):
+            tensor.shard = {"dim": (0,)}
+            assert assert_survives(tensor).shard == {"dim": (0,)}
+    buffer = round_trip(torch.nn.Buffer(torch.ones(1), persistent=False))
+    assert isinstance(buffer, torch.nn.Buffer) and buffer.persistent is False
 
 
 def test_threads_do_not_disturb_each_other():
@@ -272,10 +281,12 @@ def test_threads_do_not_disturb_each_other():
 
 def test_a_fresh_process_prints_and_warns_nothing():
     script = (
-        "import sys, warnings\n"
+        "import sys, torch, warnings\n"
         "from stateless_pg._group.codec import decode, encode\n"
+        "torch.set_default_device('meta')\n"
         "warnings.simplefilter('always')\n"
         "encode(decode(sys.stdin.buffer.read()))\n"
+        "assert not {'msgspec', 'pydantic'} & set(sys.modules)\n"
     )
     message = pack([tensor_samples(), numpy_samples()])
     result = subprocess.run([sys.executable, "-c", script], input=message, capture_output=True)

@@ -2,12 +2,18 @@
 
 import collections
 import contextlib
+import datetime
+import decimal
 import enum
-import fractions
+import functools
+import importlib.resources
+import io
 import pickle
 import struct
 import time
 import tracemalloc
+import types
+import zoneinfo
 
 import msgpack
 import numpy as np
@@ -19,17 +25,20 @@ from stateless_pg._group.codec.wire import Tag
 
 from .test_codec import assert_survives, numpy_samples, pack, python_samples, tensor_samples
 from .test_codec_registry import Frozen, Point, registered_samples
+from .test_codec_values import value_samples
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # from making the samples
 
 BASES = (int, float, str, bytes, bytearray, list, tuple, set, dict, np.float64, torch.Tensor)
+VALUE_BASES = (collections.deque, collections.Counter, datetime.timedelta, decimal.Decimal)
 
 
 @pytest.mark.parametrize(
     "obj",
     [
         *(type(f"My_{base.__name__}", (base,), {})() for base in BASES),
-        *(collections.defaultdict(int), collections.namedtuple("Pair", "a")(1), range(3), len),
+        *(collections.defaultdict(object), collections.namedtuple("Pair", "a")(1), len),
+        *(type(f"My_{base.__name__}", (base,), {})() for base in VALUE_BASES),
         *(enum.IntEnum("Number", "ONE").ONE, memoryview(b"a"), np.ma.array([1]), Tag.SET),
         *(msgpack.ExtType(0, b""), msgpack.Timestamp(1), np.rec.array([(1, 2)])),
     ],
@@ -45,8 +54,8 @@ def test_no_type_passes_for_another(obj):
 
 
 def test_a_refusal_says_where_the_object_is():
-    with pytest.raises(TypeError, match=r"type range at obj\['jobs'\]\[1\]\.label\[\(1, 2\)\]:"):
-        encode({"jobs": [0, Frozen(1, label={(1, 2): range(3)})]})
+    with pytest.raises(TypeError, match=r"type object at obj\['jobs'\]\[1\]\.label\[\(1, 2\)\]:"):
+        encode({"jobs": [0, Frozen(1, label={(1, 2): object()})]})
 
 
 def test_arrays_and_tensors_that_are_not_plain_memory_are_refused():
@@ -56,10 +65,33 @@ def test_arrays_and_tensors_that_are_not_plain_memory_are_refused():
         encode(torch.empty(1, device="meta"))
     with pytest.raises(TypeError, match="cannot read"):
         torch.vmap(encode)(torch.ones(2, 2))
-    freed = torch.ones(5000)
-    freed.untyped_storage().resize_(0)
-    with pytest.raises(ValueError, match="freed"):
-        encode(freed)
+
+
+def _with_parts_to_shrink():
+    def ones(dtype=torch.float32):
+        return torch.ones(300, 300, dtype=dtype)
+
+    conjugate, negative = ones(torch.complex64).conj(), ones(torch.complex64).conj().imag
+    quantized = [torch.quantize_per_tensor(ones(), 1, 0, q) for q in (torch.qint8, torch.quint4x2)]
+    for tensor in (ones(), conjugate, negative, torch.nn.Parameter(ones()), *quantized):
+        yield tensor, tensor
+    for part in ("_indices", "_values", "crow_indices", "col_indices", "values"):
+        tensor = ones().to_sparse() if part[0] == "_" else ones().to_sparse_csr()
+        yield tensor, getattr(tensor, part)()
+    for layout in (torch.strided, torch.jagged):
+        tensor = torch.nested.nested_tensor([ones(), ones()], layout=layout)
+        yield tensor, tensor.values()
+
+
+def test_a_tensor_whose_storage_was_shrunk_is_refused_unread(crowd):
+    def attempt():
+        for size, allow_pickle in [(8, False), (0, False), (8, True)]:
+            for tensor, part in _with_parts_to_shrink():
+                part.untyped_storage().resize_(size)
+                with pytest.raises(ValueError, match="freed or shrunk"):
+                    encode(tensor, allow_pickle=allow_pickle)
+
+    crowd.start(attempt).result()  # in a child, as reading it may crash
 
 
 def test_the_sender_hears_of_its_own_broken_sparse_tensor():
@@ -81,7 +113,7 @@ def test_the_sender_hears_of_too_many_items_of_no_size():
 
 
 def test_pickle_needs_both_sides(monkeypatch):
-    obj = [fractions.Fraction(1, 3), collections.defaultdict(int, a=1), np.array([None])]
+    obj = [len, collections.defaultdict(object, a=1), np.array([None])]
     assert_survives(obj, allow_pickle=True)
     monkeypatch.setattr(pickle, "loads", lambda data: pytest.fail("unpickled"))
     with pytest.raises(TypeError, match="allow_pickle=True"):
@@ -104,6 +136,10 @@ def test_pickle_is_used_only_where_it_is_needed():
         lambda x: {b"k": x},
         lambda x: collections.OrderedDict(a=x),
         lambda x: Frozen(1, label=x),
+        lambda x: collections.deque([x]),
+        lambda x: collections.Counter({b"k": x}),
+        lambda x: collections.defaultdict(list, a=x),
+        lambda x: types.SimpleNamespace(a=x),
     ],
 )
 def test_nesting_works_up_to_the_limit(wrap):
@@ -188,6 +224,26 @@ MALFORMED = {
         node(Tag.COMPRESSED, "csr", [2, 2], longs([0, 9, 1]), longs([0]), longs([1]))
     ),
     "csr index": forge(node(Tag.COMPRESSED, "csr", [1, 2], longs([0, 1]), longs([2]), longs([1]))),
+    "range as contents": forge(
+        node(Tag.VALUE, "deque", None, node(Tag.VALUE, "range", 0, 2**40, 1))
+    ),
+    "overfull deque": forge(node(Tag.VALUE, "deque", 1, [1, 2])),
+    "named factory": forge(node(Tag.VALUE, "defaultdict", "exit", {})),
+    "fraction as text": forge(node(Tag.VALUE, "Fraction", "1e999999999")),
+    "slow fraction": forge(node(Tag.VALUE, "Fraction", *[node(Tag.INT, b"ab" * 50_000)] * 2)),
+    "slow range": forge(node(Tag.VALUE, "range", 0, *[node(Tag.INT, b"ab" * 50_000)] * 2)),
+    "not a decimal": forge(node(Tag.VALUE, "Decimal", "one")),
+    "no such day": forge(node(Tag.VALUE, "date", 2023, 2, 29)),
+    "attributes of an address": forge(
+        node(Tag.ATTRIBUTES, node(Tag.VALUE, "IPv4Network", "10.0.0.0/8"), {"netmask": 1})
+    ),
+    "jagged parts replaced": forge(
+        node(
+            Tag.ATTRIBUTES,
+            node(Tag.JAGGED, 1, longs([1]), longs([0, 1]), None),
+            {"_offsets": longs([0, 9])},
+        )
+    ),
     "jagged range": forge(node(Tag.JAGGED, 1, longs([1]), longs([0, 2]), None)),
 }
 
@@ -223,6 +279,38 @@ def test_messages_that_are_malformed_alone_are_malformed_together(messages):
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize(
+    "tree",
+    [
+        node(Tag.VALUE, "ZoneInfo", "Atlantis/Capital"),
+        node(Tag.VALUE, "ZoneInfo", "../../../etc/passwd"),
+        node(Tag.VALUE, "os.system", "true"),
+        node(Tag.VALUE, "layout", "torch.load"),
+        node(Tag.TORCH_DTYPE, "float3"),
+    ],
+)
+def test_a_name_that_this_process_lacks_is_a_type_error_and_imports_nothing(tree, monkeypatch):
+    decode(pack(zoneinfo.ZoneInfo("UTC")))
+    monkeypatch.setattr(zoneinfo, "ZoneInfo", lambda key: pytest.fail("it looked for the key"))
+    with pytest.raises(TypeError, match="has no"):
+        decode(forge(tree))
+
+
+def test_the_sender_hears_of_a_value_that_would_not_arrive_whole():
+    data = (importlib.resources.files("tzdata.zoneinfo") / "Japan").read_bytes()
+    with pytest.raises(TypeError, match=r"ZoneInfo .* at obj\[0\]:"):
+        encode([datetime.time(tzinfo=zoneinfo.ZoneInfo.from_file(io.BytesIO(data), "UTC"))])
+    for factory in (lambda: 0, functools.partial(list), type("list", (), {})):
+        with pytest.raises(TypeError, match="defaultdict whose factory"):
+            encode(collections.defaultdict(factory))
+    with pytest.raises(ValueError, match="over 65,536 bits"):
+        encode(range(1 << 70_000))
+    weight = torch.nn.Parameter(torch.ones(1))
+    weight.loader = len
+    with pytest.raises(TypeError, match=r"at obj\['w'\]\[0\]\.loader: .*detach"):
+        encode({"w": collections.deque([weight])})
+
+
 def test_an_aligned_dtype_with_no_fields_does_not_crash_numpy():
     empty = ["struct", [], 8, True, False]
     nested = ["struct", [["a", empty, 0]], 8, True, False]
@@ -232,6 +320,7 @@ def test_an_aligned_dtype_with_no_fields_does_not_crash_numpy():
 @pytest.fixture(scope="module")
 def messages():
     samples = [*python_samples(), *numpy_samples(), *tensor_samples(), *registered_samples()]
+    samples += value_samples()
     return [pack(sample) for sample in samples]
 
 

@@ -4,12 +4,14 @@ import collections
 import ctypes
 import dataclasses
 import enum
+import operator
 import typing
 
 import pytest
 import torch
 
 from stateless_pg._group.codec import decode, encode, register_type
+from stateless_pg.testing import run_ranks
 
 from .test_codec import assert_survives, pack, round_trip
 
@@ -73,8 +75,20 @@ class Packet(ctypes.BigEndianStructure):
     _fields_ = (("kind", ctypes.c_uint16, 3), ("values", ctypes.c_double * 2))
 
 
+class Money:
+    def __init__(self, cents):
+        self.cents = operator.index(cents)
+
+    def __eq__(self, other):
+        return self.cents == other.cents
+
+
+register_type(Money, encode=lambda money: money.cents, decode=Money)
+
+
 def registered_samples():
     return [
+        [Money(5), {"a": Money(2**70)}],
         *(Frozen(1, label=Point(torch.ones(2))), Scaled(2, 3), Point(1, (2,)), Color.ODD),
         *(Level.LOW, Access.READ | Access.WRITE, Access(0), Bits(9), Packet(5, (1.0, 2.0))),
         UniqueId.from_buffer_copy(bytes(range(128))),
@@ -160,3 +174,63 @@ def test_a_structure_with_a_pointer_cannot_be_registered(pointer):
 def test_other_things_cannot_be_registered(cls):
     with pytest.raises(TypeError, match="register"):
         register_type(cls)
+
+
+def test_a_default_that_hides_a_slot_does_not_replace_the_value():
+    @register_type
+    @dataclasses.dataclass(frozen=True)
+    class Roomy(Frozen):
+        size: int = 5
+
+    assert round_trip(Roomy(7)).size == 7
+
+
+def test_a_structure_keeps_its_python_attributes():
+    packet = Packet(1)
+    packet.origin = "here"
+    assert round_trip(packet).origin == "here"
+
+
+def test_any_class_travels_by_its_encode_and_decode():
+    @register_type(name="bag", encode=list, decode=lambda items: Bag(items))
+    class Bag(list):
+        pass
+
+    assert register_type(Bag) is Bag  # which keeps the pair
+    assert_survives(Bag([torch.ones(2), Bag([Money(1)])]))
+    with pytest.raises(TypeError, match=r"type object at obj\.encode\(\)\[0\]"):
+        encode(Bag([object()]))
+
+
+@pytest.mark.parametrize(
+    ("cls", "options", "words"),
+    [
+        (Money, {"encode": str}, "together"),
+        (Money, {"encode": str, "decode": "Money"}, "together"),
+        (dict, {"encode": list, "decode": dict}, "as it is"),
+        (object, {}, "without encode= and decode="),
+    ],
+)
+def test_a_bad_pair_is_refused(cls, options, words):
+    with pytest.raises(TypeError, match=words):
+        register_type(cls, **options)
+
+
+def test_what_a_callers_function_raises_is_a_type_error_that_breaks_nothing():
+    def member(group):
+        for failure in (KeyError("k"), ValueError("v")):
+
+            def fail(_, failure=failure):
+                raise failure
+
+            for pair in ({"encode": fail, "decode": Money}, {"encode": id, "decode": fail}):
+                register_type(Money, **pair)
+                with pytest.raises(TypeError, match=r"code= .*raised") as refusal:
+                    group.all_gather_obj(Money(1))
+                assert refusal.value.__cause__ is failure
+        register_type(Money, encode=id, decode=lambda _: None)
+        with pytest.raises(TypeError, match="returned a NoneType"):
+            group.all_gather_obj(Money(1))
+        return group.all_gather_obj(group.rank)
+
+    assert run_ranks(member, 2) == [[0, 1]] * 2

@@ -10,7 +10,19 @@ import msgpack
 
 from stateless_pg._group.wire import UNCHECKED_BYTES, require_items
 
-from . import arrays, dense, dtypes, nested, quantized, registry, sparse, tensors, torch_values
+from . import (
+    arrays,
+    attributes,
+    dense,
+    dtypes,
+    nested,
+    quantized,
+    registry,
+    sparse,
+    tensors,
+    torch_values,
+    values,
+)
 from .wire import (
     MAX_MESSAGE_BYTES,
     PLAIN,
@@ -34,7 +46,8 @@ def decode(data: bytes | bytearray | memoryview, *, allow_pickle: bool = False) 
     """Return the object that `data` encodes. It shares no memory with `data`.
 
     Raises:
-        TypeError: the message needs pickle, or a class that is not registered here as it was sent.
+        TypeError: the message may be sound, but cannot be received here: it needs pickle or a
+            class that is not registered as it was sent, say, or a caller's `decode` raised.
         ValueError: the message is malformed.
     """
     if type(data) is bytes and 0 < len(data) <= UNCHECKED_BYTES and data[0] == PLAIN:
@@ -185,6 +198,8 @@ _COLLECTIONS: dict[Tag, Callable[[list[Any]], Any]] = {
 _BUILDERS: dict[Tag, Callable[..., Any]] = {
     Tag.COMPLEX: _build_complex,
     Tag.REGISTERED: registry.build,
+    Tag.VALUE: values.build,
+    Tag.ATTRIBUTES: attributes.build,
     Tag.NUMPY_DTYPE: dtypes.build,
     Tag.NUMPY_STRING_ARRAY: arrays.build_string_array,
     Tag.NUMPY_STR: arrays.build_str,

@@ -7,6 +7,7 @@ OpenMP, which can hang in a forked child.
 import ctypes
 import math
 import mmap
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from .torch_values import build_dtype, dtype_name
 from .wire import Buffer, Node, Payload, Tag, require, require_shape
 
 QUANTIZED_DTYPES = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
+SHRUNK = "a tensor's storage has been freed or shrunk, and does not hold its elements"
 
 _HUGE_PAGES_FROM_BYTES = 4 << 20
 _madvise = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)(
@@ -31,10 +33,7 @@ class _Memory:
     def __init__(self, tensor: torch.Tensor, shape: list[int], strides: list[int]) -> None:
         self._storage = tensor.untyped_storage()
         width = tensor.element_size()
-        last = tensor.storage_offset() + sum(
-            (size - 1) * stride for size, stride in zip(shape, strides, strict=True)
-        )
-        require((last + 1) * width <= self._storage.nbytes(), "a tensor's storage has been freed")
+        _require_storage(tensor, shape, strides)
         self.__array_interface__ = {
             "version": 3,
             "data": (tensor.data_ptr(), False),
@@ -42,6 +41,13 @@ class _Memory:
             "shape": tuple(shape),
             "strides": tuple(stride * width for stride in strides),
         }
+
+
+def _require_storage(tensor: torch.Tensor, shape: Sequence[int], strides: Sequence[int]) -> None:
+    last = tensor.storage_offset() + sum(
+        (size - 1) * stride for size, stride in zip(shape, strides, strict=True)
+    )
+    require((last + 1) * tensor.element_size() <= tensor.untyped_storage().nbytes(), SHRUNK)
 
 
 def leading_elements(tensor: torch.Tensor, count: int) -> NDArray[Any]:
@@ -56,6 +62,7 @@ def read(tensor: torch.Tensor, order: list[int]) -> Buffer:
     if tensor._is_zerotensor():  # autograd's zeros, which have no memory
         return bytes(tensor.numel() * tensor.element_size())
     if tensor.is_conj() or tensor.is_neg():
+        _require_storage(tensor, tensor.shape, tensor.stride())  # torch's kernels do not check
         tensor = tensor.detach().resolve_conj().resolve_neg()
     shape, strides = tensor.shape, tensor.stride()
     dims = [dim for dim in order if shape[dim] != 1]  # NumPy 1 stops at 32 dimensions

@@ -96,7 +96,8 @@ def build(description: Any) -> np.dtype[Any]:
         case ["metadata", base, dict(metadata)]:
             dtype = np.dtype(build_flat(base), metadata=metadata)
         case ["string", bool(coerce), *missing] if len(missing) <= 1:
-            require(_STRING_DTYPE, "it holds a StringDType, which needs NumPy 2")
+            if not _STRING_DTYPE:
+                raise Unreceivable("the message holds a StringDType, which needs NumPy 2")
             require(_is_missing_value(missing[0]) if missing else True, "bad na_object")
             options = {"na_object": missing[0]} if missing else {}
             dtype = _STRING_DTYPE(coerce=coerce, **options)

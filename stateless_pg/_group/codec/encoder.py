@@ -14,7 +14,7 @@ import msgpack
 import numpy as np
 import torch
 
-from . import arrays, dtypes, registry, tensors, torch_values
+from . import arrays, attributes, dtypes, registry, tensors, torch_values, values
 from .wire import (
     MAX_DEPTH,
     OUT_OF_BAND_BYTES,
@@ -35,6 +35,7 @@ _MARKERS = {tag: msgpack.ExtType(int(tag), b"") for tag in Tag}
 _PLAIN_HEADER = bytes([PLAIN])
 _NUMBERS = frozenset({type(None), bool, int, float})
 _COLLECTIONS: dict[type, Tag] = {tuple: Tag.TUPLE, set: Tag.SET, frozenset: Tag.FROZENSET}
+_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _ITEM_BYTES = 9  # the most that msgpack spends on a number or on a length prefix
 _REMEMBER_BYTES = 1024
 
@@ -48,6 +49,7 @@ _SPLITTERS: dict[type, Callable[[Any], Node]] = {
     torch.dtype: torch_values.split_dtype,
     torch.Size: torch_values.split_size,
     torch.device: torch_values.split_device,
+    **dict.fromkeys(values.TYPES, values.split),
 }
 
 
@@ -70,11 +72,21 @@ def encode(obj: Any, *, allow_pickle: bool = False) -> list[Buffer]:
 
 
 class _Encoder:
-    __slots__ = ("_allow_pickle", "_buffers", "_done", "_ints", "_open", "_size", "_tagged")
+    __slots__ = (
+        "_allow_pickle",
+        "_buffers",
+        "_done",
+        "_ints",
+        "_open",
+        "_size",
+        "_sought",
+        "_tagged",
+    )
 
     def __init__(self, allow_pickle: bool) -> None:
         self._allow_pickle = allow_pickle
         self._tagged = False
+        self._sought = False
         self._size = 0
         self._buffers: list[Buffer] = []
         self._open: set[int] = set()
@@ -150,7 +162,7 @@ class _Encoder:
             raise
         return lowered
 
-    def _lower_dict(self, mapping: dict[Any, Any], depth: int, attributes: bool = False) -> Any:
+    def _lower_dict(self, mapping: dict[Any, Any], depth: int, dotted: bool = False) -> Any:
         if depth >= MAX_DEPTH:
             raise _too_deep()
         size = 2 * _ITEM_BYTES * len(mapping)
@@ -170,7 +182,7 @@ class _Encoder:
                 elif cls not in _NUMBERS:
                     lowered[key] = self._lower(value, depth + 1)
         except Unsendable as error:
-            error.path.append(f".{key}" if attributes else f"[{reprlib.repr(key)}]")
+            error.path.append(f".{key}" if dotted else f"[{reprlib.repr(key)}]")
             raise
         self._size += size
         return lowered
@@ -193,12 +205,15 @@ class _Encoder:
         cls = type(obj)
         if cls is OrderedDict:
             # A state_dict keeps its modules' versions in an attribute.
-            attributes = self._lower_dict(vars(obj), depth, attributes=True)
-            return self._node(Tag.ORDERED_DICT, [attributes, *self._lower_pairs(obj, depth)])
+            named = self._lower_dict(vars(obj), depth, dotted=True)
+            return self._node(Tag.ORDERED_DICT, [named, *self._lower_pairs(obj, depth)])
+        if not (registry.find(cls) or self._sought or cls in _SPLITTERS or cls in _TENSORS):
+            self._sought = True
+            registry.catch_up()
         if entry := registry.find(cls):
-            items, attributes = entry.form.split(obj)
+            items, named = entry.form.split(obj)
             self._size += len(entry.name) + len(entry.layout)
-            lowered = self._lower_dict(attributes, depth, attributes=True)
+            lowered = self._lower_dict(named, depth, dotted=True)
             return self._node(
                 Tag.REGISTERED,
                 [entry.name, entry.layout, lowered, *self._lower_items(items, depth)],
@@ -209,9 +224,32 @@ class _Encoder:
             if not self._allow_pickle:
                 error.advice += ", or create the group with allow_pickle=True on both sides"
                 raise
-            tag, *fields = _split_by_pickle(obj)
-        # The inside of a tensor or an array is not nesting that its sender can see.
-        return self._node(tag, self._lower_items(fields, 0))
+            return self._lower_fields(*_split_by_pickle(obj))
+        contents = fields.pop() if tag is Tag.VALUE and type(fields[-1]) in (list, dict) else None
+        node = self._lower_fields(tag, *fields)
+        if contents is not None:
+            lower: Any = self._lower_items if type(contents) is list else self._lower_dict
+            node.append(lower(contents, depth))
+        if named := attributes.of(obj):
+            try:
+                return self._node(
+                    Tag.ATTRIBUTES, [node, self._lower_dict(named, depth, dotted=True)]
+                )
+            except Unsendable as error:
+                if isinstance(obj, torch.Tensor):
+                    error.advice = (
+                        f"send the tensor's .detach(), which has no attributes; or {error.advice}"
+                    )
+                raise
+        return node
+
+    def _lower_fields(self, tag: Tag, *fields: Any) -> list[Any]:
+        """The inside of a tensor or a date is not nesting that its sender can see."""
+        try:
+            return self._node(tag, self._lower_items(fields, 0))
+        except Unsendable as error:
+            error.path.pop()
+            raise
 
     def _node(self, tag: Tag, fields: Iterable[Any]) -> list[Any]:
         self._tagged = True
@@ -244,7 +282,7 @@ def _split(obj: Any) -> Node:
     if registry.is_registrable(cls):
         advice = f"call stateless_pg.register_type({cls.__name__}) on both sides"
     else:
-        advice = "convert it to a supported type or to a dataclass given to register_type"
+        advice = "convert it, give register_type its class with encode= and decode= on both sides"
     raise Unsendable(f"an object of type {type_name(cls)}", advice)
 
 

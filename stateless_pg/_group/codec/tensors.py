@@ -31,6 +31,8 @@ def split_tensor(tensor: torch.Tensor) -> Node:
     except RecursionError:
         raise
     except RuntimeError as error:
+        # torch notices first when it makes a view, and a pickle would carry the damage along.
+        require("out of bounds for storage" not in str(error), dense.SHRUNK)
         raise Unsendable(
             f"a torch.Tensor that torch cannot read ({error})", "copy it into an ordinary tensor"
         ) from error

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from .wire import Node, Tag, require
+from .wire import Node, Tag, Unreceivable, require
 
 _DTYPES = {
     str(value).removeprefix("torch."): value
@@ -25,7 +25,7 @@ def split_dtype(dtype: torch.dtype) -> Node:
 def build_dtype(name: Any) -> torch.dtype:
     require(type(name) is str, "a dtype's name must be a string")
     if name not in _DTYPES:
-        raise ValueError(f"torch {torch.__version__} has no dtype {name[:40]!r}")
+        raise Unreceivable(f"torch {torch.__version__} has no dtype {name[:40]!r}")
     return _DTYPES[name]
 
 

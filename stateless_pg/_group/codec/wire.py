@@ -38,6 +38,8 @@ class Tag(enum.IntEnum):
     BYTEARRAY = 9
     REGISTERED = 10
     PICKLE = 11
+    VALUE = 12
+    ATTRIBUTES = 13
     NUMPY_DTYPE = 20
     NUMPY_ARRAY = 21
     NUMPY_STRING_ARRAY = 22
