@@ -6,22 +6,22 @@ import contextlib
 import multiprocessing
 import os
 import pickle
-import secrets
 import signal
 import socket
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, TypeVar
 
 from stateless_pg._comm import cuda
-from stateless_pg._group import arguments, server
+from stateless_pg._group import arguments, auth, server
 from stateless_pg._group.deadline import SLICE, Deadline, Timeout, to_seconds
 from stateless_pg.testing import _rank
 from stateless_pg.testing._rank import Assignment, Mishap
+from stateless_pg.testing._waits import Lookout
 
 _T = TypeVar("_T")
 Variables = Mapping[str, str | None]
@@ -48,19 +48,21 @@ def run_ranks(
     timeout: Timeout = 60,
     start_method: str | None = None,
     env: Variables | Sequence[Variables] | Callable[[int], Variables] | None = None,
+    may_die: Iterable[int] = (),
 ) -> list[_T]:
     """Call `fn(group, *args)` in `world_size` new processes, and return the results by rank.
 
     `start_method` is "fork", the default until this process initialises CUDA, or "spawn", for which
     `fn` and `args` must pickle. `env` holds variables for all ranks, or is a list or a function of
-    the rank that gives each its own; None unsets one. Raises `RankError` if any rank fails.
+    the rank that gives each its own; None unsets one. A rank in `may_die` may be killed or exit,
+    and its result is then None. Raises `RankError` if any rank fails.
     """
     size, seconds = arguments.world_size(world_size), to_seconds(timeout)
     method = start_method or ("spawn" if cuda.is_initialized() else "fork")
     if method not in ("fork", "spawn"):
         raise ValueError(f"start_method must be 'fork' or 'spawn', not {start_method!r}")
-    environments = _per_rank(env, size)
-    deadline, token = Deadline(seconds), secrets.token_hex(16)
+    environments, mortal = _per_rank(env, size), _mortal_ranks(may_die, size)
+    deadline, token = Deadline(seconds), auth.find_token(None)
     with contextlib.ExitStack() as cleanup:
         folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="stateless-pg-"))
         listener = cleanup.enter_context(socket.create_server(("127.0.0.1", 0), backlog=4096))
@@ -74,6 +76,7 @@ def run_ranks(
                 size,
                 address,
                 token,
+                rank in mortal,
                 seconds + _GROUP_MARGIN_SECONDS,
                 variables,
                 f"{folder}/{rank}",
@@ -83,9 +86,9 @@ def run_ranks(
             cleanup.callback(ranks[-1].end)
         # Here rather than in rank 0, so that any rank may end first; and only now, as forking is
         # safest before there are threads.
-        hold = server.start_on(listener, 0, token.encode())
+        hold = server.start_on(listener, 0, token)
         cleanup.callback(hold.server.stop)
-        return _collect(ranks, deadline)
+        return _collect(ranks, deadline, Lookout(address))
 
 
 class _Rank:
@@ -95,6 +98,7 @@ class _Rank:
         self.mishap: Mishap | None = None
         self.reported = False
         self.exited = False
+        self._may_die = job.may_die
         self._stack_file = Path(job.stack_file)
         context: Any = multiprocessing.get_context(method)
         self.pipe: Connection
@@ -104,7 +108,7 @@ class _Rank:
             target=_rank.main, args=(job, report, inherited), name=f"rank {job.rank}"
         )
         # Some variables are read as libraries load, which in a new interpreter precedes our code.
-        with report, _environment(job.environment if method == "spawn" else {}):
+        with report, _rank.environment(job.environment if method == "spawn" else {}):
             self.process.start()
 
     def update(self) -> None:
@@ -115,6 +119,9 @@ class _Rank:
                 self._take(self.pipe.recv_bytes())
         self.exited = code is not None
         if code is not None and not self.mishap and (code or not self.reported):
+            if self._may_die:
+                self.result, self.reported = None, False
+                return
             how = f"was killed by {_signal_name(-code)}" if code < 0 else f"exited with code {code}"
             when = "after" if self.reported else "before"
             self.mishap = Mishap(time.monotonic(), f"{how} {when} its function returned")
@@ -145,13 +152,14 @@ class _Rank:
         self.pipe.close()
 
 
-def _collect(ranks: list[_Rank], deadline: Deadline) -> list[Any]:
+def _collect(ranks: list[_Rank], deadline: Deadline, lookout: Lookout) -> list[Any]:
     aftermath = None
     while running := [rank for rank in ranks if not rank.exited]:
         if aftermath and (aftermath.passed() or all(rank.reported for rank in running)):
             break
         if not aftermath and deadline.passed():
-            raise _hang(ranks, running, deadline)
+            raise _hang(ranks, running, deadline, lookout.waits())
+        lookout.check()
         pipes = [rank.pipe for rank in running if not rank.pipe.closed]
         wait([*pipes, *(rank.process.sentinel for rank in running)], SLICE)
         for rank in running:
@@ -178,7 +186,9 @@ def _first_failure(mishaps: dict[int, Mishap]) -> RankError:
     return error
 
 
-def _hang(ranks: list[_Rank], running: list[_Rank], deadline: Deadline) -> RankError:
+def _hang(
+    ranks: list[_Rank], running: list[_Rank], deadline: Deadline, waits: list[str]
+) -> RankError:
     for rank in running:
         rank.ask_for_stack()
     patience, seen = Deadline(2.0), None
@@ -188,10 +198,11 @@ def _hang(ranks: list[_Rank], running: list[_Rank], deadline: Deadline) -> RankE
         if all(stacks) and stacks == seen:
             break
         seen = stacks
-    lines = [f"the ranks were still running after {deadline.seconds:g} s"]
+    lines = [f"the ranks were still running after {deadline.seconds:g} s", *waits]
     for rank in ranks:
         state = "has finished" if rank.exited else "returned, but has not exited"
-        lines.append(f"\nrank {rank.number} {state if rank.reported else 'is here'}")
+        unreported = "has died" if rank.exited else "is here"
+        lines.append(f"\nrank {rank.number} {state if rank.reported else unreported}")
         if not rank.exited:
             lines.append(rank.stack().rstrip() or "(it was still starting)")
     return RankError("\n".join(lines))
@@ -209,14 +220,10 @@ def _per_rank(
     return [{name: v if v is None else str(v) for name, v in one.items()} for one in each]
 
 
-@contextlib.contextmanager
-def _environment(changes: Variables) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in changes}
-    try:
-        _rank.set_environment(changes)
-        yield
-    finally:
-        _rank.set_environment(before)
+def _mortal_ranks(may_die: Iterable[int], size: int) -> set[int]:
+    if not isinstance(may_die, Iterable) or isinstance(may_die, str | bytes):
+        raise TypeError(f"may_die must be a list of ranks, such as [{size - 1}], not {may_die!r}")
+    return {arguments.rank(rank, size, "each of may_die") for rank in may_die}
 
 
 def _signal_name(number: int) -> str:

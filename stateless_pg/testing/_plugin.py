@@ -17,8 +17,9 @@ from stateless_pg.testing._rank import Withdrawal
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "ranks(*world_sizes, timeout=60, start_method=None, env=None): run the test on that many "
-        "processes, once for each size; its `group` argument is their StatelessProcessGroup",
+        "ranks(*world_sizes, timeout=60, start_method=None, env=None, may_die=()): run the test "
+        "on that many processes, once for each size; its `group` argument is their "
+        "StatelessProcessGroup",
     )
 
 

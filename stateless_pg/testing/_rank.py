@@ -13,7 +13,7 @@ import socket
 import sys
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
@@ -40,7 +40,8 @@ class Assignment:
     rank: int
     world_size: int
     address: str
-    token: str
+    token: bytes | None
+    may_die: bool
     seconds: float
     environment: Mapping[str, str | None]
     stack_file: str
@@ -73,13 +74,21 @@ def main(job: Assignment, report: Connection, inherited: socket.socket | None) -
     torch.set_num_threads(1)
     group = None
     try:
-        group = StatelessProcessGroup.join(
-            job.address, GROUP_NAME, job.world_size, job.rank, timeout=job.seconds, token=job.token
-        )
+        with environment({"STATELESS_PG_TOKEN": None}):  # the server's counts, even if it has none
+            group = StatelessProcessGroup.join(
+                job.address,
+                GROUP_NAME,
+                job.world_size,
+                job.rank,
+                timeout=job.seconds,
+                token=job.token,
+            )
         result = job.function(group, *job.arguments)
         # Plain pickle: multiprocessing's would share a tensor by a descriptor that dies with us.
         report.send_bytes(pickle.dumps((True, result)))
     except BaseException as error:
+        if job.may_die and isinstance(error, SystemExit):
+            raise
         mishap = _describe(error)
         report.send_bytes(pickle.dumps((False, mishap)))
         if group is not None:
@@ -92,6 +101,16 @@ def set_environment(changes: Mapping[str, str | None]) -> None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
+
+
+@contextlib.contextmanager
+def environment(changes: Mapping[str, str | None]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in changes}
+    try:
+        set_environment(changes)
+        yield
+    finally:
+        set_environment(before)
 
 
 def _describe(error: BaseException) -> Mishap:

@@ -138,6 +138,7 @@ def test_sending_objects(code=block("objects.md", "broadcast_obj")):
 def test_registering_classes_and_the_refusal(
     code=block("objects.md", "@stateless_pg.register_type"),
     refusal=block("objects.md", "cannot send"),
+    pair=block("objects.md", "encode=lambda"),
 ):
     def member(group):
         unknown = dataclasses.make_dataclass("Job", [])
@@ -145,10 +146,11 @@ def test_registering_classes_and_the_refusal(
         with pytest.raises(TypeError) as refused:
             group.broadcast_obj({"jobs": [1, unknown()]}, group.rank)
         assert str(refused.value).split() == refusal.split()
-        mode = enum.Enum("Mode", "TRAIN SERVE")
-        job = run(code, dataclasses=dataclasses, Mode=mode)["Job"]
-        got = group.broadcast_obj([job(group.rank, torch.ones(1)), mode.SERVE], 1)
-        assert got == [job(1, torch.ones(1)), mode.SERVE]
+        names = run(code, dataclasses=dataclasses, enum=enum)
+        run(pair, re=re)
+        job, mode, pattern = names["Job"], names["Mode"], re.compile("a+", re.IGNORECASE)
+        got = group.broadcast_obj([job(mode(group.rank + 1), torch.ones(1)), pattern], 1)
+        assert got == [job(mode.SERVE, torch.ones(1)), pattern]
 
     run_ranks(member, 2)
 
@@ -176,6 +178,10 @@ def test_devices(crowd, code=block("devices.md", "set_numa_affinity")):
 
 def test_run_ranks(code=block("testing.md", "assert run_ranks")):
     assert "work" in run(code)
+
+
+def test_killing_a_rank(code=block("testing.md", "may_die=[1]")):
+    assert run(code)["results"] == [[0, 2], None, [0, 2]]
 
 
 def test_the_pytest_plugin(pytester, code=block("testing.md", "pytest.mark.ranks")):

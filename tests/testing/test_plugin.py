@@ -40,6 +40,11 @@ async def test_async_fails(group):
 def test_xfails(group):
     pytest.xfail("known")
 
+@pytest.mark.ranks(2, may_die=[1])
+def test_a_rank_may_die(group):
+    if group.rank:
+        raise SystemExit(1)
+
 @multi_gpu_test(num_gpus=999)
 def test_needs_gpus():
     assert False
@@ -67,7 +72,7 @@ def test_marked_tests_run_on_ranks(pytester):
     pytester.makepyfile(test_misuse=MISUSE)
     flags = "-rs", "--strict-markers", "--continue-on-collection-errors"
     run = pytester.runpytest_subprocess(*flags, timeout=100)
-    run.assert_outcomes(passed=6, failed=3, skipped=2, xfailed=1, errors=1)
+    run.assert_outcomes(passed=7, failed=3, skipped=2, xfailed=1, errors=1)
     run.stdout.fnmatch_lines(["rank 1 raised AssertionError: assert 1 != 1"])
     run.stdout.fnmatch_lines_random(
         ["*not today*", "*fixtures cannot take it*", "*needs 999 GPUs*"]

@@ -1,6 +1,9 @@
+import contextlib
 import gc
+import logging
 import math
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -11,9 +14,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from stateless_pg import StatelessProcessGroup
-from stateless_pg.testing import RankError, get_open_port, run_ranks
-from tests.support import HOST, eventually, holdings, tell
+from stateless_pg import PeerLostError, StatelessProcessGroup
+from stateless_pg.cli import main
+from stateless_pg.testing import RankError, _helpers, _waits, get_open_port, run_ranks
+from tests.namespaces import Network
+from tests.support import HOST, eventually, holdings, results, tell
 
 
 def running(pid):
@@ -112,6 +117,7 @@ def test_a_hang_shows_every_ranks_stack_and_leaves_no_process(tmp_path):
         run_ranks(sleeps_for_ever, 4, timeout=2)
     text = str(failure.value)
     assert text.count("in sleeps_for_ever") == 3 and "in recv_obj" in text
+    assert 'group "run_ranks": rank 2 in recv_obj(src=0); waiting for rank 0' in text
     assert "rank 3 has finished" in text and failure.value.rank is None
     pids = [int(pid) for path in tmp_path.iterdir() for pid in path.read_text().split()]
     assert len(pids) == 8
@@ -144,16 +150,115 @@ def test_ranks_can_use_torch_after_the_parent_has_started_its_threads(crowd):
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "::1"])
-def test_an_open_port_is_kept_for_whoever_asks_for_it(host):
-    ports = [get_open_port(host) for _ in range(300)]
-    assert len(set(ports)) == 300
-    with (
-        socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as stranger,
-        pytest.raises(OSError, match="in use"),
-    ):
-        stranger.bind((host, ports[0]))
-    with StatelessProcessGroup.create(host, ports[0], 0, 1) as group:
-        assert group.address.endswith(f":{ports[0]}")
+def test_any_socket_can_bind_an_open_port(host):
+    for address in (host, ""):
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as plain:
+            plain.bind((address, get_open_port(host)))
+    port = get_open_port(host)
+    with StatelessProcessGroup.create(host, port, 0, 1) as group:
+        assert group.address.endswith(f":{port}")
+
+
+@pytest.mark.parametrize("ephemeral", [(32768, 60999), (10000, 65535), (1024, 65535)])
+def test_an_open_port_is_given_to_nobody_else_and_holds_nothing(crowd, ephemeral):
+    def take(count):
+        gc.collect()
+        before, ports = holdings(), [get_open_port() for _ in range(count)]
+        assert holdings() == before
+        return ports
+
+    def set_range():
+        Path("/proc/sys/net/ipv4/ip_local_port_range").write_text("{} {}".format(*ephemeral))
+
+    with Network(1) as (host,):
+        crowd.start(host.run, set_range).result()
+        first, second = results([crowd.start(host.run, take, 150) for _ in range(2)])
+        ports = (
+            first + second + crowd.start(host.run, take, 50).result()
+        )  # claims outlive processes
+    assert len(set(ports)) == 350
+    assert ephemeral[0] == 1024 or not set(ports).intersection(
+        range(ephemeral[0], ephemeral[1] + 1)
+    )
+
+
+def test_a_port_in_use_is_passed_over_until_none_is_left(crowd, monkeypatch):
+    def exhaust():
+        with socket.create_server(("127.0.0.2", 20000)):
+            assert get_open_port() == 20001
+            with pytest.raises(OSError, match="given out this minute"):
+                get_open_port()
+
+    monkeypatch.setattr(_helpers, "_candidates", lambda: [20000, 20001, 20002, 20003])
+    with Network(1) as (host,):
+        crowd.start(host.run, exhaust).result()
+
+
+def _kill():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_ranks_that_may_die_give_none_and_the_others_have_time_to_recover():
+    def recover(group):
+        group.barrier()
+        if end := {1: _kill, 2: lambda: os._exit(0), 3: lambda: sys.exit(3)}.get(group.rank):
+            end()
+        with pytest.raises(PeerLostError):
+            group.barrier()
+        time.sleep(1.2)  # longer than the ranks get after a failure
+        return group.shrink().all_gather_obj(group.rank)
+
+    assert run_ranks(recover, 5, may_die=range(1, 5)) == [[0, 4], None, None, None, [0, 4]]
+
+
+@pytest.mark.parametrize(
+    ("ends", "words"),
+    [
+        ([int, lambda: 1 / 0], "rank 1 raised ZeroDivisionError"),
+        ([_kill, _kill], "rank 0 was killed by SIGKILL"),
+        ([lambda: time.sleep(100), _kill], "(?s)still running.*rank 1 has died"),
+    ],
+)
+def test_may_die_excuses_nothing_else(ends, words):
+    def end(group):
+        with contextlib.suppress(PeerLostError):
+            group.barrier()
+        ends[group.rank]()
+
+    with pytest.raises(RankError, match=words):
+        run_ranks(end, 2, may_die=[1], timeout=2 if "still" in words else 60)
+
+
+@pytest.mark.parametrize("bad", [1, None, "1", [2], [-1], [True], [0.0]])
+def test_may_die_takes_only_ranks(bad):
+    with pytest.raises((TypeError, ValueError), match="may_die must be"):
+        run_ranks(print, 2, may_die=bad)
+
+
+@pytest.mark.parametrize("token", [None, "the caller's"])
+def test_a_stuck_run_says_where_to_ask_and_status_answers(token, monkeypatch, capsys, tmp_path):
+    def stuck(group):
+        if group.rank == 0:
+            eventually((tmp_path / "asked").exists, 30)
+        group.barrier()
+        return os.environ.get("STATELESS_PG_TOKEN")
+
+    class User(logging.Handler):
+        def emit(self, record):
+            main(re.search("`stateless-pg (.*)`", record.getMessage())[1].split())
+            (tmp_path / "asked").touch(exist_ok=False)
+
+    def stuck_for_long(self, at_least):
+        return [line for line in waits(self, at_least) if "in barrier" in line]
+
+    waits = _waits.Lookout.waits
+    monkeypatch.setattr(_waits.Lookout, "waits", stuck_for_long)  # and not a slow start
+    monkeypatch.setattr(_waits, "_SUSPECT_SECONDS", 0.2)
+    monkeypatch.setattr(_waits._log, "handlers", [User()])
+    monkeypatch.setenv("STATELESS_PG_TOKEN", token or "")
+    env = [{"STATELESS_PG_TOKEN": "its own"}, {"STATELESS_PG_TOKEN": None}]
+    assert run_ranks(stuck, 2, env=env) == ["its own", None]
+    assert re.search(r"(?s)missing: rank 0.*in barrier for", capsys.readouterr().out)
 
 
 def test_what_ranks_printed_survives_their_being_killed(crowd, tmp_path):
