@@ -65,6 +65,8 @@ class PyNcclCommunicator:
     available = True
     disabled = False
 
+    _group: StatelessProcessGroup | TorchGroup | None
+
     def __init__(
         self,
         group: StatelessProcessGroup | TorchGroup,
@@ -141,7 +143,7 @@ class PyNcclCommunicator:
         library: NCCLLibrary,
     ) -> _C:
         self._setup = setup
-        self._group: StatelessProcessGroup | TorchGroup | None = group
+        self._group = group
         #: The group that gives it a lifeline, which for a torch group on GPUs is one of its own.
         self._ours = group if isinstance(group, StatelessProcessGroup) else None
         self._backend = backend

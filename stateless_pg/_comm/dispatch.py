@@ -26,6 +26,10 @@ class _Batch:
     depth: int = 1
     plans: list[Plan] = field(default_factory=list)
     stream: Stream | None = None
+    #: How many of its levels are blocks, which end whatever happens.
+    blocks: int = 0
+    #: Set once a call has raised in a level that is no block. The caller may have skipped the end.
+    left_open: bool = False
 
 
 class Dispatcher:
@@ -54,6 +58,8 @@ class Dispatcher:
                 plan = self._take(call, plan_it, given)
                 self._gpu.keep_until_done([*plan.read, *plan.written], chosen)
         except BaseException as error:
+            if batch := self.batches.get(threading.current_thread()):
+                batch.left_open = batch.depth > batch.blocks
             raise self.public(call, error) from None
 
     @contextlib.contextmanager
@@ -80,6 +86,7 @@ class Dispatcher:
         refusals = self.refusals
         self.begin()
         batch = self.batches[threading.current_thread()]
+        batch.blocks += 1
         held, counts = len(batch.plans), (refusals.collectives, refusals.transfers)
         try:
             yield
@@ -90,6 +97,7 @@ class Dispatcher:
                 refusals.note(transfer)
             raise
         finally:
+            batch.blocks -= 1
             self.end()
 
     def end(self) -> None:
@@ -98,6 +106,7 @@ class Dispatcher:
         if batch is None:
             raise ValueError("group_end() has no group_start() before it on this thread")
         batch.depth -= 1
+        batch.left_open &= batch.depth > batch.blocks
         if batch.depth:
             return
         del self.batches[threading.current_thread()]
@@ -144,6 +153,11 @@ class Dispatcher:
             if self.suspended:
                 raise ValueError(
                     f"{call} cannot run on a suspended communicator; resume() it first"
+                )
+            if batch and batch.left_open:
+                raise ValueError(
+                    f"{call} would only be held, as a call has raised since group_start() and "
+                    "group_end() has not been called; call it, or use `with comm.grouped():`"
                 )
             plan = plan_it(*given)
             if batch is None:

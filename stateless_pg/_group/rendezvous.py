@@ -51,7 +51,7 @@ def start_server(
     try:
         return server.start(endpoints, store_port, token, deadline, embedded=True)
     except server.PortTaken:
-        joining.announce_rival(endpoints, token)
+        joining.announce_rival(endpoints, "", token)
         raise
 
 
@@ -107,6 +107,7 @@ def through_store(
             with _as_rendezvous_failure():
                 shown = _wildcard_as(store, deadline) if endpoint.is_wildcard else host
                 address, name = format_address(shown, endpoint.port), secrets.token_hex(4)
+                _refuse_rival(store, token, deadline)
                 store.set(ADDRESS_KEY, f"{name} {address} {process.network()}")
         except BaseException:
             hold.release()
@@ -123,16 +124,11 @@ def through_store(
     def locate() -> tuple[Sequence[Endpoint], Message]:
         nonlocal found
         with _as_rendezvous_failure():
-            published = store.get(ADDRESS_KEY) if store.check([ADDRESS_KEY]) else b""
-            if published:
-                name, _, rest = published.decode().partition(" ")
-                found, _, network = rest.partition(" ")
-                host, port = parse_address(found)
-                if host == _BESIDE_THE_STORE and (where := tcp_host_of(store)):
-                    host, found, network = where[0], format_address(where[0], port), ""
+            published = _published(store)
         if not published:
             raise ConnectionError("rank 0 has not published an address in the store")
-        endpoints = resolve(host, port, deadline)
+        name, host, port, network = published
+        found, endpoints = format_address(host, port), resolve(host, port, deadline)
         if network not in ("", process.network()) and endpoints[0].is_loopback:
             text = (
                 f"rank 0 listens on {found}, which is local to its own host, as its name resolves "
@@ -171,6 +167,32 @@ def agent_store(host: str, port: int, prefix: str, seconds: float) -> Store:
             raise stalled(deadline, "the store is down, frozen or slow to open")
 
     return PrefixStore(f"stateless_pg/{prefix}", open_client(host, port, seconds, check))
+
+
+def _published(store: Store) -> tuple[str, str, int, str] | None:
+    """The name, host and port of the group that is forming, and if it matters, rank 0's network."""
+    value = store.get(ADDRESS_KEY) if store.check([ADDRESS_KEY]) else b""
+    if not value:
+        return None
+    name, _, rest = value.decode().partition(" ")
+    address, _, network = rest.partition(" ")
+    host, port = parse_address(address)
+    if host == _BESIDE_THE_STORE and (where := tcp_host_of(store)):
+        return name, where[0], port, ""
+    return name, host, port, network
+
+
+def _refuse_rival(store: Store, token: bytes | None, deadline: Deadline) -> None:
+    """An address that is there already was left by a crash, or else is another rank 0's."""
+    with contextlib.suppress(ValueError, ConnectionError):
+        if published := _published(store):
+            name, host, port, _ = published
+            if joining.announce_rival(resolve(host, port, deadline), name, token):
+                text = (
+                    "rank 0 was claimed twice: another group is forming over this store, at "
+                    f"{format_address(host, port)}; give each a PrefixStore of its own"
+                )
+                raise Failure(Cause("rendezvous", text, (0,)))
 
 
 def _own_endpoint(store: Store, deadline: Deadline) -> Endpoint:

@@ -505,9 +505,14 @@ def a_registered_window_can_be_reduced(comm):
         with pytest.raises(ValueError, match="ncclMemAlloc"):
             comm.register_comm_window(tensor)
         tensor = _from_nccl_mem_alloc(comm, tensor)
+        with pytest.raises(ValueError, match="multiple of 4096"):
+            comm.register_comm_window(tensor[1:])
     window = comm.register_comm_window(tensor)
     same(comm, comm.all_reduce(tensor), total(comm, 1 << 20))
-    comm.deregister_comm_window(window)
+    for turn in range(comm.world_size):  # each rank does this alone
+        if turn == comm.rank:
+            comm.deregister_comm_window(window)
+        same(comm, comm.all_reduce(numbers(comm.rank, 2).to(comm.device)), total(comm, 2))
     with pytest.raises(ValueError, match="not a window"):
         comm.deregister_comm_window(window)
 

@@ -100,7 +100,7 @@ class Gpu:
         return self.stream.cuda_stream
 
     def check_stream(self, stream):
-        if not isinstance(stream, Stream):
+        if not hasattr(stream, "cuda_stream"):
             raise ValueError(f"stream must be a Stream, not {stream!r}")
         return stream
 

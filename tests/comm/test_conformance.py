@@ -2,6 +2,7 @@ import pytest
 
 from stateless_pg import PyNcclCommunicator
 from tests.comm.conformance import CHECKS
+from tests.comm.cuda_stand_in import connect
 
 pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf support")
 
@@ -13,3 +14,12 @@ def test_on_the_cpu(group, backend, check):
     with PyNcclCommunicator(group, "cpu", backend=backend) as comm:
         assert comm.backend == backend
         check(comm)
+
+
+@pytest.mark.ranks(3)
+def test_the_nccl_backend_finds_no_fault_with_any_of_it(group):
+    comm, _ = connect(group, noted=False)
+    for check in CHECKS:
+        if not check.__name__.startswith(("split_", "a_registered_window")):  # they need a GPU
+            check(comm)
+    comm.destroy()

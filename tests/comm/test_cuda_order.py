@@ -78,10 +78,11 @@ def test_a_given_stream_takes_the_staging_the_call_and_the_tensors_lifetimes(gro
 def test_a_group_reaches_nccl_whole_at_its_end_and_on_one_stream(group):
     comm, gpu = connect(group)
     side, peer = Stream(9), 1 - group.rank
+    with pytest.raises(ValueError, match="one stream"), comm.grouped():
+        comm.send(torch.ones(2), peer, side)
+        comm.recv(torch.ones(2), peer)
     comm.group_start()
     comm.send(torch.ones(2), peer, side)
-    with pytest.raises(ValueError, match="one stream"):
-        comm.recv(torch.ones(2), peer)
     comm.recv(torch.ones(2), peer, side)
     assert not any("Send" in entry or "Group" in entry for entry in gpu.log)
     assert notes(gpu, comm.group_end) == [

@@ -181,3 +181,23 @@ def test_shared_memory_is_at_most_8_mib_a_rank_whatever_the_size(group):
     with open("/proc/self/maps") as maps:
         spans = [line.split()[0].split("-") for line in maps if "memfd:" in line]
     assert 0 < sum(int(end, 16) - int(start, 16) for start, end in spans) <= 4 * (8 << 20)
+
+
+@pytest.mark.ranks(1)
+def test_the_check_variable_is_read_as_people_write_it(group, monkeypatch):
+    for text in ("1", "true", " Yes ", "ON", "0", "false", "False", "no", "off", ""):
+        monkeypatch.setenv("STATELESS_PG_CHECK", text)
+        with PyNcclCommunicator(group, "cpu") as comm:
+            assert comm._setup.check is (text in ("1", "true", " Yes ", "ON"))
+    monkeypatch.setenv("STATELESS_PG_CHECK", "ture")
+    with pytest.raises(ValueError, match=r"STATELESS_PG_CHECK.*ture"):
+        PyNcclCommunicator(group, "cpu")
+
+
+def test_a_warning_shows_where_logging_is_not_set_up(crowd, capfd):
+    def job():
+        logging.getLogger().handlers.clear()  # pytest's
+        agreement.agree(_gpu_cards({"NCCL_ALGO": "Ring"}, {"NCCL_ALGO": "Tree"}))
+
+    crowd.start(job).result()
+    assert "the ranks differ in NCCL_ALGO" in capfd.readouterr().err

@@ -22,6 +22,19 @@ def test_a_group_left_open_is_not_passed_over_in_silence(group, caplog):
 
 
 @pytest.mark.ranks(2)
+def test_nor_is_a_call_held_in_a_group_whose_end_an_exception_skipped(group):
+    comm, tensor = PyNcclCommunicator(group, "cpu"), torch.ones(1)
+    with pytest.raises(TypeError):
+        comm.group_start()
+        comm.all_reduce(None)
+        comm.group_end()
+    with pytest.raises(ValueError, match="group_end"):
+        comm.all_reduce(tensor)
+    comm.group_end()
+    assert comm.all_reduce(tensor).item() == 2
+
+
+@pytest.mark.ranks(2)
 def test_a_new_thread_does_not_inherit_a_dead_ones_group(group):
     comm, tensor = PyNcclCommunicator(group, "cpu"), torch.ones(1)
     for work in (comm.group_start, lambda: comm.all_reduce(tensor)):

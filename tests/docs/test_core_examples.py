@@ -156,7 +156,7 @@ def test_registering_classes_and_the_refusal(
 
 
 def test_tensors(
-    first=block("tensors.md", "comm.all_reduce"), ring=block("tensors.md", "comm.grouped")
+    first=block("tensors.md", "comm.all_reduce(gradients)"), ring=block("tensors.md", "comm.grouped")
 ):
     def member(group):
         gradients, weights, outgoing, incoming = torch.full((4, 1), group.rank + 1)
@@ -165,6 +165,17 @@ def test_tensors(
         return gradients.item(), weights.item(), incoming.item()
 
     assert run_ranks(member, 3) == [(6, 1, 3), (6, 1, 1), (6, 1, 2)]
+
+
+def test_reading_without_synchronize(code=block("tensors.md", ".item()")):
+    def member(group):
+        comm, loss = PyNcclCommunicator(group, "cpu"), torch.ones(1)
+        if group.rank == 1:
+            return group.close()
+        after = run(code, comm=comm, group=group, device="cpu", loss=loss)
+        return after["comm"].all_reduce(torch.ones(1)).item()
+
+    assert run_ranks(member, 3) == [2, None, 2]
 
 
 def test_the_import_that_replaces_vllms(code=block("migrating.md", "from stateless_pg import")):

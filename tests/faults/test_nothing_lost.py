@@ -103,6 +103,20 @@ def test_a_receive_that_raises_leaves_the_message_for_the_next(group):
     group.barrier()
 
 
+def test_so_does_a_tensor_that_torch_has_no_memory_for(crowd, port):
+    def job(rank):
+        group = create(port, rank, 2)
+        if rank == 0:
+            return group.send_obj(torch.ones(4), 1)
+        real = torch.empty_strided
+        torch.empty_strided = lambda *_, **__: torch.empty(1 << 60, dtype=torch.uint8)
+        fails(MemoryError, group.recv_obj, 0)
+        torch.empty_strided = real
+        return group.recv_obj(0).tolist()
+
+    assert results(crowd.ranks(job, 2)) == [None, [1.0] * 4]
+
+
 @pytest.fixture
 def small_limit(monkeypatch):
     for module in (member, messages):

@@ -137,8 +137,8 @@ def test_attempts_go_on_until_the_store_is_up_and_its_calls_get_the_full_timeout
             return TCPStore(*args, **kwargs)
 
         store.TCPStore = counted
-        client = store.open_client(HOST, port, "prefix", 77, lambda: None)
-        return len(attempts), client.timeout, client.underlying_store.timeout
+        client = store.open_client(HOST, port, 77, lambda: None)
+        return len(attempts), client.timeout, store.PrefixStore("", client).timeout
 
     attempts, *timeouts = crowd.start(job).result()
     assert attempts >= 2
@@ -151,7 +151,7 @@ def test_an_attempt_that_was_given_up_comes_to_an_end(crowd, port):
             raise LookupError
 
         store._ATTEMPT_SECONDS, before = 0.2, holdings()
-        outcome = caught(store.open_client, HOST, port, "prefix", math.inf, give_up)
+        outcome = caught(store.open_client, HOST, port, math.inf, give_up)
         eventually(lambda: holdings() == before)
         return outcome
 

@@ -3,12 +3,13 @@
 import os
 
 import pytest
+from torch.distributed import FileStore
 
 from stateless_pg import GroupTimeoutError, RendezvousError, RendezvousServer, StatelessProcessGroup
 from stateless_pg._group.launchers import read_launch
 from tests.group.helpers import await_waiters, create, expect, idle
 from tests.group.raw import RawClient
-from tests.support import DEADLINE, HOST, caught, results
+from tests.support import DEADLINE, HOST, caught, eventually, results
 
 MASTER = {"MASTER_ADDR": HOST, "MASTER_PORT": "29500"}
 SRUN = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_PROCID": "2", "SLURM_NTASKS": "4"}
@@ -27,12 +28,23 @@ def test_a_second_rank_0_fails_the_group_that_is_forming(crowd, port):
 def test_even_if_it_comes_before_the_first_has_joined():
     with RendezvousServer() as server, RawClient(server.address) as rival:
         rival.hello()
-        rival.send("rival")
-        assert rival.receive() == ["ok", 0, None]
+        rival.send("rival", "")
+        assert rival.receive() == ["ok", 0, True]
         with RawClient(server.address) as first:
             first.hello()
             first.send("join", "", 2, 0)
             assert "claimed twice" in first.receive()[2][1]
+
+
+def test_so_does_one_over_the_same_store(crowd, tmp_path):
+    def job():
+        store = FileStore(str(tmp_path / "store"))
+        return caught(StatelessProcessGroup, 0, 2, store, bind_host=HOST, timeout=DEADLINE)
+
+    first, store = crowd.start(job), FileStore(str(tmp_path / "store"))
+    eventually(lambda: store.check(["stateless_pg/address"]))
+    for outcome in (job(), first.result()):
+        expect(outcome, RendezvousError, [0], "rank 0 was claimed twice")
 
 
 def test_but_it_leaves_a_group_that_has_formed_alone(crowd, port):

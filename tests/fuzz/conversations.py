@@ -57,6 +57,15 @@ def all_conversations(handed_bytes):
         [*two, say(0, "arrive", "barrier()", False, [], 0), say(1, "arrive", _GATHER, True, [], 0)],
         [*two, say(0, "recv", 2, 1, "recv_obj"), say(0, "expire", 2, 0.5), say(1, "fail", _CAUSE)],
         [*two, say(0, "watch"), say(1, "retire", 0, 3, [1, 0], [2, 0]), say(1, "bye", "exited")],
+        [
+            *two,
+            *(say(0, "watch"), say(0, "queue", b"jobs"), say(0, "calls", 5, -1, ["a"], [0, 0])),
+            *(say(0, "say", 5, "asking"), say(1, "calls", 5, -1, ["a"], [0])),
+            *(say(0, "calls", 5, 2, ["b"], [0]), say(1, "calls", 5, 1, ["c"], [0])),
+            *(say(0, "say", 5, "leaving"), say(1, "say", 5, "hurry"), say(1, "say", 5, [0])),
+            *(*_both("say", 5, "safe"), say(0, "unwatch")),
+        ],
+        [*_ask(0, "join", "", 2, 1, 9.0, {"job": "a"}), *_ask(1, "rival", "")],
         [*three, say(0, "mark", 0, 4), say(0, "stalled", 0, 4, "all_reduce", 0.5)],
         [*three, say(1, "waiting", "send", 2.0, [2]), *_ask(3, "status"), say(1, "waited")],
         [

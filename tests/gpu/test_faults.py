@@ -13,9 +13,11 @@ from stateless_pg import (
     NcclError,
     PeerLostError,
     PyNcclCommunicator,
+    RendezvousServer,
     StatelessProcessGroup,
     get_unique_id,
 )
+from stateless_pg.integrations.torch_distributed import to_process_group
 from stateless_pg.testing import run_ranks
 from tests.gpu.support import SECONDS, on_gpus, take_gpu
 from tests.support import HOST, await_parent, caught, eventually, results, tell
@@ -132,8 +134,7 @@ def _replay_alone(rank, port):
     if rank:
         await_parent()
     graph.replay()
-    torch.cuda.synchronize()
-    return caught(comm.synchronize).error
+    return caught(torch.cuda.synchronize).error
 
 
 def test_a_death_ends_a_graph_replay(crowd, port):
@@ -144,6 +145,103 @@ def test_a_death_ends_a_graph_replay(crowd, port):
     ranks[1].kill()
     error = ranks[0].result()
     assert isinstance(error, PeerLostError), error
+
+
+def _read_without_synchronize(rank, address, read):
+    """As vLLM's callers do. Rank 2 never makes the call, and is killed."""
+    device = take_gpu(rank, 3)
+    group = StatelessProcessGroup.join(address, "job", 3, rank, timeout=SECONDS)
+    comm, tensor = PyNcclCommunicator(group, device), torch.ones(1, device=device)
+    assert comm.all_reduce(tensor).item() == 3
+    if rank == 2:
+        tell()
+        await_parent()
+    comm.all_reduce(tensor)
+    tell()
+    if read == "synchronize, later":
+        time.sleep(2)
+    reads = {"item": tensor.item, "cuda": torch.cuda.synchronize, "cpu": tensor.cpu}
+    outcome = caught(reads.get(read, comm.synchronize))
+    comm = PyNcclCommunicator(group.shrink(), device)
+    return outcome, comm.all_reduce(torch.ones(1, device=device)).item()
+
+
+@pytest.mark.parametrize("read", ["item", "cuda", "cpu", "synchronize, later"])
+def test_a_reader_gets_the_error_in_place_of_the_value_and_can_shrink(crowd, read):
+    with RendezvousServer() as server:
+        ranks = crowd.ranks(
+            _read_without_synchronize, 3, server.address, read, start_method="spawn"
+        )
+        for rank in ranks:
+            rank.hear(SECONDS)
+        killed = ranks[2].kill()
+        for outcome, total in results(ranks[:2], SECONDS):
+            assert type(outcome.error) is PeerLostError and outcome.error.ranks == [2]
+            assert total == 2 and (outcome.ended - killed < 1 or "later" in read)
+
+
+def _differ_unchecked(group, device, what, synchronizes):
+    """In ways that NCCL carries out without noticing."""
+    comm, odd = PyNcclCommunicator(group, device), group.rank == 1
+    dtype = torch.bfloat16 if odd and what == "dtype" else torch.float16
+    comm.all_reduce(torch.ones(4, dtype=torch.float16, device=device))
+    comm.synchronize()
+
+    def job():
+        tensor = torch.ones(4, dtype=dtype, device=device)
+        comm.all_reduce(tensor, op="max" if odd and what == "op" else "sum")
+        comm.synchronize() if synchronizes else eventually(lambda: False)
+
+    return caught(job)
+
+
+@pytest.mark.parametrize("synchronizes", [True, False])
+@pytest.mark.parametrize("what", ["dtype", "op"])
+def test_ranks_that_disagree_are_caught_by_default(what, synchronizes):
+    for outcome in on_gpus(_differ_unchecked, 2, what, synchronizes):
+        assert type(outcome.error) is MismatchError and outcome.seconds < 1, outcome
+
+
+def _destroy_first(group, device):
+    comm = PyNcclCommunicator(group, device)
+    comm.all_reduce(torch.ones(4, device=device))
+    comm.synchronize()
+    if group.rank == 0:
+        comm.destroy()
+        assert not any("watchdog" in each.name for each in threading.enumerate())
+    group.barrier()
+    comm.destroy()
+
+
+def test_a_rank_that_destroys_first_is_left_with_nothing_running():
+    on_gpus(_destroy_first, 2)
+
+
+def _refused_by_name(group, device, name):
+    if name == "NCCL_COMM_BLOCKING":
+        return str(caught(PyNcclCommunicator, group, device).error)
+    with PyNcclCommunicator(group, device) as comm:
+        text = str(caught(comm.suspend).error)
+        assert comm.all_reduce(torch.ones(1, device=device)).item() == 2
+    return text
+
+
+@pytest.mark.parametrize("name", ["NCCL_COMM_BLOCKING", "NCCL_COMM_SPLIT_SHARE_RESOURCES"])
+def test_a_setting_that_cannot_work_is_refused_by_name(name):
+    assert all(name in text for text in on_gpus(_refused_by_name, 2, name, env={name: "1"}))
+
+
+def _of_a_torch_group(group, device):
+    comm = PyNcclCommunicator(to_process_group(group, "gloo"), device)
+    tensor = torch.ones(1, device=device)
+    assert comm.all_reduce(tensor).item() == 2
+    return caught(
+        lambda: (comm.all_reduce(tensor, op=("sum", "max")[comm.rank]), comm.synchronize())
+    )
+
+
+def test_a_communicator_of_a_torch_group_compares_its_calls_too():
+    assert all(type(each.error) is MismatchError for each in on_gpus(_of_a_torch_group, 2))
 
 
 def _exit_at_once(rank, port):

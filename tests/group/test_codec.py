@@ -264,7 +264,7 @@ def test_tensors_travel_on_the_cpu_whatever_the_default_device():
 def test_a_tensor_keeps_its_python_attributes():
     for tensor in tensor_samples():
         if isinstance(tensor, torch.Tensor):
-            tensor.shard = {"dim": (0,)}
+            tensor.shard, tensor.weight_loader = {"dim": (0,)}, print
             assert assert_survives(tensor).shard == {"dim": (0,)}
     buffer = round_trip(torch.nn.Buffer(torch.ones(1), persistent=False))
     assert isinstance(buffer, torch.nn.Buffer) and buffer.persistent is False

@@ -1,6 +1,5 @@
 """The object calls, when nothing goes wrong."""
 
-import fractions
 import math
 import os
 import random
@@ -190,9 +189,9 @@ def test_members_share_a_store_that_other_groups_do_not_see(group):
 def test_pickle_travels_when_both_sides_allow_it(crowd, port):
     def job(rank):
         group = create(port, rank, 2, allow_pickle=True).subgroup([0, 1])
-        return group.broadcast_obj(fractions.Fraction(1, 3 + rank), 0)
+        return group.broadcast_obj((len, min)[rank], 0)
 
-    assert results(crowd.ranks(job, 2)) == [fractions.Fraction(1, 3)] * 2
+    assert results(crowd.ranks(job, 2)) == [len] * 2
 
 
 def test_a_group_changes_no_global_state(crowd, port):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed import TCPStore
 
 from stateless_pg import RendezvousServer
 from stateless_pg._group import store_client
@@ -19,7 +20,9 @@ def test_request_numbers_are_those_in_torchs_header():
     body = re.search(r"enum class QueryType : uint8_t \{(.*?)\}", header, re.DOTALL)[1]
     assert "=" not in body, "the names are no longer numbered by their order"
     names = re.findall(r"\w+", re.sub(r"//.*", "", body))
-    for name in ("VALIDATE", "GET", "ADD", "CHECK", "DELETE_KEY", "APPEND", "PING"):
+    used = ["VALIDATE", "GET", "ADD", "CHECK", "DELETE_KEY", "APPEND", "PING"]
+    used += ["QUEUE_POP", "QUEUE_LEN"] + ["LIST_KEYS"] * hasattr(TCPStore, "list_keys")
+    for name in used:
         assert getattr(store_client, name) == names.index(name)
     magic = re.search(r"validationMagicNumber = (\w+);", header)[1]
     assert int(magic, 16) == store_client.VALIDATION_MAGIC

@@ -175,15 +175,15 @@ class NcclBackend(NativeBackend):
 
     def check_window(self, tensor: Tensor) -> None:
         """To NCCL either is fatal."""
-        if offset := tensor.data_ptr() % _WINDOW_ALIGNMENT:
-            raise ValueError(
-                f"a window must start at a multiple of {_WINDOW_ALIGNMENT} bytes, and "
-                f"this tensor starts {offset} past one; register the tensor that it is a view of"
-            )
         if not self.gpu.can_map(tensor):
             raise ValueError(
                 "a window's memory must come from ncclMemAlloc, such as through a "
                 "torch.cuda.MemPool, not from cudaMalloc"
+            )
+        if offset := tensor.data_ptr() % _WINDOW_ALIGNMENT:
+            raise ValueError(
+                f"a window must start at a multiple of {_WINDOW_ALIGNMENT} bytes, and "
+                f"this tensor starts {offset} past one; register the tensor that it is a view of"
             )
 
     def register_window(self, tensor: Tensor) -> int | None:

@@ -13,7 +13,13 @@ _OWNERS = frozenset(values.WITH_ATTRIBUTES)
 def of(obj: Any) -> dict[str, Any]:
     if not _has_attributes(obj):
         return {}
-    return {name: value for name, value in vars(obj).items() if _is_callers(obj, name)}
+    # A function on a tensor, such as vLLM's `weight_loader`, is a hook, and no part of its value.
+    hooks = isinstance(obj, torch.Tensor)
+    return {
+        name: value
+        for name, value in vars(obj).items()
+        if _is_callers(obj, name) and not (hooks and callable(value))
+    }
 
 
 def build(obj: Any, attributes: Any) -> Any:

@@ -72,6 +72,8 @@ def decode(data: bytes | bytearray | memoryview, *, allow_pickle: bool = False) 
     except MemoryError:
         raise  # sizes are checked against the input first, so the machine really has run out
     except Exception as error:
+        if isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)[:200]:
+            raise MemoryError(str(error)) from None  # torch's word for the same
         problem = str(error)[:300] or type(error).__name__  # the text may quote the message
         raise Malformed(f"malformed message: {problem}") from error
 

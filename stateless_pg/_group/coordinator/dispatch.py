@@ -36,9 +36,9 @@ class Coordinator:
         self._groups: dict[str, Group] = {}
         self._joiners: dict[Peer, Forming] = {}
         self._members: dict[Peer, tuple[Group, int]] = {}
-        #: Set once a rank 0 of `create` has joined, and by a rival that came even before it.
+        #: Whether a rank 0 has joined, and the name and the cause of a rival that came before.
         self._hosted = False
-        self._rivalry: Cause | None = None
+        self._rivalry: tuple[str, Cause] | None = None
 
     def receive(self, peer: Peer, message: Message, now: float) -> None:
         """Raises ValueError for a malformed message, after which the caller drops the peer."""
@@ -111,8 +111,8 @@ class Coordinator:
                 if not all(type(text) is str for pair in job.items() for text in pair):
                     raise ProtocolError("a client's job is malformed")
                 self._join(peer, Named(name, size), rank, seconds, job, now)
-            case ["rival"]:
-                self._rival(peer)
+            case ["rival", str(name)]:
+                self._rival(peer, name)
             case ["subgroup", str(parent_id), int(rank), list(ranks)]:
                 parent = self._parent(parent_id, rank)
                 valid = {r for r in ranks if type(r) is int and 0 <= r < len(parent.peers)}
@@ -143,22 +143,24 @@ class Coordinator:
         if peer.hosting or not named.hosts:  # it is the host's exit that waits
             named.seconds = seconds if peer.hosting else max(named.seconds, seconds)
         cause = named.admit(peer, asked.world_size, rank, job)
-        if (named.name, rank) == ("", 0):
-            cause, self._rivalry, self._hosted = self._rivalry or cause, None, True
+        if rank == 0:
+            if self._rivalry and self._rivalry[0] == named.name:
+                cause = self._rivalry[1]
+            self._hosted, self._rivalry = True, None
         self._admit(peer, named, cause)
 
-    def _rival(self, peer: Peer) -> None:
-        """Another rank 0 wanted this port, so any joiner here may be of its job."""
+    def _rival(self, peer: Peer, name: str) -> None:
+        """Another rank 0 wanted this address, so any joiner here may be of its job."""
         text = (
-            f"rank 0 was claimed twice: {peer} tried to listen on this port too, so two jobs "
-            "may have been mixed; give each job its own port"
+            f"rank 0 was claimed twice: {peer} tried to form a group at this address too, so two "
+            "jobs may have been mixed; give each job its own port, or its own prefix of a store"
         )
-        cause = Cause("rendezvous", text, (0,))
+        cause, forming = Cause("rendezvous", text, (0,)), self._forming.get(name)
         if not self._hosted:
-            self._rivalry = cause
-        if forming := self._forming.get(""):
+            self._rivalry = name, cause
+        if forming:
             self._review(forming, cause)
-        self.out.answer(peer, JOIN_REQUEST)
+        self.out.answer(peer, JOIN_REQUEST, bool(forming or not self._hosted))
 
     def _check_limits(self, name: str, size: int, rank: int | None) -> None:
         if len(name) > MAX_NAME_LENGTH:
