@@ -58,6 +58,8 @@ class Listing:
     forms: list[Form] = field(default_factory=list)
     #: For a tensor that is an earlier one under another name, the index of the first.
     ties: dict[int, int] = field(default_factory=dict)
+    #: The names as the sender's `state_dict()` has them, if its wrappers change any.
+    wrapped: list[str] = field(default_factory=list)
 
     def nbytes(self) -> int:
         return sum(form.nbytes for form in self.forms) - sum(
@@ -128,20 +130,24 @@ def decode_listing(raw: bytes) -> Listing:
 def _columns(listing: Listing) -> list[Any]:
     numbers = {form: number for number, form in enumerate(dict.fromkeys(listing.forms))}
     table = [[str(form.dtype).removeprefix("torch."), form.shape] for form in numbers]
-    return [listing.names, [numbers[f] for f in listing.forms], table, list(listing.ties.items())]
+    columns = [listing.names, [numbers[f] for f in listing.forms], table, [*listing.ties.items()]]
+    return [*columns, listing.wrapped] if listing.wrapped else columns
 
 
-def _listing(columns: object) -> Listing:
+def _listing(columns: Any) -> Listing:
     match columns:
-        case [list(names), list(numbers), list(rows), list(pairs)] if len(names) == len(numbers):
+        case [list(names), list(numbers), list(rows), list(pairs), *rest] if len(rest) < 2 and all(
+            isinstance(column, list) and len(column) == len(names) for column in (numbers, *rest)
+        ):
             table = [_form(row) for row in rows]
         case _:
-            raise Malformed("a listing is not four columns")
-    if set(map(type, names)) - {str} or len(set(names)) != len(names):
-        raise Malformed("a name is repeated, or is not a string")
+            raise Malformed("a listing does not have its columns")
+    for spelt in (names, *rest):
+        if set(map(type, spelt)) - {str} or len(set(spelt)) != len(spelt):
+            raise Malformed("a name is repeated, or is not a string")
     if set(map(type, numbers)) - {int} or set(numbers).difference(range(len(table))):
         raise Malformed("a tensor has no shape and dtype")
-    listing = Listing(names, [table[number] for number in numbers])
+    listing = Listing(names, [table[number] for number in numbers], {}, *rest)
     for pair in pairs:
         match pair:
             case [int(index), int(first)] if (

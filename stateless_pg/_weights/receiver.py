@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NoReturn
 
 from torch import Tensor
@@ -13,7 +13,7 @@ from stateless_pg._weights import copying, description
 from stateless_pg._weights.description import Batch, Listing, Malformed
 from stateless_pg._weights.session import Say, Session
 from stateless_pg._weights.summary import Summary
-from stateless_pg._weights.tally import Tally
+from stateless_pg._weights.tally import Tally, outcome
 
 #: Looks at a listing, which is the whole stream's if the flag is set, and says what is wrong.
 Judge = Callable[[Listing, bool], str | None]
@@ -109,18 +109,14 @@ class Receiver:
             copying.read(piece, tensor, start)
             yield piece, start
 
-    def refuse(self, problem: str) -> NoReturn:
-        if count := self.tally.tensors:
-            outcome = f"The update is half done: {count} tensors had arrived by then"
-        else:
-            outcome = "No weight was changed"
-        self._session.refuse(f"{problem}. {outcome}")
+    def refuse(self, problem: str, written: bool = True) -> NoReturn:
+        self._session.refuse(f"{problem}. {outcome(self.tally.tensors if written else 0)}")
 
-    def commit(self) -> Summary:
+    def commit(self, dropped: Iterable[str] = (), left_alone: Iterable[str] = ()) -> Summary:
         """Say that this rank has everything, and hear that every other has."""
         self._session.round()
         self._session.close()
-        return self.tally.close()
+        return self.tally.close(dropped, left_alone)
 
     def _admit(self, listing: Listing, whole: bool) -> None:
         if problem := self._judge(listing, whole):

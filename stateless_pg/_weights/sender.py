@@ -12,9 +12,10 @@ from stateless_pg._group import arguments
 from stateless_pg._group.cause import describe_exception
 from stateless_pg._weights import aliases, copying, description, source
 from stateless_pg._weights.description import Listing, Opening, form_of, padded
+from stateless_pg._weights.draw import Draw
 from stateless_pg._weights.session import Say, Session
 from stateless_pg._weights.summary import Summary, Version, check_version
-from stateless_pg._weights.tally import Tally
+from stateless_pg._weights.tally import Tally, outcome
 
 #: For each backend, a bucket's default size, and the size from which a tensor goes by itself
 #: because packing it would cost more than one more call does.
@@ -30,39 +31,53 @@ def send_weights(
     bucket_bytes: int | None = None,
     version: Version = None,
     progress: bool = False,
+    partial: bool = False,
 ) -> Summary:
     """Send a module's state, a mapping or `(name, tensor)` pairs to every other rank.
 
     It returns once each of them has everything. An iterator is drawn on one tensor at a time, and
-    may reuse or free a tensor as soon as it is resumed. `version` is a label for the receivers.
+    may reuse or free a tensor as soon as it is resumed. It is refused if it has been used, or lacks
+    what an earlier push had, unless `partial`. `version` is a label for the receivers.
     """
     session = Session(comm, "send_weights", None)
     terms = check_version(version), *_sizes(comm.backend, bucket_bytes)
-    pairs = source.named_tensors(named_tensors)
-    source.check_unspent(named_tensors)
-    listing, tensors = (None, []) if source.is_lazy(named_tensors) else _list(pairs)
+    draw = Draw(named_tensors, None, partial)
+    listing, tensors = (None, []) if draw.listed is None else _list(draw.listed, draw.wrapped)
     opening = Opening(*terms, listing)
     text = description.encode_opening(opening)
     sender = None
     try:
+        if listing is None:
+            session.check()  # so that a group which broke earlier costs the source nothing
+            draw.look_ahead()
         session.open(text)
         sender = _Sender(session, opening, progress)
         session.round()  # the receivers' verdict on the opening
         if listing is None:
-            sender.send_lazily(pairs)
+            sender.send_lazily(draw)
         else:
             sender.send_listed(listing, tensors)
         session.round(Say.END)
         session.round()  # each receiver has done with all of it
     except BaseException as error:
-        place = "" if sender is None or sender.last is None else f" after {sender.last!r}"
-        session.give_up(f"send_weights failed{place}: {describe_exception(error)}", error)
-        if sender:
-            sender.tally.close()
-        source.spend(named_tensors)
+        try:
+            _tell(session, sender, error, draw.refused)
+        finally:
+            draw.failed(error)
+            draw.spend()
         raise
     session.close()
-    return sender.tally.close()
+    draw.succeeded()
+    return sender.tally.close(draw.skipped)
+
+
+def _tell(session: Session, sender: _Sender | None, error: BaseException, refused: bool) -> None:
+    arrived = sender.tally.close().tensors if sender else 0
+    if refused:
+        session.withdraw(f"{error}. {outcome(arrived)}")
+    else:
+        place = "" if sender is None or sender.last is None else f" after {sender.last!r}"
+        session.give_up(f"send_weights failed{place}: {describe_exception(error)}", error)
 
 
 class _Sender:
@@ -145,11 +160,10 @@ class _Sender:
             self.tally.moved(size)
 
 
-def _list(pairs: Iterator[tuple[str, Tensor]]) -> tuple[Listing, list[Tensor]]:
-    named = dict(pairs)
+def _list(named: dict[str, Tensor], wrapped: list[str]) -> tuple[Listing, list[Tensor]]:
     tensors = list(named.values())
     forms = [form_of(tensor.dtype, tensor.shape) for tensor in tensors]
-    return Listing(list(named), forms, aliases.find_ties(tensors)), tensors
+    return Listing(list(named), forms, aliases.find_ties(tensors), wrapped), tensors
 
 
 def _batches(listing: Listing, bucket_bytes: int) -> Iterator[range]:

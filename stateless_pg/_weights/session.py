@@ -20,7 +20,7 @@ from stateless_pg._weights.pipe import pipe_for
 from stateless_pg.errors import StatelessError
 
 MAGIC = b"SPGWGHTS"
-FORMAT = 1
+FORMAT = 2
 
 #: Every format keeps this size and the first two fields, so that any two can tell they differ.
 _CARD = struct.Struct("<8s7Q")
@@ -77,12 +77,17 @@ class Session:
         #: Whether the ranks' next call is a round, rather than the rest of one or some data.
         self.between = True
 
+    def check(self) -> None:
+        """Raise if the group is known to be broken."""
+        with self.moving():
+            self.comm.synchronize()
+
     def open(self, text: bytes | None) -> Message:
         """The first round. Receivers, which have no `text`, wait for it as long as it takes."""
         if text is not None:
             self._backend.lead()
             return self.round(Say.OPEN, 0, text)
-        with self._backend.following(self.src):
+        with self._doing(), self._backend.following(self.src):
             cards = self._show(Say.READY, 0, 0)
         return self._conclude(cards, b"")
 
@@ -94,6 +99,13 @@ class Session:
         """In the next round. The ranks stay in step, so the communicator stays usable."""
         self.round(Say.REFUSE, 0, clip(why).encode())
         raise AssertionError("a refusal ends its round")
+
+    def withdraw(self, why: str) -> None:
+        """For a sender that has an error of its own to raise. Idle receivers go on waiting."""
+        if self._rounds:
+            with contextlib.suppress(StatelessError):
+                self.refuse(why)
+        self.close()
 
     def corrupt(self, why: str, rank: int) -> NoReturn:
         self._break(Cause("corrupt", f"the stream from rank {rank} is malformed: {why}", [rank]))
@@ -128,13 +140,23 @@ class Session:
         """Around the communicator's calls. Their errors get the name of the user's call."""
         self.between = False
         try:
-            yield
+            with self._doing():
+                yield
         except StatelessError as error:
             _, where, rest = str(error).partition(f" on {self._backend.link.label} failed: ")
             if where:
                 error.args = (self.call + where + rest,)
             raise
         self.between = True
+
+    @contextlib.contextmanager
+    def _doing(self) -> Iterator[None]:
+        """So that `status` shows the user's call, and not the collective inside it."""
+        self._backend.doing = self.call  # type: ignore[attr-defined, unused-ignore]
+        try:
+            yield
+        finally:
+            self._backend.doing = None  # type: ignore[attr-defined, unused-ignore]
 
     def _show(self, say: Say, tensors: int, text_bytes: int) -> list[Card]:
         comm = self.comm

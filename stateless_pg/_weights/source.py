@@ -1,9 +1,8 @@
-"""Checked `(name, tensor)` pairs from a module, a mapping or a lazy iterable."""
+"""Checked `(name, tensor)` pairs from a mapping or an iterable."""
 
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import ItemsView, Iterable, Iterator, Mapping
 
 import torch
@@ -13,8 +12,16 @@ from torch.nn import Module
 from stateless_pg._comm import tensors
 
 Source = Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
+Pairs = Iterator[tuple[str, Tensor]]
+
+EXTRA_STATE = "_extra_state"
 
 _EXPECTED = "a module, a mapping of names to tensors, or an iterable of (name, tensor) pairs"
+_PLAIN_DISPATCH = Tensor.__torch_dispatch__
+_GATHER = (
+    "if it is a shard, call torch's get_model_state_dict(model, options=StateDictOptions("
+    "full_state_dict=True, cpu_offload=True)) on every trainer rank, and send rank 0's result"
+)
 
 
 def is_lazy(source: Source) -> bool:
@@ -22,33 +29,31 @@ def is_lazy(source: Source) -> bool:
     return not isinstance(source, Module | Mapping | ItemsView | list | tuple)
 
 
-def named_tensors(source: Source) -> Iterator[tuple[str, Tensor]]:
-    """The pairs in order, each checked as it is reached. A module gives its `state_dict()`.
-
-    The tensors may be on any device and may require grad. No name comes twice. No tensor is held
-    while the source makes the next.
-    """
-    if isinstance(source, Module):
-        source = source.state_dict()
+def items_of(source: object) -> Iterator[object]:
     if isinstance(source, Mapping):
         source = source.items()
     if isinstance(source, Tensor | str | bytes) or not isinstance(source, Iterable):
         raise TypeError(f"the weights must be {_EXPECTED}, not a {type(source).__name__}")
-    return map(functools.partial(_checked, set()), source)
+    return iter(source)
 
 
-def check_unspent(source: Source) -> None:
-    if inspect.isgenerator(source) and inspect.getgeneratorstate(source) == inspect.GEN_CLOSED:
-        raise ValueError("this generator has been used, so it has no weights left; make a new one")
+def checked(items: Iterable[object], skipped: list[str], advice: str = _GATHER) -> Pairs:
+    """The pairs in order, each checked as it is reached.
+
+    The tensors may be on any device and may require grad. No name comes twice. No tensor is held
+    while the source makes the next. Extra state that is no tensor is left out, and noted in
+    `skipped` unless it is None. `advice` says what to do about a tensor that wraps others.
+    """
+    return filter(None, map(functools.partial(_checked, set(), skipped, advice), items))
 
 
-def spend(source: Source) -> None:
-    """After a failure. Another try would send the rest of a generator as if it were the whole."""
-    if inspect.isgenerator(source) and inspect.getgeneratorstate(source) == inspect.GEN_SUSPENDED:
-        source.close()
+def is_extra_state(name: str) -> bool:
+    return name.rpartition(".")[2] == EXTRA_STATE
 
 
-def _checked(seen: set[str], item: object) -> tuple[str, Tensor]:
+def _checked(
+    seen: set[str], skipped: list[str], advice: str, item: object
+) -> tuple[str, Tensor] | None:
     if not isinstance(item, (tuple, list)) or len(item) != 2:
         hint = "; use named_parameters(), not parameters()" if isinstance(item, Tensor) else ""
         raise TypeError(
@@ -62,7 +67,13 @@ def _checked(seen: set[str], item: object) -> tuple[str, Tensor]:
         raise ValueError(f"the weights name {name!r} twice")
     seen.add(name)
     if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name!r} must be a torch.Tensor, not a {type(tensor).__name__}")
+        if not is_extra_state(name):
+            raise TypeError(f"{name!r} must be a torch.Tensor, not a {type(tensor).__name__}")
+        if tensor is not None:
+            skipped.append(name)
+        return None
+    if type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH:
+        raise TypeError(f"{name!r} is a {type(tensor).__name__}, not a plain tensor; {advice}")
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
         raise ValueError(f"{name!r} has no values: it is uninitialised, or on the meta device")
     return name, tensors.check(tensor, repr(name), tensor.device)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stateless_pg._group import arguments
 
 #: The caller's own label for a set of weights, such as a training step.
 Version = int | str | None
+
+_MOST_LISTED = 5
 
 
 def check_version(version: Version) -> Version:
@@ -27,10 +30,20 @@ class Summary:
     """One finished transfer.
 
     `tensors` counts names. `bytes` counts the data that moved, so tied weights that were sent once
-    count once.
+    count once. `dropped` has the names that were given to this rank and went no further: a sender's
+    extra state that is no tensor, or what a receiver's target lacks. `left_alone` has those of the
+    target that nothing was sent for.
     """
 
     version: Version
     tensors: int
     bytes: int
     seconds: float
+    dropped: tuple[str, ...] = ()
+    left_alone: tuple[str, ...] = ()
+
+
+def some(items: Sequence[str], separator: str = ", ") -> str:
+    """The first few, for a message."""
+    more = len(items) - _MOST_LISTED
+    return separator.join(items[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from time import monotonic
 from typing import Any
 
@@ -32,7 +33,15 @@ class Tally:
         if self._bar is not None:
             self._bar.update(nbytes)
 
-    def close(self) -> Summary:
+    def close(self, dropped: Iterable[str] = (), left_alone: Iterable[str] = ()) -> Summary:
         if self._bar is not None:
             self._bar.close()
-        return Summary(self._version, self.tensors, self._bytes, monotonic() - self._began)
+        counts = self.tensors, self._bytes, monotonic() - self._began
+        return Summary(self._version, *counts, tuple(dropped), tuple(left_alone))
+
+
+def outcome(arrived: int) -> str:
+    """What a refusal leaves behind."""
+    if arrived:
+        return f"The update is half done: {arrived} tensors had arrived by then"
+    return "No weight was changed"

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.nn import Module
 
-from stateless_pg._comm import tensors
 from stateless_pg._comm.communicator import PyNcclCommunicator
 from stateless_pg._group.cause import describe_exception
-from stateless_pg._weights import aliases, copying, source
+from stateless_pg._weights import aliases, copying, inventory, matching, memory, wrappers
 from stateless_pg._weights.description import Listing, form_of
 from stateless_pg._weights.receiver import Receiver
 from stateless_pg._weights.session import Session
-from stateless_pg._weights.summary import Summary
+from stateless_pg._weights.summary import Summary, some
 
-_MOST_LISTED = 5
+_AMBIGUOUS = (
+    "the names fit the target both with and without its wrappers' prefixes; "
+    f"on each side, {wrappers.ADVICE}"
+)
 _TIED_APART = "{!r} is tied to another tensor, but their values as sent differ"
 _OVERWRITTEN = "{!r} shares memory with another tensor, but their values as sent differ"
 
@@ -34,16 +36,17 @@ def recv_weights_into(
     """Wait, however long, for `src` to send weights, and write them in place.
 
     Shapes and dtypes must be the sender's. So must the set of names, unless `strict` is False.
+    Then the summary says which were dropped and which left alone, and at least one must fit.
     """
     session = Session(comm, "recv_weights_into", src)
-    target = _Target(_tensors_of(module_or_state_dict), strict)
+    target = _Target(inventory.of(module_or_state_dict), strict, comm.device)
     receiver = None
     try:
         receiver = Receiver(session, target.judge, progress)
         while (indices := receiver.next_batch()) is not None:
             target.fill(receiver, indices)
         target.finish(receiver)
-        return receiver.commit()
+        return receiver.commit(target.dropped, target.left_alone())
     except BaseException as error:
         place = "" if target.current is None else f" in the batch that starts at {target.current!r}"
         session.give_up(f"recv_weights_into failed{place}: {describe_exception(error)}", error)
@@ -55,10 +58,16 @@ def recv_weights_into(
 class _Target:
     """A name's data goes to a *slot*: the first name under which the target has that tensor."""
 
-    def __init__(self, named: dict[str, Tensor], strict: bool) -> None:
+    def __init__(self, found: inventory.Inventory, strict: bool, device: torch.device) -> None:
         self.current: str | None = None
-        self._named = named
+        self.dropped: list[str] = []
+        self._inventory = found
+        self._matcher = matching.Matcher(found)
+        self._named = named = found.tensors
         self._strict = strict
+        self._device = device
+        #: The target's names that something is sent for.
+        self._sent: set[str] = set()
         names = list(named)
         ties = aliases.find_ties(named.values())
         self._slots = {names[index]: names[first] for index, first in ties.items()}
@@ -79,12 +88,19 @@ class _Target:
 
     def judge(self, listing: Listing, whole: bool) -> str | None:
         """Plan where the listing's data goes, and say what does not fit."""
+        if (names := self._matcher.match(listing)) is None:
+            return _AMBIGUOUS
+        self._sent.update(name for name in names if name is not None)
         unknown, unlike = [], []
         takers: dict[int, str] = {}
-        for index, (name, form) in enumerate(zip(listing.names, listing.forms, strict=True)):
-            tensor = self._named.get(name)
-            if tensor is None:
-                unknown.append(repr(name))
+        setters = self._inventory.setters
+        for index, (name, form) in enumerate(zip(names, listing.forms, strict=True)):
+            if name in setters:
+                self._named[name] = memory.empty(form, setters[name][1] or self._device)
+            if name is None:
+                unknown.append(listing.names[index])
+            elif (tensor := self._named.get(name)) is None:
+                unlike.append(self._inventory.unwritable[name])
             elif tensor.dtype is not form.dtype or tensor.shape != form.shape:
                 own = form_of(tensor.dtype, tensor.shape)
                 unlike.append(f"{name!r} is {own} but is sent as {form}")
@@ -97,12 +113,18 @@ class _Target:
             (self._rooms if self._claim(name) else self._expected)[index] = self._named[name]
         for name, _ in self._copies:
             self._claim(name)
-        problems = [_some(unlike, "; ")] if unlike else []
+        self.dropped += unknown
+        problems = [some(unlike, "; ")] if unlike else []
         if unknown and self._strict:
-            problems.append(f"the target has no {_some(unknown)}")
-        if whole and (unsent := self._unsent(listing.names)):
-            problems.append(unsent)
+            problems.append(f"the target has no {some([repr(name) for name in unknown])}")
+        if whole:
+            problems += self._shortfall()
+        elif problems and (hint := matching.near_miss(unknown, self._unsent())):
+            problems.append(hint)
         return "; ".join(problems) or None
+
+    def left_alone(self) -> list[str]:
+        return self._unsent() + [name for name in self._inventory.skipped if name not in self._sent]
 
     def fill(self, receiver: Receiver, indices: range) -> None:
         names = receiver.listing.names
@@ -116,13 +138,16 @@ class _Target:
         self._checksums |= {self._takers[index]: value for index, value in checksums.items()}
 
     def finish(self, receiver: Receiver) -> None:
-        if problem := self._unsent([]):
-            receiver.refuse(problem)
+        if receiver.opening.listing is None and (problems := self._shortfall()):
+            receiver.refuse("; ".join(problems), written=bool(self._sent))
         for name, origin in self._copies:
             self._copy(receiver, name, origin)
         for name, wanted in self._checksums.items():
             if self._checksum(receiver, name) != wanted:
                 receiver.refuse(_OVERWRITTEN.format(name))
+        for name, (setter, _) in self._inventory.setters.items():
+            if name in self._sent:
+                setter(self._named[name])
 
     def _copy(self, receiver: Receiver, name: str, origin: str) -> None:
         tensor, pieces = self._named[name], receiver.pieces_of(self._named[origin])
@@ -151,44 +176,19 @@ class _Target:
     def _claim(self, name: str) -> bool:
         return self._fillers.setdefault(self._slots.get(name, name), name) == name
 
-    def _unsent(self, sent: Sequence[str]) -> str | None:
-        if not self._strict or len(self._fillers) == len(self._named) - len(self._slots):
-            return None
-        covered = self._fillers.keys() | map(self._slot, sent)
-        missing = [repr(name) for name in self._named if self._slot(name) not in covered]
-        return f"nothing is sent for {_some(missing)}" if missing else None
+    def _unsent(self) -> list[str]:
+        missing = [name for name in self._inventory.required if name not in self._sent]
+        covered = set(map(self._slot, self._sent)) if missing else set()
+        return [name for name in missing if self._slot(name) not in covered]
 
-
-def _tensors_of(target: Module | Mapping[str, Tensor]) -> dict[str, Tensor]:
-    if not isinstance(target, Module | Mapping):
-        raise TypeError(
-            "the target must be a module or a mapping of names to tensors, "
-            f"not a {type(target).__name__}"
-        )
-    state = target.state_dict(keep_vars=True) if isinstance(target, Module) else target
-    named = dict(source.named_tensors(state))
-    for name, tensor in named.items():
-        if not tensor.is_contiguous():
-            tensors.check_writable(tensor, repr(name))
-    if isinstance(target, Module):
-        _refuse_copies(target, named)
-    return named
-
-
-def _refuse_copies(module: Module, state: Mapping[str, Tensor]) -> None:
-    """A hook can make `state_dict()` give copies, and filling those would change nothing."""
-    own = list(itertools.chain(module.parameters(), module.buffers()))
-    objects = set(map(id, own))
-    if others := {name: t for name, t in state.items() if id(t) not in objects and t.numel()}:
-        memory = {tensor.untyped_storage().data_ptr() for tensor in own}
-        for name, tensor in others.items():
-            if tensor.untyped_storage().data_ptr() not in memory:
-                raise ValueError(
-                    f"{name!r} in the module's state_dict() is not its parameter or buffer, so it "
-                    "cannot be filled in place; use load_state_dict(dict(recv_weights(comm)))"
-                )
-
-
-def _some(items: Sequence[str], separator: str = ", ") -> str:
-    more = len(items) - _MOST_LISTED
-    return separator.join(items[:_MOST_LISTED]) + (f" and {more} more" if more > 0 else "")
+    def _shortfall(self) -> list[str]:
+        """What is wrong once every name has been seen."""
+        problems, unsent = [], self._unsent()
+        if unsent and self._strict:
+            problems.append(f"nothing is sent for {some([repr(name) for name in unsent])}")
+        elif not (self._sent or self._strict):
+            names = some([repr(name) for name in self.dropped])
+            problems.append(f"nothing would be written, as the target has none of {names}")
+        if hint := matching.near_miss(self.dropped, unsent):
+            problems.append(hint)
+        return problems

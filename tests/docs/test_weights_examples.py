@@ -2,12 +2,14 @@
 
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 from stateless_pg import PyNcclCommunicator
 from stateless_pg.testing import run_ranks
 from stateless_pg.weights import recv_weights, send_weights
 from tests.docs.pages import block, run
+from tests.weights import sharded
 from tests.weights.support import assert_same
 
 
@@ -29,22 +31,31 @@ def test_a_trainer_and_both_kinds_of_worker(code=block("weights.md", "engine.loa
     assert run_ranks(member, 3) == [(3, 7)] * 3
 
 
-def test_a_sharded_model(code=block("weights.md", "full_tensor")):
-    """Ranks 0 and 1 each hold half of every weight, and rank 2 is the worker."""
-
+def test_a_cast_leaves_biases_and_integers_exact(code=block("weights.md", "bfloat16")):
     def member(group):
-        whole = linear(0).state_dict()
-        trainers = group.split(group.rank < 2)
-        sync = group.split(group.rank == 1)
-        comm = None if group.rank == 1 else PyNcclCommunicator(sync, "cpu")
-        if group.rank == 2:
-            return assert_same(dict(recv_weights(comm)), linear(0).bfloat16().state_dict())
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(linear(0), torch.nn.BatchNorm1d(4))
+        model.register_buffer("router_bias", torch.tensor([7.01]))
+        model[1].num_batches_tracked += 1001
+        comm = PyNcclCommunicator(group, "cpu")
+        if group.rank == 0:
+            run(code, model=model, comm=comm, send_weights=send_weights)
+        else:
+            wanted = model.state_dict() | {"0.weight": model[0].weight.bfloat16()}
+            assert_same(dict(recv_weights(comm)), wanted)
 
-        def shard(tensor):
-            own = tensor.chunk(2)[trainers.rank]
-            return SimpleNamespace(full_tensor=lambda: torch.cat(trainers.all_gather_obj(own)))
+    run_ranks(member, 2)
 
-        model = SimpleNamespace(state_dict=lambda: {n: shard(t) for n, t in whole.items()})
-        run(code, model=model, comm=comm, trainer_rank=trainers.rank, send_weights=send_weights)
 
-    run_ranks(member, 3)
+@pytest.mark.parametrize(
+    "code",
+    [block("weights.md", "cpu_offload"), block("weights.md", "full_tensor")],
+    ids=["at once", "one at a time"],
+)
+def test_an_fsdp_model_with_buffers_arrives_though_a_receiver_dies_half_way(crowd, code):
+    def trainer(model, comm, rank):
+        given = {"model": model, "trainer_rank": rank, "device": "cpu"}
+        run(code, comm=comm, send_weights=sharded.send_in_small_buckets, **given)
+
+    _, _, received = sharded.lose_a_receiver(crowd, trainer)
+    assert_same(received, sharded.model().state_dict())

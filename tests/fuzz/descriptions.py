@@ -39,6 +39,7 @@ def seeds():
         _OPENING + description.encode_opening(Opening("v1", 4096, 1024, listing)),
         _OPENING + description.encode_opening(Opening(7, 64, 64, None)),
         _LISTING + description.encode_listing(listing),
+        _LISTING + description.encode_listing(Listing(["a"], [matrix], {}, ["module.a"])),
         _ID + _pickled_id.write(bytes(range(128))),
     ]
 

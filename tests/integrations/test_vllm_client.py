@@ -1,6 +1,7 @@
 """`WeightClient` when all goes well, against a stand-in for vLLM's server."""
 
 import gc
+import itertools
 import pickle
 import re
 import shutil
@@ -68,9 +69,7 @@ def test_every_kind_of_tensor_arrives_bit_for_bit(crowd, packed, version, rendez
         ("0.36.0", True, True, 3),
     ],
 )
-def test_a_layout_is_never_guessed_unless_packing_is_asked_for(
-    crowd, shown, asked, packed, requests
-):
+def test_a_layout_is_never_guessed(crowd, shown, asked, packed, requests):
     server = StandIn(crowd, 1, shown, faults={} if shown else {"/version": (404, "")})
     weights = {name: noise(seed, torch.bfloat16, 3) for seed, name in enumerate("abc")}
     with client_of(server.url, packed=asked) as client:
@@ -78,6 +77,47 @@ def test_a_layout_is_never_guessed_unless_packing_is_asked_for(
         client.push(weights)
     assert server.routes().count(UPDATE) == requests
     server.assert_loaded(weights)
+
+
+def test_an_unknown_layout_gets_one_tensor_in_each_packed_request(crowd):
+    server, weights = StandIn(crowd, 1, "0.36.0"), {name: torch.ones(4).bool() for name in "ab"}
+    weights = {"aligned": torch.ones(4)} | weights
+    with client_of(server.url, packed=True) as client:
+        client.push(weights)
+    updates = [body["update_info"]["names"] for route, body in server.requests() if route == UPDATE]
+    assert updates == [[name] for name in weights]
+    server.assert_loaded(weights)
+
+
+def test_a_module_goes_without_its_wrappers_and_extra_state_but_their_names_are_refused(crowd):
+    server, plain = StandIn(crowd, 1), torch.nn.ModuleDict({"module": torch.nn.Linear(2, 2)})
+    with client_of(server.url) as client:
+        client.push(torch.nn.DataParallel(plain))
+        server.assert_loaded(plain.state_dict())
+        summary = client.push(ONE | {"a._extra_state": None, "b._extra_state": {"scale": 2}})
+        assert summary.dropped == ("b._extra_state",)
+        server.assert_loaded(ONE)
+        server.requests()
+        for name, form in itertools.product(("module.w", "a._orig_mod.w"), (dict, iter)):
+            with pytest.raises(ValueError, match=r"wrapper's prefix.*pass the module itself"):
+                client.push(form([(name, torch.ones(1))]))
+        assert server.routes() == []
+        client.push(both := ONE | {"module.w": torch.ones(1)})
+    server.assert_loaded(both)
+
+
+def test_a_replaced_client_reconnects_and_does_not_disconnect_its_successor(crowd):
+    server = StandIn(crowd, 1)
+    with client_of(server.url) as first:
+        second = client_of(server.url)
+        server.requests()
+        first.push(ONE)
+        assert INIT in server.routes()
+        server.assert_loaded(ONE)
+        second.close()
+        first.push(ONE)
+        assert {INIT, SHUTDOWN}.isdisjoint(server.routes())
+    server.assert_loaded(ONE)
 
 
 def test_a_progress_bar_counts_the_bytes_if_asked(crowd, capsys):
@@ -103,9 +143,12 @@ def test_a_push_is_framed_by_a_pause_and_carries_its_version(crowd):
     server.assert_loaded(model.state_dict())
 
     with client_of(server.url, pause=None) as client:
-        server.requests()
+        with pytest.raises(ValueError, match="the server is not paused"):
+            client.push(model)
+        assert START not in server.routes()
+        server.pause()
         client.push(model.named_parameters())
-        assert server.routes() == [START, UPDATE, FINISH]
+        assert server.routes() == ["/is_paused", START, UPDATE, FINISH]
 
 
 def test_a_lazy_sources_tensors_are_not_kept(crowd):
@@ -189,6 +232,7 @@ def test_it_waits_for_a_server_that_is_still_starting(crowd):
 
 def test_threads_take_turns(crowd):
     server = StandIn(crowd, 1)
+    server.pause()
     with client_of(server.url, pause=None) as client:
         server.requests()
         threads = [threading.Thread(target=client.push, args=(ONE,)) for _ in range(3)]
@@ -196,7 +240,7 @@ def test_threads_take_turns(crowd):
             thread.start()
         for thread in threads:
             thread.join()
-        assert server.routes() == [START, UPDATE, FINISH] * 3
+        assert server.routes() == ["/is_paused", START, UPDATE, FINISH] * 3
 
 
 def _close_or_drop(url, rendezvous):

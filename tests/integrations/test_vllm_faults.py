@@ -29,11 +29,13 @@ from tests.integrations.vllm_stand_in import (
 from tests.integrations.vllm_weights import awkward
 from tests.namespaces import Network
 from tests.support import DEADLINE, HOST, caught, eventually, holdings, tell
+from tests.weights.support import Opaque, layers, lazily
 
 #: Far below the client's timeout, so the cause and not the clock ended the wait.
 PROMPTLY = DEADLINE / 6
 OUT_OF_MEMORY = 500, '{"error": {"message": "CUDA out of memory\\u001b[0m"}}'
 UNCONFIGURED = 500, '{"error": {"message": "Please set weight_transfer_config"}}'
+RPC = "/collective_rpc"
 CUT_SHORT = b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n{}"
 
 
@@ -138,18 +140,53 @@ def test_an_abandoned_update_is_replaced_though_the_server_finds_it_incomplete(c
     server.assert_loaded(ONE)
 
 
-@pytest.mark.parametrize("lazily", [iter, lambda pairs: (each for each in pairs)])
-def test_the_rest_of_an_iterator_does_not_pass_for_all_the_weights(crowd, lazily):
+@pytest.mark.parametrize("form", [iter, lambda pairs: (each for each in pairs), Opaque])
+def test_the_rest_of_an_iterator_does_not_pass_for_all_the_weights(crowd, form):
     server, weights = StandIn(crowd, 1, faults={UPDATE: OUT_OF_MEMORY}), awkward(True)
-    pairs = lazily(weights.items())
+    pairs = form(weights.items())
     with client_of(server.url) as client:
         with pytest.raises(AbortedError):
             client.push(pairs)
         with pytest.raises(ValueError, match="used part of this iterator"):
             client.push(pairs)
         assert FINISH not in server.routes()
-        client.push(lazily(weights.items()))
+        client.push(form(weights.items()))
     server.assert_loaded(weights)
+
+
+def test_a_new_client_refuses_what_a_failed_push_left_and_takes_a_part_on_purpose(crowd):
+    server, weights = StandIn(crowd, 1, faults={UPDATE: OUT_OF_MEMORY}), layers()
+    pairs = lazily(weights)
+    with client_of(server.url) as client, pytest.raises(AbortedError):
+        client.push((name, tensor.double()) for name, tensor in pairs)
+    with client_of(server.url) as client:
+        with pytest.raises(ValueError, match="used part of this iterator"):
+            client.push((name, tensor.double()) for name, tensor in pairs)
+        with pytest.raises(ValueError, match=r"lack 'w0'.*a failed push drew"):
+            client.push(Opaque(pairs), version=2)
+        assert "/resume" not in server.routes()
+        client.push(Opaque(weights.items()))
+        server.loaded()
+        client.push(lazily(layers(2)), partial=True)
+    server.assert_loaded(layers(2))
+
+
+def test_an_error_that_stale_replies_delay_is_heard_before_the_server_resumes(crowd):
+    server = StandIn(crowd, faults={UPDATE: OUT_OF_MEMORY})
+    with client_of(server.url) as client:
+        with pytest.raises(AbortedError):
+            client.push(ONE)
+        server.requests()
+        server.fail({RPC: OUT_OF_MEMORY})  # the second worker's answer to the call before
+        with pytest.raises(AbortedError, match="out of memory"):
+            client.push(ONE, version=2)
+        assert server.routes()[-2:] == [UPDATE, RPC]
+        client.push(ONE)
+        calls = [RPC] * 4  # those two errors, and two refusals to start over an open update
+        assert server.routes()[-11:] == [UPDATE, *calls, FINISH, *calls, "/resume"]
+        server.fail({RPC: (404, "{}")})
+        client.push(ONE)
+        assert server.routes()[-1] == "/resume"
 
 
 def test_a_host_that_vanishes_is_lost_within_the_keepalive(crowd, monkeypatch):

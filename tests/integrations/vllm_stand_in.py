@@ -25,6 +25,8 @@ from tests.support import DEADLINE, HOST, await_parent, eventually, holdings, te
 INIT, SHUTDOWN = "/init_weight_transfer_engine", "/shutdown_weight_transfer_engine"
 START, UPDATE, FINISH = "/start_weight_update", "/update_weights", "/finish_weight_update"
 
+_used_ports = set()
+
 
 class SmallBuckets(WeightClient):
     push = functools.partialmethod(WeightClient.push, bucket_bytes=1 << 10)
@@ -41,8 +43,13 @@ class Engine:
         self.comms, self.info, self.active = [], None, False
         self.loaded = [[] for _ in range(workers)]
         self.required, self.named = set(), set()
+        self.paused = False
 
     def handle(self, route, body):
+        if route == "/is_paused":
+            return {"is_paused": self.paused}
+        if route.startswith(("/pause", "/resume")):
+            self.paused = route != "/resume"
         if route == "/get_world_size":
             return {"world_size": self.workers}
         if route == "/version":
@@ -172,6 +179,8 @@ def _serve(listener, workers, version, prefix, key, certificate, late, find_devi
             case "requests":
                 requests, server.requests = server.requests, []
                 tell(requests)
+            case "pause":
+                tell(server.engine.handle("/pause", None))
             case "loaded":
                 loaded = server.engine.loaded
                 server.engine.loaded = [[] for _ in range(workers)]
@@ -186,6 +195,18 @@ def _new_socket(family, machine):
     """A socket stays in the network namespace of the thread that made it."""
     with ThreadPoolExecutor(1, initializer=machine and machine._namespace.enter) as pool:
         return pool.submit(socket.socket, family).result()
+
+
+def _bound(host, port, machine):
+    """The process remembers its pushes by URL, so no test may get an earlier one's by chance."""
+    while True:
+        listener = _new_socket(socket.AF_INET6 if ":" in host else socket.AF_INET, machine)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
+        if port or listener.getsockname()[1] not in _used_ports:
+            _used_ports.add(listener.getsockname()[1])
+            return listener
+        listener.close()
 
 
 class StandIn:
@@ -211,9 +232,7 @@ class StandIn:
         machine=None,
     ):
         host = machine.ip if machine else host
-        with _new_socket(socket.AF_INET6 if ":" in host else socket.AF_INET, machine) as listener:
-            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            listener.bind((host, port))
+        with _bound(host, port, machine) as listener:
             self.port, self.workers = listener.getsockname()[1], workers
             given = listener, workers, version, prefix, key, certificate, late, find_device
             start_method = "spawn" if find_device else "fork"
@@ -225,6 +244,9 @@ class StandIn:
     def fail(self, faults):
         """Once for each route: 'die', 'hang', 'hang up', raw bytes, or (status, text)."""
         self._ask(faults)
+
+    def pause(self):
+        self._ask("pause")
 
     def require(self, names):
         """As vLLM 0.35 does, refuse to finish an update that lacks one, but end it."""

@@ -50,7 +50,7 @@ def test_data_parallel_replicas_all_receive_a_module(crowd, version):
     server.assert_loaded(model.state_dict())
 
 
-def test_a_workers_error_is_the_cause_and_the_next_push_succeeds(crowd, version):
+def test_a_workers_error_is_the_cause_and_the_next_push_succeeds(crowd, version, caplog):
     server = StockServer(crowd, version, per_replica=2)
     weights = {name: noise(1, torch.float32, 1 << 20) for name in ("unknown", "a", "b")}
     for packed in (True, False):
@@ -61,6 +61,17 @@ def test_a_workers_error_is_the_cause_and_the_next_push_succeeds(crowd, version)
             assert server.get("/weight_info") != {"weight_version": "bad"}
             client.push(awkward(packed))
             server.assert_loaded(awkward(packed))
+    assert "may go unheard" not in caplog.text
+
+
+def test_a_push_that_is_not_to_pause_is_refused_until_the_server_is_paused(crowd, version):
+    server, weights = StockServer(crowd, version), {"a": torch.ones(1)}
+    with WeightClient(server.url, CPU, pause=None, timeout=DEADLINE) as client:
+        with pytest.raises(ValueError, match="not paused"):
+            client.push(weights)
+        client._post("/pause")
+        client.push(weights)
+    server.assert_loaded(weights)
 
 
 def test_only_the_later_release_refuses_an_incomplete_update(crowd, version):

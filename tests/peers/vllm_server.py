@@ -88,7 +88,7 @@ def weight_methods(module, name, version, **names):
     """The methods of a class that concern weight updates. The rest of it needs all of vLLM."""
     tree = ast.parse(source(module, version))
     (found,) = [node for node in tree.body if getattr(node, "name", None) == name]
-    words = ("weight_transfer", "weight_update", "update_weight")
+    words = ("weight_transfer", "weight_update", "update_weight", "check_health")
     found.body = [node for node in found.body if any(w in getattr(node, "name", "") for w in words)]
     found.bases, tree.body = [], [found]
     exec(compile(tree, module, "exec"), names)
@@ -161,7 +161,7 @@ def serve(listener, version, shown_version, pipes, per_replica):
             parallel_config=SimpleNamespace(world_size=per_replica, world_size_across_dp=len(pipes))
         )
 
-        async def collective_rpc(self, method, kwargs=None):
+        async def collective_rpc(self, method, timeout=None, args=(), kwargs=None):
             def call():
                 for pipe in pipes:
                     pipe.send((method, kwargs or {}))
@@ -192,6 +192,7 @@ def serve(listener, version, shown_version, pipes, per_replica):
     app = fastapi.FastAPI()
     app.state.engine_client = Engine()
     app.include_router(routes.router)
+    app.include_router(run("vllm.entrypoints.serve.dev.rpc.api_router", version).router)
 
     @app.exception_handler(RuntimeError)
     def explain(request, error):

@@ -100,6 +100,19 @@ def lazily(weights):
     yield from weights.items()
 
 
+class Opaque:
+    """An iterator that shows nothing of what it draws on."""
+
+    def __init__(self, pairs):
+        self._pairs = iter(pairs)
+
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        return next(self._pairs)
+
+
 def push_works(comm, src=0):
     wanted, target = layers(value=7.0), layers(value=0.0)
     if comm.rank == src:

@@ -267,3 +267,15 @@ def test_ctrl_c_or_destroy_ends_an_idle_wait_on_its_own_rank(group, kind):
             error = caught(send, comm).error
             assert type(error) is told and error.ranks == [1]
         group.barrier()
+
+
+@pytest.mark.ranks(2)
+def test_a_transfers_collectives_go_by_the_users_call(group):
+    comm, seen = connect(group, "shm"), set()
+    for name in ("all_gather", "broadcast"):
+        real = getattr(comm, name)
+        setattr(comm, name, lambda *a, real=real: (seen.add(comm._backend.doing), real(*a)))
+    for receive in (lambda: list(recv_weights(comm)), lambda: recv_weights_into(comm, layers())):
+        receive() if comm.rank else send(comm, lazily)
+        assert comm._backend.doing is None
+    assert seen == ({"recv_weights", "recv_weights_into"} if comm.rank else {"send_weights"})

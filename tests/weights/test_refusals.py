@@ -188,15 +188,15 @@ def test_ranks_that_disagree_on_the_sender_or_the_format_are_told_and_can_go_on(
         ((0, 0, 1), "rank 0 sends but rank 2 receives from 1"),
         ((0, 1, 0), "rank 0 sends but rank 1 sends"),
         ((1, 0, 0), "rank 0 receives from 1 but rank 1 receives from 0"),
-        ((0, 0, 0), "rank 0 speaks format 1 and rank 1 2"),
+        ((0, 0, 0), "rank 0 speaks format 2 and rank 1 3"),
     ]:
-        session.FORMAT = 1 + ("format" in complaint and comm.rank == 1)
+        session.FORMAT = 2 + ("format" in complaint and comm.rank == 1)
         if (src := sources[comm.rank]) == comm.rank:
             error = caught(send_weights, comm, layers()).error
         else:
             error = caught(recv_weights, comm, src).error
         assert type(error) is MismatchError and complaint in str(error)
-    session.FORMAT = 1
+    session.FORMAT = 2
     assert push_works(comm)
 
 
@@ -218,6 +218,7 @@ def test_a_bad_argument_raises_on_its_rank_alone_and_sends_nothing(group):
         (TypeError, "version must be", send_weights, {}, {"version": 1.5}),
         (ValueError, "64 bits", send_weights, {}, {"version": 1 << 63}),
         (TypeError, "version must be", send_weights, {}, {"version": True}),
+        (TypeError, "partial must be", send_weights, {"a": one}, {"partial": "yes"}),
         (ValueError, "src must be from 0 to 1", recv_weights, 2, {}),
         (TypeError, "a module or a mapping", recv_weights_into, [("a", one)], peer, {}),
         (ValueError, "'a' share one address", recv_weights_into, {"a": one.expand(2)}, peer, {}),
@@ -236,8 +237,10 @@ def test_a_bad_argument_raises_on_its_rank_alone_and_sends_nothing(group):
     assert push_works(comm)
 
 
-def opening(names=("a",), numbers=(0,), table=(("int8", [4]),), ties=(), sizes=(64, 64)):
-    return msgpack.packb([None, *sizes, [names, numbers, table, ties]])
+def opening(
+    names=("a",), numbers=(0,), table=(("int8", [4]),), ties=(), sizes=(64, 64), wrapped=()
+):
+    return msgpack.packb([None, *sizes, [names, numbers, table, ties, *wrapped]])
 
 
 MALFORMED = [
@@ -258,6 +261,8 @@ MALFORMED = [
     opening(table=[["int8", [1 << 40, 1 << 40]]]),
     opening(table=[["int8", [0, 1 << 62, 1 << 62]]]),
     opening(ties=[[0, 0]]),
+    *(opening(wrapped=more) for more in ([[]], [[1]], ["a"], [["a"], ["a"]])),
+    opening(["a", "b"], [0, 0], wrapped=[["c", "c"]]),
     opening(["a", "b"], [0, 1], [["int8", [1]], ["int8", [2]]], [[1, 0]]),
     opening(["a", "b", "c"], [0, 0, 0], ties=[[1, 0], [2, 1]]),
 ]

@@ -60,14 +60,13 @@ def test_a_world_of_one_sends_to_nobody(group):
 
 
 @pytest.mark.ranks(2)
-def test_no_tensors_and_very_many_are_transfers_too(group):
+def test_very_many_tensors_are_a_transfer_too(group):
     comm = connect(group, "shm")
     many = {str(index): torch.empty(0) for index in range(17000)} | {"last": torch.ones(1)}
-    for wanted, form in (({}, dict), ({}, lazily), (many, lazily)):
-        if comm.rank == 0:
-            assert send_weights(comm, form(wanted)).tensors == len(wanted)
-        else:
-            assert [name for name, _ in recv_weights(comm)] == list(wanted)
+    if comm.rank == 0:
+        assert send_weights(comm, lazily(many)).tensors == len(many)
+    else:
+        assert [name for name, _ in recv_weights(comm)] == list(many)
 
 
 def model(seed):

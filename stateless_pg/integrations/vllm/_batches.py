@@ -14,12 +14,12 @@ from torch import Tensor
 
 from stateless_pg._comm import elements, tensors
 from stateless_pg._comm.cuda import Gpu
+from stateless_pg._weights import wrappers
 from stateless_pg._weights.copying import as_bytes
 from stateless_pg._weights.description import Listing, form_of
-from stateless_pg._weights.source import Source, is_lazy, named_tensors
+from stateless_pg._weights.draw import Draw
+from stateless_pg._weights.source import Pairs
 from stateless_pg.integrations.vllm._layout import ALIGNMENT, Layout
-
-Pairs = Iterator[tuple[str, Tensor]]
 
 #: Those that vLLM's communicator can broadcast as they are.
 _UNPACKED_DTYPES = {
@@ -49,12 +49,14 @@ class Batch:
         return {"names": self.names, "dtype_names": self.dtype_names, "shapes": self.shapes}
 
 
-def checked(source: Source, layout: Layout) -> tuple[Pairs, Listing | None]:
+def checked(draw: Draw, layout: Layout, of_a_module: bool) -> tuple[Pairs, Listing | None]:
     """Unless it is lazy, all of it is listed now, so a bad tensor is refused before any is sent."""
-    pairs: Pairs = named_tensors(source)
+    pairs: Pairs = draw if draw.listed is None else iter(draw.listed.items())
+    if not of_a_module:
+        pairs = _without_wrappers(pairs)
     if layout is Layout.UNPACKED:
         pairs = map(_receivable_unpacked, pairs)
-    if is_lazy(source):
+    if draw.listed is None:
         return pairs, None
     known = dict(pairs)
     forms = [form_of(tensor.dtype, tensor.shape) for tensor in known.values()]
@@ -102,6 +104,8 @@ class _Bucket:
         start = _aligned(self._end)
         if self._layout is Layout.EITHER and start != self._end:
             return False
+        if self._layout is Layout.SINGLY and self.batch.names:
+            return False
         return start + tensor.nbytes <= len(self._memory)
 
     def add(self, name: str, tensor: Tensor) -> None:
@@ -118,7 +122,7 @@ class _Bucket:
         batch, end = self.batch, self._end
         self.batch, self._end = Batch(), 0
         # Only a server that does not pad makes a call for no bytes. To NCCL that is no call at all.
-        if self._layout is Layout.EITHER or (self._layout is Layout.PADDED and end):
+        if self._layout is not Layout.UNPACKED and (end or self._layout is not Layout.PADDED):
             batch.broadcasts.append(self._memory[:end])
         return batch
 
@@ -133,6 +137,21 @@ def _alone(name: str, tensor: Tensor, layout: Layout, device: torch.device) -> I
     batch.announce(name, tensor)
     yield batch
     batch.broadcasts.clear()  # the caller still has the batch while the source makes the next
+
+
+def _without_wrappers(pairs: Pairs) -> Pairs:
+    """No checkpoint has such names, and a server may skip what it does not know in silence."""
+    complaint = f"a wrapper's prefix, which the server does not know; {wrappers.ADVICE}"
+    roots = set()
+    for name, tensor in pairs:
+        parts = name.split(".")[:-1]
+        if wrappers.PREFIXES.intersection(parts) - {"module"}:
+            raise ValueError(f"{name!r} has {complaint}")
+        roots.update(parts[:1] or [""])
+        yield name, tensor
+        del tensor
+    if roots == {"module"}:  # with others beside it, it is a child's own name
+        raise ValueError(f"every name begins with 'module.', {complaint}")
 
 
 def _receivable_unpacked(pair: tuple[str, Tensor]) -> tuple[str, Tensor]:

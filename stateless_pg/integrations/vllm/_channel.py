@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import logging
+import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -21,6 +23,11 @@ from stateless_pg.integrations.vllm._batches import Batch
 from stateless_pg.integrations.vllm._http import Request, Server
 from stateless_pg.integrations.vllm._layout import NO_LIMIT, Layout, layout_for
 
+_log = logging.getLogger("stateless_pg.vllm")
+_REPLACED = Cause("aborted", "another client in this process has connected to the server")
+#: By URL, the channel that connected last. A server has a communicator with that one alone.
+_latest: weakref.WeakValueDictionary[str, Channel] = weakref.WeakValueDictionary()
+
 
 @dataclass(frozen=True)
 class StoreAddress:
@@ -37,6 +44,7 @@ class Channel:
     def __init__(self, server: Server, setup: Setup, packed: bool | None) -> None:
         #: Chosen at each `open`, as another server may have taken the URL.
         self.layout = Layout.UNPACKED
+        self._workers = 0
         self._packed = packed
         self._server = server
         self._setup = setup
@@ -46,10 +54,17 @@ class Channel:
 
     @property
     def is_open(self) -> bool:
-        return self._comm is not None
+        """Whether the workers' communicator is this one's, as far as this process knows."""
+        return self._comm is not None and _latest.get(self._server.url) is self
+
+    def check(self) -> None:
+        self._server.check()
+        if not self.is_open:
+            raise Failure(_REPLACED)
 
     def open(self, store: StoreAddress | None) -> None:
         """Meet the workers through `store`, or with None by sending them the id."""
+        self.close()
         server, seconds = self._server, self._setup.seconds
         unique_id = _connect.new_id(self._setup, 0)
         assert unique_id is not None
@@ -58,8 +73,10 @@ class Channel:
         if type(workers) is not int or not 0 < workers < MAX_WORLD_SIZE:
             text = f"the server gave {workers!r:.100} as its world size; is it vLLM?"
             raise Failure(Cause("rendezvous", text))
+        self._workers = workers
         if self._packed is not False:
-            self.layout = layout_for(self._server_version(), must_pack=bool(self._packed))
+            version = self._server.ask("/version", seconds).get("version")
+            self.layout = layout_for(str(version), must_pack=bool(self._packed))
         packed = self.layout is not Layout.UNPACKED
         link = self._link = Link(0, 1 + workers, server.url)
         server.check()  # in case `interrupt` came before there was a link to break
@@ -75,6 +92,7 @@ class Channel:
                 board = until_joined.enter_context(contextlib.closing(_store.Noticeboard(listener)))
                 board.post(unique_id, deadline)
                 info |= {"master_address": store.host or own, "master_port": board.endpoint.port}
+            _latest[server.url] = self
             with self._beside("/init_weight_transfer_engine", {"init_info": info}):
                 self._comm = _connect.join(self._setup, link, unique_id)
         self.settle()
@@ -98,6 +116,21 @@ class Channel:
         except BaseException:
             self.close()
             raise
+
+    def catch_up(self) -> None:
+        """Hear what every worker has answered so far, and raise if that is an error.
+
+        vLLM stops reading a call's replies at the first error, so each error can leave other
+        workers' replies one call further behind. As many calls that do nothing bring them in.
+        """
+        server, errors = self._server, self._server.errors
+        try:
+            for _ in range(errors if self._workers > 1 else 0):
+                server.post("/collective_rpc", self._setup.seconds, {"method": "check_health"})
+        except Failure as failure:
+            if failure.cause.kind != "aborted" or server.errors != errors:
+                raise
+            _log.warning("a worker's error may go unheard, as %s", failure.cause.text)
 
     def interrupt(self, cause: Cause) -> None:
         if link := self._link:
@@ -133,12 +166,3 @@ class Channel:
         except BaseException:
             self.close()
             raise
-
-    def _server_version(self) -> str:
-        try:
-            answer = Request(self._server, "GET", "/version", self._setup.seconds).answer()
-        except Failure as failure:
-            if failure.cause.kind != "aborted":
-                raise
-            return ""
-        return str(answer.get("version"))

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Literal, NoReturn
+
+from torch.nn import Module
 
 from stateless_pg._comm import startup
 from stateless_pg._comm.startup import Device, LibraryPath, Setup
@@ -18,6 +19,7 @@ from stateless_pg._group.cause import Cause, Failure
 from stateless_pg._group.deadline import SLICE, Deadline, Timeout, to_seconds
 from stateless_pg._group.member import FORKED
 from stateless_pg._weights.description import Opening
+from stateless_pg._weights.draw import Draw
 from stateless_pg._weights.source import Source
 from stateless_pg._weights.summary import Summary, Version, check_version
 from stateless_pg._weights.tally import Tally
@@ -74,8 +76,8 @@ class WeightClient:
         self._closed = False
         #: Whether the server still holds open an update that this client gave up on.
         self._abandoned = False
-        #: Gives the iterator that the last failed push drew on.
-        self._spent: Callable[[], object] = lambda: None
+        #: Whether pausing is the caller's job, and the server can say if it was done.
+        self._asks_if_paused = False
         with Call("WeightClient()", self._label):
             self._connect()
 
@@ -86,34 +88,39 @@ class WeightClient:
         bucket_bytes: int | None = None,
         version: Version = None,
         progress: bool = False,
+        partial: bool = False,
     ) -> Summary:
         """Replace the server's weights with a module's, a mapping's or an iterable's.
 
         It returns once every worker has loaded them all. `version` becomes the server's
         `weight_version`. After a failure the server is left paused, perhaps with mixed weights:
-        push again, which reconnects if need be.
+        push again, which reconnects if need be. An iterator is refused if it has been used, or
+        lacks what an earlier push to this server had, unless `partial`.
         """
         version, size = check_version(version), _bucket_size(bucket_bytes)
         with Call("push", self._label), self._turn():
-            if isinstance(named_tensors, Iterator) and named_tensors is self._spent():
-                raise ValueError(
-                    "a push that failed has used part of this iterator; make a new one"
-                )
             if not self._channel.is_open:
                 self._connect()
-            layout = self._channel.layout
-            pairs, listing = checked(named_tensors, layout)
+            if self._asks_if_paused and self._is_paused() is False:
+                raise ValueError(
+                    "the server is not paused, so it could generate with half-loaded weights; "
+                    "pause it or put it to sleep first, or do not pass pause=None"
+                )
+            layout, draw = self._channel.layout, Draw(named_tensors, self._server.url, partial)
+            pairs, listing = checked(draw, layout, isinstance(named_tensors, Module))
             tally = Tally(Opening(version, size, size, listing), "push", progress)
             try:
                 self._update(batches(pairs, listing, layout, self._setup.device, size), tally)
                 self._commit(version)
             except BaseException as error:
-                if isinstance(named_tensors, Iterator):
-                    self._spent = _reference(named_tensors)
-                self._recover(error)
+                try:
+                    self._recover(error)
+                finally:
+                    draw.failed(error)
                 raise
             finally:
-                summary = tally.close()
+                summary = tally.close(draw.skipped)
+            draw.succeeded()
         return summary
 
     def close(self) -> None:
@@ -177,17 +184,19 @@ class WeightClient:
             if failure.cause.kind != "aborted":
                 raise
             raise Failure(failure.cause._replace(kind="rendezvous")) from None
+        self._asks_if_paused = self._pause is None and self._is_paused() is not None
+
+    def _is_paused(self) -> object:
+        return self._server.ask("/is_paused", self._setup.seconds).get("is_paused")
 
     def _update(self, source: Iterator[Batch], tally: Tally) -> None:
         for batch in source:
-            self._server.check()
+            self._channel.check()
             if not tally.tensors:  # only now, so a source that fails at once leaves the server be
                 self._start()
             self._channel.send(batch)
             tally.tensors += len(batch.names)
             tally.moved(batch.nbytes)
-        if not tally.tensors:
-            raise ValueError("there are no weights to push; was the iterator used before?")
         self._channel.settle()
 
     def _start(self) -> None:
@@ -206,10 +215,12 @@ class WeightClient:
         self._abandoned = True  # until it is finished, or the server ends it
 
     def _commit(self, version: Version) -> None:
-        self._server.check()
+        self._channel.catch_up()
+        self._channel.check()
         self._abandoned = False
         label = None if version is None else {"weight_version": str(version)}
         self._post("/finish_weight_update", label)
+        self._channel.catch_up()
         if self._pause:
             self._post("/resume")
 
@@ -244,14 +255,6 @@ def _bucket_size(bucket_bytes: int | None) -> int:
     if size < ALIGNMENT:
         raise ValueError(f"bucket_bytes must be at least {ALIGNMENT}, not {size}")
     return size - size % ALIGNMENT
-
-
-def _reference(iterator: object) -> Callable[[], object]:
-    """Weak where it can be, since a generator that stopped midway holds a tensor."""
-    try:
-        return weakref.ref(iterator)
-    except TypeError:
-        return lambda: iterator
 
 
 def _store_address(

@@ -6,6 +6,7 @@ proxy would hide both this host's address and the server's death.
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import http.client
 import json
@@ -34,6 +35,9 @@ _ADVICE = {
     404: f"{_SETTINGS}, and give the server's root as the URL, without /v1",
 }
 
+#: By URL, how many errors of its own a server has answered any client of this process with.
+_errors: collections.Counter[str] = collections.Counter()
+
 
 class Server:
     """Where a server is, and how to speak to it."""
@@ -53,12 +57,25 @@ class Server:
                 raise ValueError("api_key must be printable ASCII, with no line break")
             self.headers["Authorization"] = f"Bearer {api_key}"
 
+    @property
+    def errors(self) -> int:
+        return _errors[self.url]
+
     def check(self) -> None:
         if self.hindrance:
             raise Failure(self.hindrance)
 
     def post(self, route: str, seconds: float, body: object = None) -> dict[str, Any]:
         return Request(self, "POST", route, seconds, body).answer()
+
+    def ask(self, route: str, seconds: float) -> dict[str, Any]:
+        """Gives nothing if the server will not say."""
+        try:
+            return Request(self, "GET", route, seconds).answer()
+        except Failure as failure:
+            if failure.cause.kind != "aborted":
+                raise
+            return {}
 
 
 class Request:
@@ -181,6 +198,8 @@ class Request:
         if status == 200 and isinstance(parsed, dict):
             self._content = parsed
             return None
+        if status == 500:
+            _errors[self._server.url] += 1
         said = printable(_message_in(parsed) or content.decode(errors="replace").strip())
         said = said[:_LONGEST_QUOTE] or "no text"
         text = f"the server answered {self._name} with {status} {printable(reason)}: {said}"

@@ -27,11 +27,13 @@ class Layout(enum.Enum):
     PADDED = enum.auto()
     #: A batch ends where padding would be needed, so both packed layouts read it alike.
     EITHER = enum.auto()
+    #: Packed, but a batch is one tensor, which leaves a layout no offset to choose.
+    SINGLY = enum.auto()
 
 
 def layout_for(server_version: str, must_pack: bool) -> Layout:
     if _PADS.fullmatch(server_version):
         return Layout.PADDED
-    if must_pack or _HAS_ONE_OF_THE_TWO.fullmatch(server_version):
+    if _HAS_ONE_OF_THE_TWO.fullmatch(server_version):
         return Layout.EITHER
-    return Layout.UNPACKED
+    return Layout.SINGLY if must_pack else Layout.UNPACKED

@@ -1,0 +1,124 @@
+"""What a target has that weights can be written to."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+
+from stateless_pg._comm import tensors
+from stateless_pg._weights import source, wrappers
+
+_SCATTER = (
+    "if it is a shard, take whole tensors from recv_weights, and give them to torch's "
+    "set_model_state_dict with StateDictOptions(full_state_dict=True)"
+)
+
+
+@dataclass
+class Inventory:
+    """A module's names are those that it has without wrappers."""
+
+    #: Those that are filled in place.
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    #: The names that a whole push has.
+    required: list[str] = field(default_factory=list)
+    #: Extra state that is no tensor, or that nothing can set.
+    skipped: list[str] = field(default_factory=list)
+    #: Extra state that the module takes as it comes: its setter, and where it is now if anywhere.
+    setters: dict[str, tuple[Callable[[Tensor], object], torch.device | None]] = field(
+        default_factory=dict
+    )
+    #: Why each of these non-persistent buffers cannot be written. It matters only if it is sent.
+    unwritable: dict[str, str] = field(default_factory=dict)
+    #: Each name by its spelling in `state_dict()`, if wrappers change any.
+    wrapped: dict[str, str] = field(default_factory=dict)
+
+    def names(self) -> Iterable[str]:
+        return itertools.chain(self.tensors, self.setters, self.unwritable)
+
+
+def of(target: Module | Mapping[str, Tensor]) -> Inventory:
+    if isinstance(target, Module):
+        return _of_module(target)
+    if not isinstance(target, Mapping):
+        raise TypeError(
+            "the target must be a module or a mapping of names to tensors, "
+            f"not a {type(target).__name__}"
+        )
+    skipped: list[str] = []
+    named = _writable(target.items(), skipped)
+    return Inventory(named, list(named), skipped)
+
+
+def _of_module(module: Module) -> Inventory:
+    state = module.state_dict(keep_vars=True)
+    transient, owners = {}, {}
+    for path, part in module.named_modules(remove_duplicate=False):
+        prefix = path and f"{path}."
+        for name, buffer in part._buffers.items():
+            if buffer is not None and name in part._non_persistent_buffers_set:
+                transient[prefix + name] = buffer
+        if type(part).set_extra_state is not Module.set_extra_state:
+            owners[prefix + source.EXTRA_STATE] = part
+    keys = [*state, *transient, *owners]
+    names = dict(zip(keys, wrappers.unwrapped(module, keys), strict=True))
+    found = Inventory(wrapped=names if keys != [names[key] for key in keys] else {})
+    values = [(names[key], value) for key, value in state.items()]
+    extras = {name: value for name, value in values if source.is_extra_state(name)}
+    found.tensors = _writable((pair for pair in values if pair[0] not in extras), [])
+    if copies := _copies(module, found.tensors):
+        raise ValueError(
+            f"{copies[0]!r} in the module's state_dict() is not its parameter or buffer, so it "
+            "cannot be filled in place; give dict(recv_weights(comm)) to the unwrapped module's "
+            "load_state_dict"
+        )
+    found.required = list(found.tensors)
+    _add_extra_state(found, module, extras, {names[key]: part for key, part in owners.items()})
+    for key, buffer in transient.items():
+        try:
+            found.tensors |= _writable([(names[key], buffer)], [])
+        except (TypeError, ValueError) as error:
+            found.unwritable[names[key]] = str(error)
+    return found
+
+
+def _add_extra_state(
+    found: Inventory, module: Module, extras: Mapping[str, object], owners: Mapping[str, Module]
+) -> None:
+    held = dict(source.checked(extras.items(), found.skipped, _SCATTER))
+    copies = _copies(module, held)
+    for name in extras:
+        tensor = held.get(name)
+        if tensor is not None and name not in copies and (tensor.numel() or name not in owners):
+            found.tensors |= _writable([(name, tensor)], [])
+        elif name in owners:
+            setter = owners[name].set_extra_state
+            found.setters[name] = setter, None if tensor is None else tensor.device
+        elif tensor is not None:
+            found.skipped.append(name)
+            continue
+        if tensor is not None:
+            found.required.append(name)
+
+
+def _writable(items: Iterable[object], skipped: list[str]) -> dict[str, Tensor]:
+    named = dict(source.checked(items, skipped, _SCATTER))
+    for name, tensor in named.items():
+        if not tensor.is_contiguous():
+            tensors.check_writable(tensor, repr(name))
+    return named
+
+
+def _copies(module: Module, state: Mapping[str, Tensor]) -> list[str]:
+    """A hook can make `state_dict()` give copies, and filling those would change nothing."""
+    own = list(itertools.chain(module.parameters(), module.buffers())) if state else []
+    objects = set(map(id, own))
+    others = {name: t for name, t in state.items() if id(t) not in objects and t.numel()}
+    dense = (tensor for tensor in own if others and tensor.layout is torch.strided)
+    memory = {tensor.untyped_storage().data_ptr() for tensor in dense}
+    return [name for name, t in others.items() if t.untyped_storage().data_ptr() not in memory]

@@ -1,0 +1,49 @@
+"""Which of a target's names each name that is sent means."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from stateless_pg._weights import wrappers
+from stateless_pg._weights.description import Listing
+from stateless_pg._weights.inventory import Inventory
+
+
+class Matcher:
+    """A wrapped module's names have two spellings, and a mapping made from it has the longer.
+
+    One spelling holds for a whole transfer. Taken name by name, `module.w` could be a wrapper's `w`
+    or that of a child named `module`.
+    """
+
+    def __init__(self, inventory: Inventory) -> None:
+        plain = {name: name for name in inventory.names()}
+        wrapped = {key: name for key, name in inventory.wrapped.items() if name in plain}
+        self._spellings = [plain, wrapped] if wrapped else [plain]
+
+    def match(self, listing: Listing) -> list[str | None] | None:
+        """By the spellings that fit the most names. None if those disagree."""
+        readings = [
+            (spelling, [spelling.get(name) for name in sent])
+            for spelling in self._spellings
+            for sent in (listing.names, listing.wrapped)
+            if sent
+        ]
+        if not readings:
+            return []
+        fewest = min(names.count(None) for _, names in readings)
+        best = [reading for reading in readings if reading[1].count(None) == fewest]
+        self._spellings = [s for s in self._spellings if any(s is each for each, _ in best)]
+        return best[0][1] if all(names == best[0][1] for _, names in best) else None
+
+
+def near_miss(dropped: Iterable[str], unfilled: Iterable[str]) -> str | None:
+    """Says so if a name that the target lacks is one that it has, but for a wrapper's prefix."""
+    sent = {wrappers.bare(name): name for name in reversed(list(dropped))}
+    for name in unfilled if sent else ():
+        if other := sent.get(wrappers.bare(name)):
+            return (
+                f"{other!r} is sent and {name!r} is wanted, which differ only by a wrapper's "
+                f"prefix; on each side, {wrappers.ADVICE}"
+            )
+    return None
