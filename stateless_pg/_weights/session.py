@@ -152,11 +152,11 @@ class Session:
     @contextlib.contextmanager
     def _doing(self) -> Iterator[None]:
         """So that `status` shows the user's call, and not the collective inside it."""
-        self._backend.doing = self.call  # type: ignore[attr-defined, unused-ignore]
+        self._backend.doing = self.call
         try:
             yield
         finally:
-            self._backend.doing = None  # type: ignore[attr-defined, unused-ignore]
+            self._backend.doing = None
 
     def _show(self, say: Say, tensors: int, text_bytes: int) -> list[Card]:
         comm = self.comm

@@ -5,9 +5,16 @@ of its result. Every value is a function of the seed, the step and its sender.
 """
 
 import random
+import threading
 
 import numpy as np
 import torch
+
+from stateless_pg import MismatchError
+from stateless_pg.weights import recv_weights_into, send_weights
+
+#: `source` is the lazy source of this thread's last push, once that has drawn on it.
+_last_push = threading.local()
 
 
 class Data:
@@ -138,3 +145,90 @@ def ring(comm, d):
     out, src = d.room(), d.neighbour(-1)
     transfers = [("send", d.own(), d.neighbour(1)), ("recv", out, src)]
     return lambda: comm.batch_isend_irecv(transfers), _holds(out, d.array(src))
+
+
+def _raises(kind, words, call, *arguments, **options):
+    """Any other error is for the judge."""
+    try:
+        call(*arguments, **options)
+    except kind as error:
+        if words not in str(error):
+            raise
+        return True
+    return False
+
+
+def objects_refused_by_all(group, d):
+    call, is_right = all_gather_obj(group, d)
+
+    def action(**k):
+        return _raises(TypeError, "cannot send", group.all_gather_obj, object()) and call(**k)
+
+    return action, is_right
+
+
+def tensors_refused_by_all(comm, d):
+    call, is_right = all_reduce(comm, d)
+
+    def action():
+        return _raises(TypeError, "torch.Tensor", comm.all_reduce, None), call()
+
+    return action, lambda result: result[0] and is_right(result)
+
+
+def _refused_by_one(d, refuse, call):
+    """The next call must fail on every rank, unless that rank is all there is."""
+
+    def action(**k):
+        refused = d.rank != d.root or _raises(TypeError, "", refuse)
+        return refused and _raises(MismatchError, "refused", call, **k) == (d.size > 1)
+
+    return action, _returns(True)
+
+
+def objects_refused_by_one(group, d):
+    return _refused_by_one(d, lambda: group.barrier("soon"), all_gather_obj(group, d)[0])
+
+
+def tensors_refused_by_one(comm, d):
+    return _refused_by_one(d, lambda: comm.all_reduce(None), all_reduce(comm, d)[0])
+
+
+def push(comm, d):
+    """A receiver refuses the first try half way. The rest of its source must then be refused too.
+
+    So must what a fault left of an earlier push's source. A fresh one must arrive whole.
+    """
+    sent = {f"{d.label} {n}": torch.from_numpy(d.array(d.root, n)) for n in range(5)}
+    target = {name: d.room() for name in sent}
+    options = {"bucket_bytes": max(64, d.room().nbytes), "version": d.label}
+
+    def note(tensor):
+        _last_push.source = sources[-1]
+        return tensor
+
+    def afresh():
+        sources.append((name, note(tensor)) for name, tensor in sent.items())
+        return send_weights(comm, sources[-1], **options)
+
+    def rest_is_refused():
+        rest = ((name, tensor) for name, tensor in _last_push.source)
+        return _raises(ValueError, "has been used", send_weights, comm, rest, **options)
+
+    def send():
+        right = not hasattr(_last_push, "source") or rest_is_refused()
+        right &= _raises(MismatchError, "refused the weights", afresh) == (d.size > 1)
+        return right and rest_is_refused() and afresh()
+
+    def receive():
+        odd = {list(sent)[2]: torch.zeros(2, 2)} if d.neighbour(-1) == d.root else {}
+        first = comm, target | odd, d.root
+        refused = _raises(MismatchError, "refused the weights", recv_weights_into, *first)
+        return refused and recv_weights_into(comm, target, d.root)
+
+    def is_right(summary):
+        arrived = d.rank == d.root or all(torch.equal(target[n], sent[n]) for n in sent)
+        return summary and (summary.version, summary.tensors) == (d.label, 5) and arrived
+
+    sources = []
+    return send if d.rank == d.root else receive, is_right

@@ -11,10 +11,13 @@ SERVER = -1
 #: A timeout that the round may run into, and one that it must not.
 SHORT, LONG = 3.0, 15.0
 
-OBJECT_COLLECTIVES = ("barrier", "broadcast_obj", "all_gather_obj", "gather_obj", "scatter_obj")
+OBJECT_COLLECTIVES = (
+    *("barrier", "broadcast_obj", "all_gather_obj", "gather_obj", "scatter_obj"),
+    "objects_refused_by_all",
+)
 TENSOR_COLLECTIVES = (
     *("all_reduce", "broadcast", "all_gather", "reduce_scatter", "reduce"),
-    *("all_to_all", "gather", "scatter"),
+    *("all_to_all", "gather", "scatter", "tensors_refused_by_all", "push"),
 )
 OPENERS = ("join", "subgroup", "split", "shrink", "communicator")
 
@@ -102,7 +105,20 @@ def draw(seed):
     for _ in range(rng.choices((0, 1, 2), (1, 13, 6))[0]):
         fault = _fault(rng, groups, mains)
         faults[fault.victim] = fault
-    return Plan(seed, groups, mains, tuple(faults.values()))
+    plan = Plan(seed, groups, mains, tuple(faults.values()))
+    return plan._replace(groups=tuple(_fitted(plan, number) for number in range(len(groups))))
+
+
+def _fitted(plan, number):
+    """A receiver of weights has no timeout, so nothing is pushed where a process stops for long."""
+    group = plan.groups[number]
+    if not any(fault.kind in ("stall", "freeze") for fault in plan.faults_on(number)):
+        return group
+    script, recovery = (
+        tuple(Op("broadcast") if op.name == "push" else op for op in steps)
+        for steps in (group.script, group.recovery)
+    )
+    return group._replace(script=script, recovery=recovery)
 
 
 def _group(rng, processes):
@@ -135,12 +151,21 @@ def _steps(rng, members, count, nested):
                 colors = (0, 0, None) if name == "subgroup" else (0, 0, 1, 1, None)
                 places = {p: (rng.choice(colors), rng.randrange(3)) for p in members}
                 inner = _steps(rng, members, rng.randint(1, 3), nested=True)
+                inner += _refusal_by_one(rng) if rng.random() < 0.5 else []
                 steps += [Op(name, places), *inner, Op("close")]
     return steps
 
 
+def _refusal_by_one(rng):
+    """It breaks its group, so it comes last, and behind a call that all have then finished."""
+    if rng.random() < 0.5:
+        return [Op("barrier"), Op("objects_refused_by_one")]
+    opener = Op("communicator", rng.choice(("shm", "gloo")))
+    return [opener, Op("all_reduce"), Op("tensors_refused_by_one"), Op("close")]
+
+
 def _communicator(rng):
-    names = rng.choices((*TENSOR_COLLECTIVES, "ring", "ring"), k=rng.randint(0, 3))
+    names = rng.choices((*TENSOR_COLLECTIVES, "ring", "ring", "push", "push"), k=rng.randint(0, 3))
     calls = [Op(name) for name in (*names, rng.choice(TENSOR_COLLECTIVES))]
     return [Op("communicator", rng.choice(("shm", "gloo"))), *calls, Op("close")]
 

@@ -7,8 +7,10 @@ import time
 import pytest
 
 from stateless_pg import PyNcclCommunicator, StatelessProcessGroup
+from stateless_pg._comm.refusals import Refusals
 from stateless_pg._group.coordinator.group import Group as Rules
 from stateless_pg._group.mailbox import Mailbox
+from stateless_pg._group.member import Member
 from stateless_pg._group.store import StoreHost
 from tests.chaos import conductor, oracle, processes
 from tests.chaos.__main__ import main
@@ -51,7 +53,25 @@ def _replace(owner, name, function):
     return lambda patch: patch.setattr(owner, name, function)
 
 
+def _only(*steps):
+    return QUIET._replace(groups=(_GROUP._replace(script=(Op("join"), *steps, Op("close"))),))
+
+
+def _on_tensors(name):
+    return _only(Op("communicator", "shm"), Op(name), Op("close"))
+
+
 SABOTAGE = {
+    "refused objects": (
+        _replace(Member, "_with_refusals", lambda _, call: call),
+        _only(Op("objects_refused_by_one")),
+        "wrong data",
+    ),
+    "refused tensors": (
+        _replace(Refusals, "note", lambda *_: None),
+        _on_tensors("tensors_refused_by_one"),
+        "wrong data",
+    ),
     "objects": (_replace(StatelessProcessGroup, "_in_order", lambda *_: []), QUIET, "wrong data"),
     "tensors": (_replace(PyNcclCommunicator, "all_reduce", lambda *_: None), QUIET, "wrong data"),
     "error": (

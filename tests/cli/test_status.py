@@ -3,15 +3,19 @@
 import json
 import re
 import socket
+import threading
 import time
 
 import pytest
+import torch
 
 from stateless_pg import RendezvousServer
 from stateless_pg.cli import main
+from stateless_pg.weights import recv_weights_into, send_weights
 from tests.group.helpers import await_call, await_waiters, create, freeze, idle, join, serve, status
 from tests.group.raw import RawClient
 from tests.support import HOST, eventually
+from tests.weights.support import connect
 
 
 @pytest.fixture
@@ -22,6 +26,26 @@ def run(capsys):
         return err if code else out
 
     return printed
+
+
+@pytest.mark.parametrize("backend", ["shm", "gloo", "stand-in"])
+def test_it_shows_the_call_that_the_user_made(crowd, port, backend):
+    def job(rank):
+        group = create(port, rank, 2)
+        pushing, pulling = connect(group, backend), connect(group, backend)
+        alone = group.subgroup([0, 1])
+        calls = [
+            (send_weights, pushing, {"w": torch.ones(1)}),
+            (recv_weights_into, pulling, {"w": torch.ones(1)}, 1),
+            (group.recv, torch.ones(1), 1),
+            (alone.broadcast, torch.ones(1), 1),
+        ]
+        for function, *arguments in calls if rank == 0 else ():
+            threading.Thread(target=function, args=arguments, daemon=True).start()
+        idle(group)
+
+    crowd.ranks(job, 2)
+    await_call(port, "send_weights", "recv_weights_into", "recv(src=1)", "broadcast(src=1)")
 
 
 def test_it_shows_who_waits_in_what_for_how_long_and_who_is_missing(crowd, port, run):

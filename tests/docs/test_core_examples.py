@@ -156,7 +156,8 @@ def test_registering_classes_and_the_refusal(
 
 
 def test_tensors(
-    first=block("tensors.md", "comm.all_reduce(gradients)"), ring=block("tensors.md", "comm.grouped")
+    first=block("tensors.md", "comm.all_reduce(gradients)"),
+    ring=block("tensors.md", "comm.grouped"),
 ):
     def member(group):
         gradients, weights, outgoing, incoming = torch.full((4, 1), group.rank + 1)

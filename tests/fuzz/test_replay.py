@@ -55,6 +55,7 @@ def test_the_seeds_hold_every_message_of_the_protocol():
 
 
 def test_the_seeds_are_sound_conversations(caplog):
+    caplog.set_level("INFO", "stateless_pg")
     for seed in server.seeds():
         server.run(seed)
     dropped = [text for text in caplog.messages if text.startswith("dropped")]

@@ -306,7 +306,7 @@ def test_the_sender_hears_of_a_value_that_would_not_arrive_whole():
     with pytest.raises(ValueError, match="over 65,536 bits"):
         encode(range(1 << 70_000))
     weight = torch.nn.Parameter(torch.ones(1))
-    weight.loader = len
+    weight.loader = object()
     with pytest.raises(TypeError, match=r"at obj\['w'\]\[0\]\.loader: .*detach"):
         encode({"w": collections.deque([weight])})
 

@@ -7,7 +7,7 @@ import torch
 from stateless_pg import PyNcclCommunicator, get_unique_id
 from stateless_pg.integrations.torch_distributed import to_process_group
 from stateless_pg.weights import recv_weights, recv_weights_into, send_weights
-from tests.comm import test_cuda_order as stand_in
+from tests.comm import cuda_stand_in as stand_in
 
 #: The stand-in is the NCCL backend on the host library. The last two have no lifeline.
 KINDS = ["shm", "gloo", "stand-in", "unique id", "torch group"]
