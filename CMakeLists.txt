@@ -51,6 +51,8 @@ add_library(stateless_host SHARED
   csrc/api/lifecycle.cpp
   csrc/api/memory.cpp
   csrc/api/reductions.cpp
+  csrc/api/teams.cpp
+  csrc/api/unsupported.cpp
   csrc/collectives/all_gather.cpp
   csrc/collectives/all_reduce.cpp
   csrc/collectives/all_to_all.cpp
@@ -83,6 +85,12 @@ target_link_libraries(stateless_host PRIVATE stateless_kernels Threads::Threads)
 set(exports ${PROJECT_SOURCE_DIR}/csrc/api/exports.map)
 target_link_options(stateless_host PRIVATE LINKER:-Bsymbolic LINKER:--version-script=${exports})
 set_target_properties(stateless_host PROPERTIES LINK_DEPENDS ${exports})
+# NCCL gives each function a second name, by which a profiler that wraps it calls the real one.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS csrc/api/abi.h)
+file(READ csrc/api/abi.h abi)
+string(REGEX MATCHALL "nccl[A-Za-z0-9]+\\(" functions "${abi}")
+list(TRANSFORM functions REPLACE "(.+)\\(" "LINKER:--defsym=p\\1=\\1")
+target_link_options(stateless_host PRIVATE ${functions})
 install(TARGETS stateless_host LIBRARY DESTINATION stateless_pg/_nccl)
 
 # Without Python's headers the package still works, through ctypes alone.

@@ -1,8 +1,9 @@
-// The library's exports: part of NCCL's C ABI, and four extensions. docs/host-library.md gives
+// The library's exports: the C ABI of NCCL 2.29.7, and five extensions. docs/host-library.md gives
 // their meaning. The enums have a fixed type so that a caller's bad value can be refused.
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 
 extern "C" {
 
@@ -45,6 +46,20 @@ enum ncclRedOp_t : int { ncclSum, ncclProd, ncclMax, ncclMin, ncclAvg };
 
 enum ncclScalarResidence_t : int { ncclScalarDevice, ncclScalarHostImmediate };
 
+enum ncclCommMemStat_t : int {
+  ncclStatGpuMemSuspend,
+  ncclStatGpuMemSuspended,
+  ncclStatGpuMemPersist,
+  ncclStatGpuMemTotal,
+};
+
+struct ncclTeam_t {
+  int nRanks, rank, stride;
+};
+
+struct ncclSimInfo_t;
+struct ncclWaitSignalDesc_t;
+
 // The start of NCCL's struct, which only ever grows. Later fields concern GPUs and networks.
 struct ncclConfig_t {
   size_t size;
@@ -71,6 +86,8 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* uniqueId);
 ncclResult_t ncclCommInitRank(ncclComm_t* comm, int nranks, ncclUniqueId commId, int rank);
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId commId, int rank,
                                     ncclConfig_t* config);
+ncclResult_t ncclCommInitRankScalable(ncclComm_t* newcomm, int nranks, int myrank, int nId,
+                                      ncclUniqueId* commIds, ncclConfig_t* config);
 ncclResult_t ncclCommInitAll(ncclComm_t* comm, int ndev, const int* devlist);
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* newcomm,
                            ncclConfig_t* config);
@@ -79,6 +96,7 @@ ncclResult_t ncclCommDestroy(ncclComm_t comm);
 ncclResult_t ncclCommAbort(ncclComm_t comm);
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError);
 ncclResult_t ncclCommCount(ncclComm_t comm, int* count);
+ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* device);
 ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank);
 
 ncclResult_t ncclAllReduce(const void* sendbuff, void* recvbuff, size_t count,
@@ -120,14 +138,55 @@ ncclResult_t ncclCommDeregister(ncclComm_t comm, void* handle);
 ncclResult_t ncclCommWindowRegister(ncclComm_t comm, void* buff, size_t size, ncclWindow_t* win,
                                     int winFlags);
 ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t win);
+ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t win, void** outUserPtr);
 ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags);
 ncclResult_t ncclCommResume(ncclComm_t comm);
+ncclResult_t ncclCommMemStats(ncclComm_t comm, ncclCommMemStat_t stat, uint64_t* value);
+
+ncclTeam_t ncclTeamWorld(ncclComm_t comm);
+ncclTeam_t ncclTeamLsa(ncclComm_t comm);
+ncclTeam_t ncclTeamRail(ncclComm_t comm);
+int ncclTeamRankToWorld(ncclComm_t comm, ncclTeam_t team, int rank);
+int ncclTeamRankToLsa(ncclComm_t comm, ncclTeam_t team, int rank);
+int ncclLLA2ACalcSlots(int maxElts, int maxEltSize);
+void ncclResetDebugInit();
+void ncclResetDebugInitInternal();
+
+// These return ncclInvalidUsage.
+ncclResult_t ncclCommRevoke(ncclComm_t comm, int revokeFlags);
+ncclResult_t ncclCommShrink(ncclComm_t comm, int* excludeRanksList, int excludeRanksCount,
+                            ncclComm_t* newcomm, ncclConfig_t* config, int shrinkFlags);
+ncclResult_t ncclCommGetUniqueId(ncclComm_t comm, ncclUniqueId* uniqueId);
+ncclResult_t ncclCommGrow(ncclComm_t comm, int nRanks, const ncclUniqueId* uniqueId, int rank,
+                          ncclComm_t* newcomm, ncclConfig_t* config);
+ncclResult_t ncclGroupSimulateEnd(ncclSimInfo_t* simInfo);
+ncclResult_t ncclPutSignal(const void* localbuff, size_t count, ncclDataType_t datatype, int peer,
+                           ncclWindow_t peerWin, size_t peerWinOffset, int sigIdx, int ctx,
+                           unsigned flags, ncclComm_t comm, cudaStream_t stream);
+ncclResult_t ncclSignal(int peer, int sigIdx, int ctx, unsigned flags, ncclComm_t comm,
+                        cudaStream_t stream);
+ncclResult_t ncclWaitSignal(int nDesc, ncclWaitSignalDesc_t* signalDescs, ncclComm_t comm,
+                            cudaStream_t stream);
+ncclResult_t ncclCommQueryProperties(ncclComm_t comm, void* properties);
+ncclResult_t ncclDevCommCreate(ncclComm_t comm, const void* requirements, void* outDevComm);
+ncclResult_t ncclDevCommDestroy(ncclComm_t comm, const void* devComm);
+ncclResult_t ncclGinBarrierCreateRequirement(ncclComm_t comm, ncclTeam_t team, int nBarriers,
+                                             void* outHandle, void* outReq);
+ncclResult_t ncclGetLsaDevicePointer();
+ncclResult_t ncclGetLsaMultimemDevicePointer();
+ncclResult_t ncclGetMultimemDevicePointer();
+ncclResult_t ncclGetPeerDevicePointer();
+ncclResult_t ncclGinInboxA2ACreateRequirement();
+ncclResult_t ncclGinOutboxCreateRequirement();
+ncclResult_t ncclLLA2ACreateRequirement();
+ncclResult_t ncclLsaBarrierCreateRequirement();
 
 ncclResult_t statelessCommDiagnose(ncclComm_t comm, int* kind, int* ranks, int* count);
 ncclResult_t statelessCommLabelNextCall(ncclComm_t comm, const char* label);
 ncclResult_t statelessCommCompare(ncclComm_t comm, const char* description);
 ncclResult_t statelessReduce(void* output, const void* const* inputs, int n, size_t count,
                              ncclDataType_t type, ncclRedOp_t op);
+ncclResult_t statelessGetSimdLevel(const char** name);
 
 #pragma GCC visibility pop
 

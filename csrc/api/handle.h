@@ -19,7 +19,10 @@ struct PreMulSum {
   Factor factor;
 };
 
-enum class Registration { kBuffer, kWindow };
+struct Registration {
+  enum Kind { kBuffer, kWindow } kind;
+  void* buffer;
+};
 
 }  // namespace stateless::api
 
@@ -28,6 +31,9 @@ struct ncclComm : stateless::Communicator {
   ncclComm(const Source& source, bool blocking) : Communicator(source), blocking(blocking) {}
 
   const bool blocking;
+  // These two change nothing, and are kept for callers that ask.
+  int device = 0;
+  bool suspended = false;
   // The group that it last took part in, until it is seen to be over. See group.h.
   std::shared_ptr<stateless::api::Group> group;
   std::string next_label;

@@ -47,12 +47,13 @@ ncclResult_t make_handles(const char* function, ncclComm_t* handles, int count, 
   return result;
 }
 
-ncclResult_t init(const char* function, ncclComm_t* out, int nranks, const ncclUniqueId& id,
+ncclResult_t init(const char* function, ncclComm_t* out, int nranks, const ncclUniqueId* id,
                   int rank, const ncclConfig_t* config) {
   return make_handles(function, out, 1, [&] {
     return guarded(function, nullptr, [&] {
+      require(id, "there must be from 1 to nranks unique ids");
       Seat seat{{}, rank, nranks};
-      std::memcpy(&seat.id, &id, sizeof seat.id);
+      std::memcpy(&seat.id, id, sizeof seat.id);
       *out = new ncclComm(seat, wants_blocking(config, true));
       join_group(*out, (*out)->blocking);
       return ncclSuccess;
@@ -101,15 +102,22 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* uniqueId) {
 }
 
 ncclResult_t ncclCommInitRank(ncclComm_t* comm, int nranks, ncclUniqueId commId, int rank) {
-  return init(__func__, comm, nranks, commId, rank, nullptr);
+  return init(__func__, comm, nranks, &commId, rank, nullptr);
 }
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId commId, int rank,
                                     ncclConfig_t* config) {
-  return init(__func__, comm, nranks, commId, rank, config);
+  return init(__func__, comm, nranks, &commId, rank, config);
 }
 
-ncclResult_t ncclCommInitAll(ncclComm_t* comm, int ndev, const int*) {
+// Every rank has the same ids, and on one host the first is enough.
+ncclResult_t ncclCommInitRankScalable(ncclComm_t* newcomm, int nranks, int myrank, int nId,
+                                      ncclUniqueId* commIds, ncclConfig_t* config) {
+  const ncclUniqueId* const first = nId >= 1 && nId <= nranks ? commIds : nullptr;
+  return init(__func__, newcomm, nranks, first, myrank, config);
+}
+
+ncclResult_t ncclCommInitAll(ncclComm_t* comm, int ndev, const int* devlist) {
   const char* const function = __func__;
   const bool in_range = ndev >= 1 && ndev <= kMaxRanks;
   return make_handles(function, comm, in_range ? ndev : 0, [&] {
@@ -118,6 +126,7 @@ ncclResult_t ncclCommInitAll(ncclComm_t* comm, int ndev, const int*) {
       const UniqueId id = UniqueId::generate();
       for (int rank = 0; rank < ndev; ++rank) {
         comm[rank] = new ncclComm(Seat{id, rank, ndev}, true);
+        comm[rank]->device = devlist ? devlist[rank] : rank;
         join_group(comm[rank], true);
       }
       return ncclSuccess;
@@ -138,7 +147,9 @@ ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* newc
       comm->require_ready();
       join_group(comm, comm->blocking);
       const std::shared_ptr<Split> split = comm->enqueue_split(color, key);
-      if (color != kNoColor) *newcomm = new ncclComm(split, blocking);
+      if (color == kNoColor) return ncclSuccess;
+      *newcomm = new ncclComm(split, blocking);
+      (*newcomm)->device = comm->device;
       return ncclSuccess;
     });
     if (result != ncclSuccess || !*newcomm) return result;
@@ -175,6 +186,14 @@ ncclResult_t ncclCommCount(ncclComm_t comm, int* count) {
     require(count, "the place for the count is NULL");
     require_seat(comm);
     *count = comm->size();
+    return ncclSuccess;
+  });
+}
+
+ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* device) {
+  return with_comm(__func__, comm, [&] {
+    require(device, "the place for the device is NULL");
+    *device = comm->device;
     return ncclSuccess;
   });
 }

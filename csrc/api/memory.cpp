@@ -13,21 +13,27 @@ constexpr size_t kWindowAlignment = 4096;
 constexpr int kWindowFlags = 0x0f;
 constexpr int kSuspendFlags = 0x01;
 
-void* add_registration(ncclComm_t comm, Registration kind, const void* buffer, size_t size) {
+void* add_registration(ncclComm_t comm, Registration::Kind kind, void* buffer, size_t size) {
   require(buffer || size == 0, "the buffer is NULL");
-  auto entry = std::make_unique<Registration>(kind);
+  auto entry = std::make_unique<Registration>(Registration{kind, buffer});
   void* const handle = entry.get();
   comm->registrations.emplace(handle, std::move(entry));
   return handle;
 }
 
-ncclResult_t deregister(const char* function, ncclComm_t comm, Registration kind, void* handle) {
+const Registration& find_registration(ncclComm_t comm, Registration::Kind kind, void* handle) {
+  const auto found = comm->registrations.find(handle);
+  require(found != comm->registrations.end() && found->second->kind == kind,
+          "the handle is not registered with this communicator");
+  return *found->second;
+}
+
+ncclResult_t deregister(const char* function, ncclComm_t comm, Registration::Kind kind,
+                        void* handle) {
   return with_comm(function, comm, [&] {
     if (!handle) return ncclSuccess;
-    const auto found = comm->registrations.find(handle);
-    require(found != comm->registrations.end() && *found->second == kind,
-            "the handle is not registered with this communicator");
-    comm->registrations.erase(found);
+    find_registration(comm, kind, handle);
+    comm->registrations.erase(handle);
     return ncclSuccess;
   });
 }
@@ -74,13 +80,34 @@ ncclResult_t ncclCommWindowDeregister(ncclComm_t comm, ncclWindow_t win) {
   return deregister(__func__, comm, Registration::kWindow, win);
 }
 
+ncclResult_t ncclWinGetUserPtr(ncclComm_t comm, ncclWindow_t win, void** outUserPtr) {
+  return with_comm(__func__, comm, [&] {
+    require(outUserPtr, "the place for the pointer is NULL");
+    *outUserPtr = find_registration(comm, Registration::kWindow, win).buffer;
+    return ncclSuccess;
+  });
+}
+
 ncclResult_t ncclCommSuspend(ncclComm_t comm, int flags) {
   return with_comm(__func__, comm, [&] {
     require((flags & ~kSuspendFlags) == 0, "unknown suspend flags");
+    comm->suspended |= flags != 0;
     return ncclSuccess;
   });
 }
 
 ncclResult_t ncclCommResume(ncclComm_t comm) {
-  return with_comm(__func__, comm, [] { return ncclSuccess; });
+  return with_comm(__func__, comm, [&] {
+    comm->suspended = false;
+    return ncclSuccess;
+  });
+}
+
+ncclResult_t ncclCommMemStats(ncclComm_t comm, ncclCommMemStat_t stat, uint64_t* value) {
+  return with_comm(__func__, comm, [&] {
+    require(value, "the place for the value is NULL");
+    require(stat >= ncclStatGpuMemSuspend && stat <= ncclStatGpuMemTotal, "unknown statistic");
+    *value = stat == ncclStatGpuMemSuspended && comm->suspended;  // the rest count a GPU's bytes
+    return ncclSuccess;
+  });
 }

@@ -1,7 +1,6 @@
 // The C functions for user-made reductions, and for reducing without a communicator.
 #include <atomic>
 #include <climits>
-#include <cstdlib>
 
 #include "api/group.h"
 
@@ -62,9 +61,17 @@ ncclResult_t statelessReduce(void* output, const void* const* inputs, int n, siz
       std::memmove(output, sources[0], bytes);
       return ncclSuccess;
     }
-    static const kernels::Level level = kernels::choose_level(std::getenv("STATELESS_PG_SIMD"));
+    static const kernels::Level level = kernels::configured_level();
     kernels::reduce(level.find(dtype, static_cast<ReduceOp>(op)), static_cast<std::byte*>(output),
                     sources.data(), n, bytes);
+    return ncclSuccess;
+  });
+}
+
+ncclResult_t statelessGetSimdLevel(const char** name) {
+  return guarded(__func__, nullptr, [&] {
+    require(name, "the place for the name is NULL");
+    *name = kernels::configured_level().name;
     return ncclSuccess;
   });
 }

@@ -1,6 +1,5 @@
 #include "communicator/communicator.h"
 
-#include <cstdlib>
 #include <stdexcept>
 #include <utility>
 
@@ -177,7 +176,7 @@ bool Communicator::step_bootstrap() {
 // Init ends with a step of its own, which makes it fail and complete like any collective.
 void Communicator::attach(shm::Ticket ticket) {
   segment_ = std::make_shared<shm::Segment>(std::move(ticket), rank(), size());
-  agenda_.emplace(*segment_, kernels::choose_level(std::getenv("STATELESS_PG_SIMD")));
+  agenda_.emplace(*segment_, level_);
   agenda_->launch_collective(Request{});
 }
 

@@ -78,6 +78,7 @@ class Communicator {
   void break_with(const Fault& fault);
 
   const os::Origin origin_;
+  const kernels::Level level_ = kernels::configured_level();
   Seat seat_{};
   State state_ = State::kPending;
   bool initialized_ = false;

@@ -2,6 +2,11 @@
 
 #include <strings.h>
 
+#include <algorithm>
+#include <cstdlib>
+#include <stdexcept>
+#include <string>
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 #include <xmmintrin.h>
@@ -48,11 +53,20 @@ std::vector<Level> supported_levels() {
 
 Level choose_level(const char* cap) {
   const std::vector<Level> levels = supported_levels();
-  for (const Level& level : levels) {
-    if (cap && ::strcasecmp(cap, level.name) == 0) return level;
+  constexpr char kSpaces[] = " \t\r\n";
+  std::string name = cap ? cap : "";
+  name.erase(name.find_last_not_of(kSpaces) + 1).erase(0, name.find_first_not_of(kSpaces));
+  if (name.empty()) return levels.back();
+  size_t place = 0;
+  for (const char* known : {"scalar", "baseline", "avx2", "avx512"}) {
+    if (::strcasecmp(name.c_str(), known) == 0) return levels[std::min(place, levels.size() - 1)];
+    ++place;
   }
-  return levels.back();
+  throw std::invalid_argument(
+      "STATELESS_PG_SIMD must be scalar, baseline, avx2 or avx512, or unset, not '" + name + "'");
 }
+
+Level configured_level() { return choose_level(std::getenv("STATELESS_PG_SIMD")); }
 
 void reduce(Kernel kernel, std::byte* out, const std::byte* const* sources, int count, size_t bytes,
             std::byte* copy) {

@@ -15,8 +15,11 @@ struct Level {
 // The levels that this CPU can run, from scalar upward.
 std::vector<Level> supported_levels();
 
-// The level named `cap` if this CPU can run it, and otherwise the highest. `cap` may be null.
+// The level named `cap` if this CPU can run it, and otherwise the highest. `cap` may be null or
+// blank. Throws std::invalid_argument if it names no level of any CPU.
 Level choose_level(const char* cap);
+// The same for the environment's STATELESS_PG_SIMD.
+Level configured_level();
 
 // Runs `kernel` in the default floating-point mode. A rank that flushes subnormals or rounds
 // differently would otherwise get other bits than its peers.

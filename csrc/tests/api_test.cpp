@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <csignal>
+#include <cstdlib>
 #include <thread>
 
 #include "tests/harness.h"
@@ -70,6 +71,77 @@ TEST(registering_and_suspending_check_their_arguments) {
   CHECK(ncclCommResume(nullptr) == ncclInvalidArgument);
   CHECK(ncclMemFree(buffer) == ncclSuccess && ncclMemFree(nullptr) == ncclSuccess);
   CHECK(ncclMemAlloc(nullptr, 1) == ncclInvalidArgument);
+}
+
+TEST(a_communicator_tells_its_device_its_windows_and_its_memory) {
+  ncclComm_t comms[2], child;
+  const int devices[] = {5, 3};
+  CHECK(ncclCommInitAll(comms, 2, devices) == ncclSuccess);
+  ncclComm_t none;
+  CHECK(in_group([&] {
+          ncclCommSplit(comms[0], -1, 0, &none, nullptr);
+          ncclCommSplit(comms[1], 0, 0, &child, nullptr);
+        }) == ncclSuccess);
+  int device = -1;
+  CHECK(ncclCommCuDevice(comms[0], &device) == ncclSuccess && device == 5);
+  CHECK(ncclCommCuDevice(child, &device) == ncclSuccess && device == 3);
+
+  ncclWindow_t window;
+  void* found = nullptr;
+  CHECK(ncclCommWindowRegister(child, &device, sizeof device, &window, 0) == ncclSuccess);
+  CHECK(ncclWinGetUserPtr(child, window, &found) == ncclSuccess && found == &device);
+  CHECK(ncclWinGetUserPtr(comms[0], window, &found) == ncclInvalidArgument);
+
+  const auto stat = [&](ncclCommMemStat_t which) {
+    uint64_t value = 99;
+    return ncclCommMemStats(child, which, &value) == ncclSuccess ? value : 99;
+  };
+  CHECK(ncclCommSuspend(child, 1) == ncclSuccess && stat(ncclStatGpuMemSuspended) == 1);
+  CHECK(stat(ncclStatGpuMemTotal) == 0 && stat(ncclCommMemStat_t(4)) == 99);
+  CHECK(ncclCommResume(child) == ncclSuccess && stat(ncclStatGpuMemSuspended) == 0);
+
+  const ncclTeam_t world = ncclTeamWorld(comms[1]), own = ncclTeamLsa(comms[1]);
+  CHECK(world.nRanks == 2 && world.rank == 1 && own.nRanks == 1);
+  CHECK(ncclTeamRankToWorld(comms[1], world, 0) == 0 && ncclTeamRankToWorld(comms[1], own, 0) == 1);
+  for (ncclComm_t comm : {comms[0], comms[1], child}) ncclCommDestroy(comm);
+}
+
+TEST(init_takes_several_ids) {
+  ncclUniqueId ids[] = {new_id(), new_id()};
+  in_threads(3, [&](int rank) {
+    ncclComm_t comm;
+    for (const int count : {0, 4}) {
+      CHECK(ncclCommInitRankScalable(&comm, 3, rank, count, ids, nullptr) == ncclInvalidArgument);
+    }
+    CHECK(ncclCommInitRankScalable(&comm, 3, rank, 2, ids, nullptr) == ncclSuccess);
+    int value = rank + 1;
+    CHECK(begin_sum(comm, value) == ncclSuccess && value == 6);
+    ncclCommDestroy(comm);
+  });
+}
+
+TEST(an_unsupported_call_drops_its_group_and_leaves_none_open) {
+  const World world(2);
+  int value = 1;
+  CHECK(in_group([&] {
+          begin_sum(world[0], value);
+          ncclSignal(1, 0, 0, 0, world[0], nullptr);
+        }) == ncclInvalidUsage);
+  CHECK(contains(ncclGetLastError(world[0]), "ncclSignal"));
+  CHECK(ncclGroupStart() == ncclSuccess && begin_sum(world[0], value) == ncclSuccess);
+  CHECK(ncclGroupSimulateEnd(nullptr) == ncclInvalidUsage);
+  CHECK(contains(ncclGetLastError(nullptr), "ncclGroupSimulateEnd"));
+  CHECK(ncclGroupEnd() == ncclInvalidUsage && poll(world[0]) == ncclSuccess);
+}
+
+TEST(init_refuses_a_misspelt_simd_level) {
+  Child child([] {
+    ::setenv("STATELESS_PG_SIMD", "avx-2", 1);
+    ncclComm_t comm;
+    CHECK(ncclCommInitRank(&comm, 1, new_id(), 0) == ncclInvalidArgument && !comm);
+    CHECK(contains(ncclGetLastError(nullptr), "STATELESS_PG_SIMD must be scalar, baseline"));
+  });
+  CHECK(child.succeeds());
 }
 
 // Both of the next two compare with the 45 ms that an undisturbed poll sleeps. They take the best

@@ -110,6 +110,6 @@ TEST(the_callers_rounding_mode_is_ignored_and_kept) {
 TEST(a_cap_lowers_the_level_and_never_raises_it) {
   const std::string best = kernels::supported_levels().back().name;
   CHECK(kernels::choose_level("scalar").name == std::string("scalar"));
-  CHECK(kernels::choose_level("BASELINE").name == std::string("baseline"));
-  for (const char* cap : {"avx512", "", "nonsense"}) CHECK(kernels::choose_level(cap).name == best);
+  CHECK(kernels::choose_level(" BASELINE\n").name == std::string("baseline"));
+  for (const char* cap : {"avx512", "", " "}) CHECK(kernels::choose_level(cap).name == best);
 }

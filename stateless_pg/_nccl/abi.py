@@ -136,4 +136,5 @@ EXTENSIONS = {
     "statelessCommLabelNextCall": Signature((_Comm, c_char_p)),
     "statelessCommCompare": Signature((_Comm, c_char_p)),
     "statelessReduce": Signature((_Buffer, POINTER(_Buffer), c_int, c_size_t, _Type, _Op)),
+    "statelessGetSimdLevel": Signature((POINTER(c_char_p),)),
 }

@@ -28,6 +28,8 @@ class NCCLLibrary:
         self.path = search.file_of(get_version) or found.path
         self._check(get_version(version), "ncclGetVersion")
         self._version = version.value
+        if self._is_host_library():
+            self._simd_level()  # a misspelt cap fails here, before any rank waits for this one
 
     def ncclGetRawVersion(self) -> int:
         """The version as NCCL numbers it: 22703 for 2.27.3."""
@@ -70,6 +72,13 @@ class NCCLLibrary:
 
     def _is_host_library(self) -> bool:
         return self._has("statelessCommDiagnose")
+
+    def _simd_level(self) -> str:
+        """The host library's, under the cap that `STATELESS_PG_SIMD` sets."""
+        name = ctypes.c_char_p()
+        if self._bind("statelessGetSimdLevel")(name):
+            raise NcclError(self._last_error(None).removeprefix("statelessGetSimdLevel: "))
+        return _text(name.value)
 
     def _last_error(self, comm: int | None) -> str:
         return _text(self._bind("ncclGetLastError")(comm))

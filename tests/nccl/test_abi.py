@@ -7,17 +7,27 @@ from pathlib import Path
 
 import pytest
 
-from stateless_pg import host_library_path
+from stateless_pg import NCCLLibrary, host_library_path
 from stateless_pg._nccl import abi
 from tests.nccl.wheel import HEADER
 
 CSRC = Path(__file__).parents[2] / "csrc"
 
-REQUIRED = """
-GetVersion GetErrorString GetLastError GetUniqueId CommInitRank CommInitRankConfig CommFinalize
-CommDestroy CommAbort CommGetAsyncError CommCount CommUserRank CommSplit AllReduce Broadcast Reduce
-AllGather ReduceScatter Send Recv GroupStart GroupEnd CommRegister CommDeregister CommWindowRegister
-CommWindowDeregister MemAlloc MemFree RedOpCreatePreMulSum RedOpDestroy CommSuspend CommResume
+# All that NVIDIA's libnccl 2.29.7 exports, but for the same names with a "p" in front.
+WORKING = """
+GetVersion GetErrorString GetLastError GetUniqueId CommInitRank CommInitRankConfig CommInitAll
+CommInitRankScalable CommFinalize CommDestroy CommAbort CommGetAsyncError CommCount CommUserRank
+CommCuDevice CommSplit AllReduce Broadcast Bcast Reduce AllGather ReduceScatter AlltoAll Gather
+Scatter Send Recv GroupStart GroupEnd CommRegister CommDeregister CommWindowRegister
+CommWindowDeregister WinGetUserPtr MemAlloc MemFree RedOpCreatePreMulSum RedOpDestroy CommSuspend
+CommResume CommMemStats ResetDebugInit ResetDebugInitInternal TeamWorld TeamLsa TeamRail
+TeamRankToWorld TeamRankToLsa LLA2ACalcSlots
+"""
+UNSUPPORTED = """
+CommRevoke CommShrink CommGrow CommGetUniqueId GroupSimulateEnd PutSignal Signal WaitSignal
+CommQueryProperties DevCommCreate DevCommDestroy GetLsaDevicePointer GetLsaMultimemDevicePointer
+GetMultimemDevicePointer GetPeerDevicePointer GinBarrierCreateRequirement GinOutboxCreateRequirement
+GinInboxA2ACreateRequirement LLA2ACreateRequirement LsaBarrierCreateRequirement
 """
 
 # Prints a function's types as the calling convention sees them: "i4(p,u8,s128)".
@@ -27,8 +37,9 @@ SHAPES = """
 #include <string>
 #include <type_traits>
 template <class T> std::string shape() {
-  if (std::is_pointer_v<T>) return "p";
-  return (std::is_class_v<T> ? "s" : "i") + std::to_string(sizeof(T));
+  if constexpr (std::is_void_v<T>) return "v";
+  else if (std::is_pointer_v<T>) return "p";
+  else return (std::is_class_v<T> ? "s" : "i") + std::to_string(sizeof(T));
 }
 template <class R, class... A> std::string shape_of(R (*)(A...)) {
   return shape<R>() + "(" + (std::string() + ... + (shape<A>() + ",")) + ")";
@@ -41,7 +52,7 @@ def evaluate(folder, header, expressions):
         stand_in = "#include <stddef.h>\ntypedef void* cudaStream_t; typedef void* cudaEvent_t;"
         (folder / name).write_text(stand_in)
     lines = "".join(f'std::cout << ({each}) << "\\n";' for each in expressions)
-    source = f'#include "{header}"\n{SHAPES}\nint main() {{ {lines} }}'
+    source = f'#define NCCL_OS_LINUX\n#include "{header}"\n{SHAPES}\nint main() {{ {lines} }}'
     program = folder / "program"
     command = ["c++", "-std=c++17", f"-I{folder}", f"-I{CSRC}", "-xc++", "-", "-o", program]
     subprocess.run(command, input=source, text=True, check=True, timeout=100)
@@ -98,14 +109,23 @@ def test_the_binding_matches_the_header(tmp_path):
 
 
 def test_the_host_library_exports_nccls_names_and_its_extensions_alone(exports):
-    assert exports >= {"nccl" + name for name in REQUIRED.split()} | abi.EXTENSIONS.keys()
-    assert all(name.startswith(("nccl", "stateless")) for name in exports)
+    names = (WORKING + UNSUPPORTED).split()
+    nccls = {prefix + name for prefix in ("nccl", "pnccl") for name in names}
+    assert exports == nccls | abi.EXTENSIONS.keys()
+
+
+def test_what_the_host_library_cannot_do_is_an_invalid_usage_that_names_the_call():
+    library = NCCLLibrary(host_library_path())
+    for name in UNSUPPORTED.split():
+        for prefix in ("nccl", "pnccl"):
+            assert library._dll[prefix + name](*[None] * 11) == abi.Result.InvalidUsage
+            assert library._last_error(None).startswith(f"nccl{name}: the host library")
 
 
 def test_the_host_librarys_declarations_match_the_header(tmp_path, exports):
     (ours,) = [path for path in CSRC.rglob("*.h") if "ncclCommInitRank(" in path.read_text()]
-    names = sorted(exports & set(re.findall(r"\bnccl\w+", HEADER.read_text())))
-    assert len(names) >= 30
+    names = sorted(exports & set(re.findall(r"\bnccl\w+(?=\()", HEADER.read_text())))
+    assert len(names) >= 49
     questions = [*map(signature_of, names), *constants()]
     expected = evaluate(tmp_path, HEADER, questions) | bound(abi.EXTENSIONS)
     assert evaluate(tmp_path, ours, expected) == expected

@@ -99,3 +99,15 @@ def test_an_old_library_loads_and_only_the_newer_feature_fails(tmp_path):
     assert library.ncclGetVersion() == "2.19.3"
     with pytest.raises(NcclError, match=r"ncclCommSuspend needs NCCL 2\.29\.7 or newer.* 2\.19\.3"):
         library._bind("ncclCommSuspend")
+
+
+@pytest.mark.ranks(2)
+def test_a_misspelt_simd_level_on_one_rank_stops_every_ranks_start(group, monkeypatch):
+    for backend in ("shm", "gloo"):
+        monkeypatch.setenv("STATELESS_PG_SIMD", "avx-2" if group.rank else "")
+        with pytest.raises(NcclError, match=r"STATELESS_PG_SIMD .*baseline, avx2 .*not 'avx-2'"):
+            PyNcclCommunicator(group, "cpu", backend=backend)
+        monkeypatch.setenv("STATELESS_PG_SIMD", " Scalar " if group.rank else " ")
+        with PyNcclCommunicator(group, "cpu", backend=backend) as comm:
+            assert comm.all_reduce(torch.ones(1)).item() == 2
+            assert (comm.nccl._simd_level() == "scalar") == bool(group.rank)
