@@ -7,11 +7,11 @@ import secrets
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, cast
 
 import ray
 import torch
-from ray.exceptions import RayChannelError
+from ray.exceptions import RayChannelError, RayTaskError
 from ray.experimental.channel.communicator import Communicator
 from ray.experimental.channel.cpu_communicator import CPUCommunicator
 from ray.experimental.util.types import ReduceOp
@@ -21,15 +21,23 @@ from stateless_pg._comm import cuda
 from stateless_pg._comm.communicator import PyNcclCommunicator
 from stateless_pg._group import arguments
 from stateless_pg._group.deadline import Deadline, Timeout, to_seconds
+from stateless_pg._group.process_group import StatelessProcessGroup
 from stateless_pg.errors import ClosedError, StatelessError
-from stateless_pg.integrations.ray import _meeting, _node, _surroundings, _venue
+from stateless_pg.integrations.ray import (
+    _graph_tasks,
+    _guard,
+    _meeting,
+    _node,
+    _surroundings,
+    _venue,
+)
 from stateless_pg.integrations.ray._actor_group import ActorGroup
 from stateless_pg.integrations.ray._collective import reduction
 from stateless_pg.integrations.ray._venue import Place
 
 _SECONDS_TO_DESTROY = 15.0
 
-# Ray keeps each actor's copy to itself, and often never destroys it. This is how the driver can.
+# Ray keeps each actor's copy to itself. This is how the driver can destroy them.
 _initialized: list[CompiledGraphCommunicator] = []
 _lock = threading.Lock()
 
@@ -38,7 +46,7 @@ class CompiledGraphCommunicator(Communicator):
     """Give it to a compiled graph as `transport=`. The actors' ranks are their positions.
 
     It runs on their GPUs if all have one, and otherwise on the CPU. Ray sends each actor a copy,
-    which connects in `initialize`. Call `destroy` on the driver when the graph is done with.
+    which connects in `initialize`. The graph's `teardown` frees the copies.
     """
 
     def __init__(self, actors: Iterable[Any], *, timeout: Timeout = 300) -> None:
@@ -49,6 +57,7 @@ class CompiledGraphCommunicator(Communicator):
         self._seconds = to_seconds(timeout)
         self._name = self.generate_communicator_id()
         self._comm: PyNcclCommunicator | None = None
+        self._roll_calls = 0
         self._streams: list[AbstractContextManager[Any]] = [contextlib.nullcontext()] * 2
 
     @classmethod
@@ -59,6 +68,7 @@ class CompiledGraphCommunicator(Communicator):
         size = self.get_world_size()
         place = Place(self._name, size, arguments.rank(rank, size))
         device = _node.choose_device(None if self._on_gpus else "cpu")
+        _graph_tasks.report_to(CompiledGraphCommunicator)
         group = _meeting.meet(self._name, place, Deadline(self._seconds), self._seconds)
         self._comm = _venue.communicator_owning(group, device)
         with _lock:
@@ -115,21 +125,18 @@ class CompiledGraphCommunicator(Communicator):
         return tensor
 
     def allgather(self, send_buf: Tensor, recv_buf: Tensor) -> None:
-        with self._using() as comm:
+        with self._together() as comm:
             comm.all_gather(recv_buf, send_buf)
-            comm.synchronize()
 
     def allreduce(self, send_buf: Tensor, recv_buf: Tensor, op: ReduceOp = ReduceOp.SUM) -> None:
-        with self._using() as comm:
+        with self._together() as comm:
             comm.all_reduce(send_buf, recv_buf, reduction(op))
-            comm.synchronize()
 
     def reducescatter(
         self, send_buf: Tensor, recv_buf: Tensor, op: ReduceOp = ReduceOp.SUM
     ) -> None:
-        with self._using() as comm:
+        with self._together() as comm:
             comm.reduce_scatter(recv_buf, send_buf, reduction(op))
-            comm.synchronize()
 
     def destroy(self) -> None:
         """In an actor, free its copy. On the driver, free every actor's, and end their waits."""
@@ -141,6 +148,33 @@ class CompiledGraphCommunicator(Communicator):
             refs = [actor.__ray_call__.remote(_destroy_all, self._name) for actor in self._actors]
             # A dead actor's error is of no interest: it holds nothing.
             ray.wait(refs, num_returns=len(refs), timeout=min(self._seconds, _SECONDS_TO_DESTROY))
+
+    @contextlib.contextmanager
+    def _together(self) -> Iterator[PyNcclCommunicator]:
+        """Around a collective, which runs only if Ray has brought every rank to it."""
+        with self._using() as comm:
+            if error := self._roll_call(comm, None):
+                # The driver sees only the first of a step's errors, so each must be the real one.
+                raise _guard.original(error) from error
+            yield comm
+            comm.synchronize()
+
+    def _sit_out(self, error: RayTaskError) -> None:
+        """For a collective that Ray skipped here, and whose output is `error`."""
+        with contextlib.suppress(RayChannelError), self._using() as comm:
+            self._roll_call(comm, error.to_bytes())  # type: ignore[no-untyped-call,unused-ignore]
+
+    def _roll_call(self, comm: PyNcclCommunicator, excuse: bytes | None) -> RayTaskError | None:
+        """The first absent rank's error. It is a call of its own, as such a rank has no tensor."""
+        own = torch.full((1,), excuse is not None, dtype=torch.uint8, device=comm.device)
+        absent = own.new_empty(comm.world_size)
+        comm.all_gather(absent, own)
+        self._roll_calls += 1
+        comm.synchronize()
+        if 1 not in (flags := absent.tolist()):
+            return None
+        excuse = cast(StatelessProcessGroup, comm.group).broadcast_obj(excuse, flags.index(1))
+        return cast(RayTaskError, RayTaskError.from_bytes(excuse))
 
     @contextlib.contextmanager
     def _using(self) -> Iterator[PyNcclCommunicator]:

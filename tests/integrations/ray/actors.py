@@ -1,14 +1,17 @@
 """The actors that the tests use, and short ways to run things in them."""
 
 import asyncio
+import contextlib
 import threading
 import time
+from unittest import mock
 
 import ray
 import torch
 
 from stateless_pg import StatelessError
-from stateless_pg.integrations.ray import get_communicator, register_backend
+from stateless_pg.integrations.ray import _venue, get_communicator, register_backend
+from tests.comm import test_cuda_order
 from tests.support import DEADLINE
 
 NODES = ["127.0.0.1", "127.0.0.2"]
@@ -54,6 +57,10 @@ class Worker(Plain):
 
     def scaled(self, factor):
         return torch.arange(1.0, 5.0) * factor
+
+    def unless_none(self, tensor, token):
+        """`tensor`, if `token` is a number. It raises for None, and gives a string back."""
+        return token if isinstance(token, str) else tensor + 0 * token
 
     def listed(self, tensor):
         return tensor.tolist()
@@ -122,3 +129,21 @@ def calls_made(comm):
     ):
         setattr(comm, name, counted(name, getattr(comm, name)))
     return names
+
+
+@contextlib.contextmanager
+def nccl_stand_in(actors):
+    """The actors' new communicators run the NCCL backend's code. Each gets its `actor.gpu`."""
+
+    def begin(actor, rank):
+        def communicator_owning(group, device):
+            comm, actor.gpu = test_cuda_order.connect(group, noted=False)
+            comm._owns_group = True
+            return comm
+
+        actor.stand_in = mock.patch.object(_venue, "communicator_owning", communicator_owning)
+        actor.stand_in.start()
+
+    on_ranks(actors, begin)
+    yield
+    on_ranks(actors, lambda actor, rank: actor.stand_in.stop())
