@@ -26,7 +26,7 @@ from stateless_pg.integrations.ray import (
     _surroundings,
 )
 from stateless_pg.integrations.ray._calls import GroupCall
-from stateless_pg.integrations.ray._guard import Method
+from stateless_pg.integrations.ray._guard import Method, Traits
 from stateless_pg.integrations.ray._placement import Placement, Seat
 from stateless_pg.integrations.ray._venue import Place
 
@@ -164,10 +164,14 @@ class ActorGroup(Sequence[Any]):
             # A roll call first: once all are waiting for one, the driver cannot tell which it is.
             methods = everyone._ask(call, _guard.survey, deadline=deadline)
             connection.methods = dict(zip(everyone, methods, strict=True))
+            in_order = [
+                all(_guard.keeps_order(actor, each) for each in [Traits(), *traits.values()])
+                for actor, traits in connection.methods.items()
+            ]
             everyone._ask(
                 call,
                 _memberships.join,
-                lambda rank: [connection.venue, Place(name, size, rank), device, seconds],
+                lambda r: [connection.venue, Place(name, size, r), device, seconds, in_order[r]],
                 Deadline(max(deadline.remaining(), _LEAST_SECONDS_TO_JOIN)),
             )
         except BaseException as error:

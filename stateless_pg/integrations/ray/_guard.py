@@ -8,19 +8,22 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ray.exceptions import RayTaskError
 
 from stateless_pg._group.cause import abort_reason
-from stateless_pg.integrations.ray import _memberships
+from stateless_pg.integrations.ray import _memberships, _uses
 from stateless_pg.integrations.ray._memberships import Ticket
 
 #: The name of a method, or a function that takes the actor's instance first.
 Method = str | Callable[..., Any]
 
 _MARK = "_stateless_pg_aborted"
+
+_turns = itertools.count(1)
 
 
 class Traits(NamedTuple):
@@ -67,6 +70,7 @@ class _Request(NamedTuple):
     tickets: Sequence[Ticket]
     #: Their values come last. All travel as positional arguments, so Ray resolves object refs.
     keywords: Sequence[str]
+    turn: int
 
     def run(self, actor: object, values: Sequence[Any]) -> Any:
         _memberships.admit(self.tickets)
@@ -92,22 +96,26 @@ def send(
 ) -> Any:
     """On the driver: make the call, and return a ref or a generator of one ref."""
     runner, returns = (_await, "streaming") if traits.is_async else (_run, 1)
-    values = runner, _Request(method, tickets, list(kwargs)), *args, *kwargs.values()
+    request = _Request(method, tickets, list(kwargs), next(_turns))
     # What `options(...).remote` calls. `options` lets only generator methods stream.
     return actor.__ray_call__._remote(
-        values, num_returns=returns, concurrency_group=traits.concurrency_group
+        (runner, request, *args, *kwargs.values()),
+        num_returns=returns,
+        concurrency_group=traits.concurrency_group,
+        # A call that ran again in one member would pair with its peers' next.
+        max_task_retries=0 if tickets else None,
     )
 
 
 def _run(actor: object, request: _Request, *values: Any) -> Any:
-    with _aborting(request.tickets):
-        return request.run(actor, values)
+    with _aborting(request.tickets), _uses.running(request.turn) as call:
+        return call.confirm(request.run(actor, values))
 
 
 async def _await(actor: object, request: _Request, *values: Any) -> AsyncIterator[Any]:
     """`__ray_call__` does not await a coroutine, but Ray does drive a generator that it returns."""
-    with _aborting(request.tickets):
-        result = await request.run(actor, values)
+    with _aborting(request.tickets), _uses.running(request.turn) as call:
+        result = call.confirm(await request.run(actor, values))
     yield result
 
 

@@ -15,7 +15,7 @@ from stateless_pg._comm.startup import Device
 from stateless_pg._group import process
 from stateless_pg._group.deadline import Deadline
 from stateless_pg._group.member import Member
-from stateless_pg.integrations.ray import _node, _venue
+from stateless_pg.integrations.ray import _node, _uses, _venue
 from stateless_pg.integrations.ray._venue import Place, Venue
 
 # A name is used again after a rebuild, so late requests say which group they mean by its token.
@@ -48,10 +48,15 @@ def get_communicator(name: str) -> PyNcclCommunicator:
         return _held[name][1]
 
 
-def join(actor: object, venue: Venue, place: Place, device: Device | None, seconds: float) -> None:
+def join(
+    actor: object, venue: Venue, place: Place, device: Device | None, seconds: float, in_order: bool
+) -> None:
+    """`in_order` says that Ray runs all of this actor's calls one by one, as they were made."""
     chosen = _node.choose_device(device)
     group = _venue.enter(venue, place, Deadline(seconds), seconds)
     comm = _venue.communicator_owning(group, chosen)
+    if comm.backend == "nccl" or not in_order:
+        _uses.watch(comm)
     with _lock:
         former = _held.get(place.name)
         _held[place.name] = venue.token, comm
@@ -75,7 +80,7 @@ def admit(tickets: Iterable[Ticket]) -> None:
     missed = []
     with _lock:
         for token, number, behind in tickets:
-            # It has no count once it has left or been restarted. Ray's retries repeat a number.
+            # It has no count once it has left or been restarted.
             if number is not None and token in _reached:
                 behind = behind or number > _reached[token] + 1
                 _reached[token] = max(_reached[token], number)

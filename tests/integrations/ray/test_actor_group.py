@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from stateless_pg import AbortedError, GroupTimeoutError, NcclError, PeerLostError
 from stateless_pg.integrations.ray import ActorGroup, get_communicator
-from tests.integrations.ray.actors import NODES, get, run
+from tests.integrations.ray.actors import NODES, get, nccl_stand_in, run
 from tests.integrations.ray.harness import on_ray
 from tests.support import DEADLINE, caught, eventually
 
@@ -251,4 +251,24 @@ def test_bad_arguments_are_refused_and_break_nothing(cluster):
         with pytest.raises(kind):
             function(*arguments)
     assert group.call("add_up", "all") == [10] * 4
+    group.disconnect()
+
+
+@on_ray
+def test_a_result_is_returned_only_once_the_gpu_has_finished_the_calls_work(cluster):
+    def add_up(actor, wanted, stuck=False):
+        comm = get_communicator("pair")
+        actor.gpu.stuck = stuck and comm.rank == 0
+        total = comm.all_reduce(torch.ones(1))
+        return total if wanted else None
+
+    group = ActorGroup(cluster.pool[:2])
+    with nccl_stand_in(group):
+        group.connect("pair")
+    assert [each.item() for each in group.call(add_up, True)] == [2, 2]
+    assert group.submit(add_up, False, stuck=True).result(DEADLINE) == [None, None]
+    unfinished = group[:1].submit(add_up, True, stuck=True)
+    group.call_rank(1, add_up, True)
+    group.call_rank(1, lambda actor: get_communicator("pair").abort("as good as dead"))
+    assert "as good as dead" in unfinished.exception(DEADLINE).reason
     group.disconnect()

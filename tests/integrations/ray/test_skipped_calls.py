@@ -180,7 +180,44 @@ def test_a_call_may_overtake_one_in_another_concurrency_group(cluster):
         assert [each.result(DEADLINE) for each in overtaken] == [[1], [1]]
 
 
-def test_a_call_that_ray_runs_again_is_no_gap_and_nor_is_one_after_a_restart(monkeypatch):
+@pytest.mark.parametrize("name", ["pool2", "pool3"], ids=["threaded", "async"])
+@on_ray
+def test_calls_that_use_a_group_out_of_order_fail_and_give_no_crossed_sums(cluster, name):
+    def add_up(actor, value):
+        return actor.part.all_reduce(torch.tensor([value])).item()
+
+    def split(actor):
+        actor.part = get_communicator("pair").split(0)
+
+    group = ActorGroup([cluster.pool[0], ray.get_actor(name)])
+    group.connect("pair")
+    group.call(split)
+    with busy(cluster.pool[1]) as late:
+        first = group[:1].submit(add_up, 1)
+        overtaken = group[1:].submit(add_up, late)
+        second = group.submit(add_up, 100)
+        first.exception(DEADLINE)
+    for call in (overtaken, second):
+        assert "after a later one had" in call.exception(DEADLINE).reason
+    group.disconnect()
+
+
+@on_ray
+def test_ray_never_runs_a_members_call_again(cluster):
+    @ray.remote(num_cpus=0, max_restarts=1, max_task_retries=1)
+    class Retried:
+        def die_once(self, path):
+            if not path.exists():
+                path.touch()
+                os._exit(1)
+
+    with ActorGroup([Retried.remote()]) as group, tempfile.TemporaryDirectory() as folder:
+        group.connect("alone")
+        with pytest.raises(PeerLostError):
+            group.call("die_once", Path(folder, "ran"))
+
+
+def test_only_a_number_that_was_passed_over_is_a_gap(monkeypatch):
     monkeypatch.setattr(_memberships, "_reached", {b"joined": 0})
     monkeypatch.setattr(_memberships, "abort", abort := mock.Mock())
     for number in (1, 2, 1, None, 3):
