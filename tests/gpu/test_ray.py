@@ -1,22 +1,31 @@
 """Two Ray actors that share a real GPU."""
 
 import contextlib
+import importlib.util
 import os
+import time
 
 import pytest
 import ray
+import ray.experimental.collective
 import ray.util.collective as col
 import torch
+from ray.dag import InputNode, MultiOutputNode
+from ray.exceptions import RayError
+from ray.util.collective.collective import get_group_handle
 
+from stateless_pg import PeerLostError
 from stateless_pg.devices import cuda_device_count_stateless
 from stateless_pg.integrations.ray import (
     ActorGroup,
     CompiledGraphCommunicator,
     create_nccl_communicator_in_ray,
+    get_communicator,
 )
 from tests.gpu.support import SECONDS
 from tests.integrations.ray.actors import Worker, run
 from tests.integrations.ray.harness import Driver, on_ray
+from tests.support import caught
 
 
 @pytest.fixture(scope="module")
@@ -25,9 +34,22 @@ def cluster():
         yield driver
 
 
+class OnGpu(Worker):
+    def scaled(self, factor):
+        return super().scaled(factor).cuda()
+
+    def same(self, tensor):
+        return tensor
+
+
+def die_soon(*_):
+    time.sleep(1)  # for the peer's kernel to be waiting
+    os._exit(1)
+
+
 @contextlib.contextmanager
-def pair():
-    with ActorGroup.create(Worker, 2, num_gpus=0.5) as group:
+def pair(kind=Worker):
+    with ActorGroup.create(kind, 2, num_gpus=0.5) as group:
         # NCCL allows one rank for each GPU of a host.
         group.call(lambda actor: os.environ.update(NCCL_HOSTID=f"actor-{os.getpid()}"))
         yield group
@@ -95,3 +117,56 @@ def test_the_graph_communicator_sends_and_receives_on_streams_of_its_own(cluster
         assert communicator.get_transport_name() == "accelerator"
         assert on_ranks(group, work, communicator) == [[3.0] * 4] * 2
         communicator.destroy()
+
+
+@on_ray
+def test_a_task_never_gets_a_tensor_whose_sender_died(cluster):
+    def transfer():
+        tensor = sender.scaled.options(tensor_transport="stateless_pg").remote(2)
+        return ray.get(receiver.listed.remote(tensor), timeout=SECONDS)
+
+    with pair(ray.remote(enable_tensor_transport=True)(OnGpu)) as group:
+        sender, receiver = group
+        name = ray.experimental.collective.create_collective_group(list(group), "stateless_pg").name
+        assert transfer() == [2, 4, 6, 8]  # so that NCCL has connected, and the next only enqueues
+        group.call_rank(0, lambda actor: setattr(get_group_handle(name), "send", die_soon))
+        with pytest.raises(RayError):
+            transfer()
+        ray.experimental.collective.destroy_collective_group(name)
+
+
+@pytest.mark.parametrize("way", ["ray.util.collective", "ActorGroup"])
+@on_ray
+def test_no_sum_is_returned_once_its_peer_has_died(cluster, way):
+    def add_up(actor):
+        tensor = torch.ones(1, device="cuda")
+        if way == "ActorGroup":
+            return get_communicator("all").all_reduce(tensor)
+        col.allreduce(tensor)
+        return tensor
+
+    with pair() as group:
+        group.connect("all")
+        on_ranks(group, lambda actor, rank: col.init_collective_group(2, rank, "stateless_pg"))
+        group.call(lambda actor: add_up(actor).item())
+        run(group[1], die_soon)
+        assert isinstance(caught(group.call_rank, 0, add_up).error.__cause__, PeerLostError)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="Ray needs CuPy for such a graph")
+@on_ray
+def test_a_graphs_step_that_raises_fails_alone_across_edges_and_collectives(cluster):
+    with pair(OnGpu) as group:
+        communicator = CompiledGraphCommunicator(group)
+        with InputNode() as factors:
+            sent = group[0].scaled.bind(factors[0]).with_tensor_transport(communicator)
+            nodes = [group[0].scaled.bind(factors[1]), group[1].same.bind(sent)]
+            nodes = ray.experimental.collective.allreduce.bind(nodes, transport=communicator)
+            nodes = [actor.listed.bind(node) for actor, node in zip(group, nodes, strict=True)]
+        graph = MultiOutputNode(nodes).experimental_compile()
+        *failed, last = [graph.execute(*each) for each in [(None, 1), (10, None), (100, 100)]]
+        for refs in failed:
+            with pytest.raises(TypeError):
+                ray.get(refs, timeout=SECONDS)
+        assert ray.get(last, timeout=SECONDS) == [[200, 400, 600, 800]] * 2
+        graph.teardown()

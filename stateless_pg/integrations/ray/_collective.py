@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -11,16 +12,18 @@ import ray
 import torch
 from ray.experimental import register_tensor_transport
 from ray.experimental.rdt.collective_tensor_transport import CollectiveTensorTransport
-from ray.util.collective import is_backend_available
+from ray.util.collective import get_group_handle, is_backend_available
 from ray.util.collective.backend_registry import register_collective_backend
 from ray.util.collective.collective_group.base_collective_group import BaseGroup
 from torch import Tensor
 from torch.distributed import ReduceOp
 
+from stateless_pg._comm import cuda
 from stateless_pg._group import arguments
+from stateless_pg._group.cause import describe_exception
 from stateless_pg._group.deadline import Deadline
 from stateless_pg._group.reductions import Op
-from stateless_pg.integrations.ray import _meeting, _node, _venue
+from stateless_pg.integrations.ray import _meeting, _node, _ray_checks, _venue
 from stateless_pg.integrations.ray._venue import Place
 
 NAME = "STATELESS_PG"
@@ -38,6 +41,7 @@ def register_backend() -> None:
         if is_backend_available(NAME):
             return
         register_collective_backend(NAME, CollectiveGroup)
+        _ray_checks.report_to(CollectiveGroup)
         try:
             register_tensor_transport(NAME, ["cpu", "cuda"], TensorTransport, Tensor)
         except ValueError:  # Ray copies the driver's transports into actors by itself
@@ -52,6 +56,27 @@ def reduction(op: Any) -> Op:
 class TensorTransport(CollectiveTensorTransport):
     def tensor_transport_backend(self) -> str:
         return NAME
+
+    def send_multiple_tensors(self, tensors: Any, contents: Any, route: Any) -> None:
+        with _whole_or_aborted(route):
+            super().send_multiple_tensors(tensors, contents, route)
+
+    def recv_multiple_tensors(
+        self, obj_id: str, contents: Any, route: Any, target_buffers: Any = None
+    ) -> Any:
+        with _whole_or_aborted(route):
+            return super().recv_multiple_tensors(obj_id, contents, route, target_buffers)
+
+
+@contextlib.contextmanager
+def _whole_or_aborted(route: Any) -> Iterator[None]:
+    """Ray goes on to the next transfer, which would pair with the other half of this one."""
+    comm = get_group_handle(route.communicator_name)._comm
+    try:
+        yield
+    except BaseException as error:
+        comm.abort(describe_exception(error))
+        raise
 
 
 class CollectiveGroup(BaseGroup):
@@ -82,37 +107,83 @@ class CollectiveGroup(BaseGroup):
         self._group.barrier()
 
     def allreduce(self, tensor: Any, allreduce_options: Any = None) -> None:
-        self._comm.all_reduce(_output(_only(tensor)), op=_op_in(allreduce_options))
+        with self._checking():
+            own, op = _output(_only(tensor)), _op_in(allreduce_options)
+        self._run(self._comm.all_reduce, own, own, op)
 
     def reduce(self, tensor: Any, reduce_options: Any = None) -> None:
         root = getattr(reduce_options, "root_rank", 0)
-        own = (_output if root == self.rank else _input)(_only(tensor))
-        self._comm.reduce(own, own, root, _op_in(reduce_options))
+        with self._checking():
+            own = (_output if root == self.rank else _input)(_only(tensor))
+            op = _op_in(reduce_options)
+        self._run(self._comm.reduce, own, own, root, op)
 
     def broadcast(self, tensor: Any, broadcast_options: Any = None) -> None:
         root = getattr(broadcast_options, "root_rank", 0)
-        self._comm.broadcast((_input if root == self.rank else _output)(_only(tensor)), root)
+        with self._checking():
+            own = (_input if root == self.rank else _output)(_only(tensor))
+        self._run(self._comm.broadcast, own, root)
 
     def allgather(self, tensor_list: Any, tensor: Any, allgather_options: Any = None) -> None:
-        own, outputs = _input(_only(tensor)), [_output(each) for each in _only(tensor_list)]
-        _check_alike(outputs, own)
-        rows = own.new_empty((self.world_size, *own.shape))
-        self._comm.all_gather(rows, own)
+        with self._checking():
+            own, outputs = _input(_only(tensor)), [_output(each) for each in _only(tensor_list)]
+            _check_alike(outputs, own)
+            rows = own.new_empty((self.world_size, *own.shape))
+        self._run(self._comm.all_gather, rows, own)
         for output, row in zip(outputs, rows, strict=True):
             output.detach().copy_(row)
 
     def reducescatter(
         self, tensor: Any, tensor_list: Any, reducescatter_options: Any = None
     ) -> None:
-        own, inputs = _output(_only(tensor)), [_input(each) for each in _only(tensor_list)]
-        _check_alike(inputs, own)
-        self._comm.reduce_scatter(own, torch.stack(inputs), _op_in(reducescatter_options))
+        with self._checking():
+            own, inputs = _output(_only(tensor)), [_input(each) for each in _only(tensor_list)]
+            _check_alike(inputs, own)
+            shares, op = torch.stack(inputs), _op_in(reducescatter_options)
+        self._run(self._comm.reduce_scatter, own, shares, op)
 
     def send(self, tensor: Any, send_options: Any) -> None:
-        self._comm.send(_first(_input(_only(tensor)), send_options), send_options.dst_rank)
+        with self._checking(transfer=True):
+            own = _first(_input(_only(tensor)), send_options)
+        self._run(self._comm.send, own, send_options.dst_rank)
 
     def recv(self, tensor: Any, recv_options: Any) -> None:
-        self._comm.recv(_first(_output(_only(tensor)), recv_options), recv_options.src_rank)
+        with self._checking(transfer=True):
+            own = _first(_output(_only(tensor)), recv_options)
+        self._run(self._comm.recv, own, recv_options.src_rank)
+
+    def _note_refusal(self, transfer: bool) -> None:
+        self._comm._note_refusal(transfer)
+
+    @contextlib.contextmanager
+    def _checking(self, transfer: bool = False) -> Iterator[None]:
+        _ray_checks.passed()
+        try:
+            with _as_in_ray():
+                yield
+        except Exception:
+            self._note_refusal(transfer)
+            raise
+
+    def _run(self, call: Callable[..., object], *arguments: Any) -> None:
+        """To its end, as Ray's interface has no later call that could report its failure."""
+        with _as_in_ray():
+            call(*arguments)
+        device = self._comm.device
+        if not (device.type == "cuda" and cuda.Gpu(device.index).is_capturing()):
+            self._comm.synchronize()
+
+
+class RefusedError(ValueError, RuntimeError):
+    """A bad argument. Callers of Ray's own backends catch it as a `RuntimeError`."""
+
+
+@contextlib.contextmanager
+def _as_in_ray() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise RefusedError(*error.args) from None
 
 
 def _only(items: Sequence[Any]) -> Any:
@@ -126,6 +197,8 @@ def _op_in(options: Any) -> Op:
 
 
 def _first(tensor: Tensor, options: Any) -> Tensor:
+    if options.n_elements > tensor.numel():
+        raise ValueError(f"n_elements is {options.n_elements}, but there are {tensor.numel()}")
     return tensor.view(-1)[: options.n_elements] if options.n_elements else tensor
 
 
