@@ -108,14 +108,14 @@ def send(
 
 
 def _run(actor: object, request: _Request, *values: Any) -> Any:
-    with _aborting(request.tickets), _uses.running(request.turn) as call:
-        return call.confirm(request.run(actor, values))
+    with _aborting(request.tickets), _uses.running(request.turn):
+        return request.run(actor, values)
 
 
 async def _await(actor: object, request: _Request, *values: Any) -> AsyncIterator[Any]:
     """`__ray_call__` does not await a coroutine, but Ray does drive a generator that it returns."""
-    with _aborting(request.tickets), _uses.running(request.turn) as call:
-        result = call.confirm(await request.run(actor, values))
+    with _aborting(request.tickets), _uses.running(request.turn):
+        result = await request.run(actor, values)
     yield result
 
 

@@ -1,7 +1,7 @@
 """Which of the driver's calls uses an actor's communicator or group.
 
 That shows two things that the communicator cannot see: calls that reach it out of the driver's
-order, and a call that is about to return what a GPU has yet to compute.
+order, and a call that is about to succeed with work that a GPU has yet to do.
 """
 
 from __future__ import annotations
@@ -40,24 +40,20 @@ class DriverCall:
     #: An asyncio task that the call started has its context, and may outlive it.
     over: bool = False
 
-    def confirm(self, result: Any) -> Any:
-        """`result`, once the work that it may come from is known to have succeeded."""
-        if result is not None:
-            for comm in list(self.unconfirmed):
-                comm.synchronize()
-        return result
-
 
 _current: ContextVar[DriverCall | None] = ContextVar("stateless_pg_driver_call", default=None)
 _lock = threading.RLock()
 
 
 @contextlib.contextmanager
-def running(turn: int) -> Iterator[DriverCall]:
+def running(turn: int) -> Iterator[None]:
+    """It waits for the call's work, as an error that is raised in an idle actor reaches nobody."""
     call = DriverCall(turn)
     before = _current.set(call)
     try:
-        yield call
+        yield
+        for comm in list(call.unconfirmed):
+            comm.synchronize()
     finally:
         call.over = True
         _current.reset(before)

@@ -11,7 +11,7 @@ import torch
 
 from stateless_pg import StatelessError
 from stateless_pg.integrations.ray import _venue, get_communicator, register_backend
-from tests.comm import test_cuda_order
+from tests.comm import cuda_stand_in
 from tests.support import DEADLINE
 
 NODES = ["127.0.0.1", "127.0.0.2"]
@@ -137,7 +137,7 @@ def nccl_stand_in(actors):
 
     def begin(actor, rank):
         def communicator_owning(group, device):
-            comm, actor.gpu = test_cuda_order.connect(group, noted=False)
+            comm, actor.gpu = cuda_stand_in.connect(group, noted=False)
             comm._owns_group = True
             return comm
 

@@ -255,20 +255,18 @@ def test_bad_arguments_are_refused_and_break_nothing(cluster):
 
 
 @on_ray
-def test_a_result_is_returned_only_once_the_gpu_has_finished_the_calls_work(cluster):
-    def add_up(actor, wanted, stuck=False):
+def test_a_call_succeeds_only_once_the_gpu_has_finished_its_work(cluster):
+    def add_up(actor, stuck=False):
         comm = get_communicator("pair")
         actor.gpu.stuck = stuck and comm.rank == 0
-        total = comm.all_reduce(torch.ones(1))
-        return total if wanted else None
+        return comm.all_reduce(torch.ones(1))
 
     group = ActorGroup(cluster.pool[:2])
     with nccl_stand_in(group):
         group.connect("pair")
-    assert [each.item() for each in group.call(add_up, True)] == [2, 2]
-    assert group.submit(add_up, False, stuck=True).result(DEADLINE) == [None, None]
-    unfinished = group[:1].submit(add_up, True, stuck=True)
-    group.call_rank(1, add_up, True)
+    assert [each.item() for each in group.call(add_up)] == [2, 2]
+    unfinished = group[:1].submit(add_up, stuck=True)
+    group.call_rank(1, add_up)
     group.call_rank(1, lambda actor: get_communicator("pair").abort("as good as dead"))
     assert "as good as dead" in unfinished.exception(DEADLINE).reason
     group.disconnect()
