@@ -32,6 +32,31 @@ Reference call(const Reference& function, Objects... arguments) {
   return Reference(PyObject_CallFunctionObjArgs(function.get(), arguments..., nullptr));
 }
 
+// A method that takes no arguments. One that is written in C is called with no Python in between.
+class Method {
+ public:
+  Method() = default;
+  // `sample` is any instance of the class that has it.
+  Method(PyObject* sample, const char* name) {
+    if (!sample || PyErr_Occurred()) return;
+    const Reference bound(PyObject_GetAttrString(sample, name));
+    if (!bound) return;
+    unbound_ =
+        Reference(PyObject_GetAttrString(reinterpret_cast<PyObject*>(Py_TYPE(sample)), name));
+    if (PyCFunction_Check(bound.get()) && PyCFunction_GetFlags(bound.get()) == METH_NOARGS) {
+      direct_ = PyCFunction_GetFunction(bound.get());
+    }
+  }
+
+  Reference operator()(PyObject* self) const {
+    return direct_ ? Reference(direct_(self, nullptr)) : call(unbound_, self);
+  }
+
+ private:
+  Reference unbound_;
+  PyCFunction direct_ = nullptr;
+};
+
 // Reads attributes one after another, and stops calling Python at the first failure.
 class Fields {
  public:

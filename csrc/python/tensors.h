@@ -41,16 +41,14 @@ class TensorReader {
     dtype_ = tensor.object("dtype");
     is_here_ = tensor.object(gpu_ < 0 ? "is_cpu" : "is_cuda");
     is_nested_ = tensor.object("is_nested");
-    get_device_ = tensor.object("get_device");
-    is_contiguous_ = tensor.object("is_contiguous");
-    is_neg_ = tensor.object("is_neg");
-    data_ptr_ = tensor.object("data_ptr");
-    numel_ = tensor.object("numel");
-    storage_offset_ = tensor.object("storage_offset");
-    untyped_storage_ = tensor.object("untyped_storage");
-    if (const Reference type = from.object("storage_type")) {
-      nbytes_ = Fields(type.get()).object("nbytes");
-    }
+    const Reference sample = from.object("sample");
+    get_device_ = Method(sample.get(), "get_device");
+    is_contiguous_ = Method(sample.get(), "is_contiguous");
+    is_neg_ = Method(sample.get(), "is_neg");
+    data_ptr_ = Method(sample.get(), "data_ptr");
+    numel_ = Method(sample.get(), "numel");
+    storage_offset_ = Method(sample.get(), "storage_offset");
+    untyped_storage_ = Method(sample.get(), "untyped_storage");
     if (const Reference capsule = from.object("dlpack")) view_ = dlpack::find_view(capsule.get());
   }
 
@@ -59,22 +57,32 @@ class TensorReader {
     PyObject* type = reinterpret_cast<PyObject*>(Py_TYPE(tensor));
     if (type != tensor_type_.get() && type != parameter_type_.get()) return {};
     const Reference dtype = get(dtype_, tensor);
-    PyObject* datatype = dtype ? PyDict_GetItem(natives_.get(), dtype.get()) : nullptr;
-    if (!datatype || call(is_neg_, tensor).get() != Py_False) return {};
+    const int datatype = dtype ? datatype_of(dtype.get()) : -1;
+    if (datatype < 0 || is_neg_(tensor).get() != Py_False) return {};
     const auto [address, count] = view_ ? span_by_dlpack(tensor) : span_by_attributes(tensor);
     if (count <= 0 || address <= 0) return {};
-    const Plain plain{uintptr_t(address), size_t(count), int(PyLong_AsLong(datatype))};
+    const Plain plain{uintptr_t(address), size_t(count), datatype};
     return is_backed(tensor, plain) ? std::optional(plain) : std::nullopt;
   }
 
  private:
+  int datatype_of(PyObject* dtype) const {
+    if (dtype != last_dtype_) {
+      PyObject* datatype = PyDict_GetItem(natives_.get(), dtype);
+      if (!datatype) return -1;
+      last_dtype_ = dtype;
+      last_datatype_ = int(PyLong_AsLong(datatype));
+    }
+    return last_datatype_;
+  }
+
   // A storage can be shrunk or freed beneath its tensors.
   bool is_backed(PyObject* tensor, const Plain& plain) const {
     const int64_t offset = number(storage_offset_, tensor);
     if (offset < 0) return false;
-    const Reference storage = call(untyped_storage_, tensor);
+    const Reference storage = untyped_storage_(tensor);
     const auto end = int64_t((size_t(offset) + plain.count) * plain.item_bytes());
-    return storage && end <= number(nbytes_, storage.get());
+    return storage && end <= PyObject_Size(storage.get());
   }
 
   // Empty unless the tensor is contiguous and on the communicator's device.
@@ -85,7 +93,7 @@ class TensorReader {
 
   Span span_by_attributes(PyObject* tensor) const {
     if (get(is_here_, tensor).get() != Py_True || get(is_nested_, tensor).get() != Py_False ||
-        call(is_contiguous_, tensor).get() != Py_True ||
+        is_contiguous_(tensor).get() != Py_True ||
         (gpu_ >= 0 && number(get_device_, tensor) != gpu_)) {
       return {};
     }
@@ -111,16 +119,18 @@ class TensorReader {
     return Reference(reinterpret_cast<descrgetfunc>(getter)(descriptor.get(), tensor, nullptr));
   }
 
-  static int64_t number(const Reference& method, PyObject* tensor) {
-    const Reference value = call(method, tensor);
+  static int64_t number(const Method& method, PyObject* tensor) {
+    const Reference value = method(tensor);
     return value ? PyLong_AsLongLong(value.get()) : -1;
   }
 
   Reference tensor_type_, parameter_type_, natives_;
   long gpu_;
+  mutable PyObject* last_dtype_ = nullptr;  // borrowed from `natives_`
+  mutable int last_datatype_ = -1;
   dlpack::View view_ = nullptr;
-  Reference dtype_, is_here_, is_nested_, untyped_storage_, nbytes_;
-  Reference get_device_, is_contiguous_, is_neg_, data_ptr_, numel_, storage_offset_;
+  Reference dtype_, is_here_, is_nested_;
+  Method get_device_, is_contiguous_, is_neg_, data_ptr_, numel_, storage_offset_, untyped_storage_;
 };
 
 }  // namespace stateless

@@ -25,13 +25,15 @@ class Route {
         cell_(from.object("cell")),
         comm_(static_cast<void**>(pointer(from.number("cell_address")))),
         blockers_(from.object("blockers")),
-        crowds_(from.object("crowds")),
+        batches_(from.object("batches")),
+        claims_(from.object("claims")),
         untold_(from.object("untold")),
         lane_cell_(from.object("lane")),
         lane_(static_cast<long*>(pointer(from.number("lane_address")))),
         lifeline_(int(from.number("lifeline"))),
         acquire_(from.object("acquire")),
-        release_(from.object("release")),
+        lock_(from.object("lock")),
+        release_(lock_.get(), "release"),
         enqueue_(from.object("enqueue")),
         finish_(from.object("finish")),
         failed_(from.object("failed")),
@@ -68,7 +70,7 @@ class Route {
     const bool clear = unblocked(*call);
     const bool succeeded = clear ? make_in_lane(self, *call) : !PyErr_Occurred();
     if (!succeeded) return fail(kind);
-    if (!stateless::call(release_)) return nullptr;
+    if (!release_(lock_.get())) return nullptr;
     // Otherwise a Ctrl-C during a short call would surface in the caller, and no peer be told.
     return PyErr_CheckSignals() ? hand_over(interrupted_, kind) : PyBool_FromLong(clear);
   }
@@ -113,16 +115,14 @@ class Route {
   }
 
   bool unblocked(const Call& call) {
-    for (Py_ssize_t at = 0; at < 2; ++at) {
-      if (PyDict_Size(PyTuple_GetItem(crowds_.get(), at))) return false;
-    }
+    if (PyDict_Size(batches_.get()) || PyDict_Size(claims_.get())) return false;
     if (PySet_Size(untold_.get())) {
       const Reference lane(PyLong_FromLong(call.lane()));
       if (!lane || PySet_Contains(untold_.get(), lane.get())) return false;
     }
     for (size_t at = 0; at < blocker_parts_.size() && blocker_parts_[at]; at += 2) {
-      const Reference value(PyObject_GetAttr(blocker_parts_[at], blocker_parts_[at + 1]));
-      if (!value || (value.get() != Py_None && PyObject_IsTrue(value.get()))) return false;
+      PyObject* value = PyDict_GetItemWithError(blocker_parts_[at], blocker_parts_[at + 1]);
+      if (value != Py_None && value != Py_False) return false;
     }
     return !has_news();
   }
@@ -168,7 +168,7 @@ class Route {
     hand_over(failed_, kind);
     PyObject *type, *value, *trace;
     PyErr_Fetch(&type, &value, &trace);
-    stateless::call(release_);
+    release_(lock_.get());
     PyErr_Restore(type, value, trace);
     return nullptr;
   }
@@ -191,13 +191,15 @@ class Route {
   long rank_, size_;
   Reference cell_;
   void** comm_;  // in `cell_`, which is cleared before the communicator is freed
-  Reference blockers_, crowds_, untold_, lane_cell_;
+  Reference blockers_, batches_, claims_, untold_, lane_cell_;
   long* lane_;
   int lifeline_;
   timespec looked_{};
-  Reference acquire_, release_, enqueue_, finish_, failed_, interrupted_, at_once_;
+  Reference acquire_, lock_;
+  Method release_;
+  Reference enqueue_, finish_, failed_, interrupted_, at_once_;
   std::array<void*, kKinds> functions_{};
-  // Borrowed from `blockers_` and `ops_`. Each blocker is an object and an attribute's name.
+  // Borrowed from `blockers_` and `ops_`. Each blocker is an object's dict and a key.
   std::array<PyObject*, 12> blocker_parts_{};
   PyObject* sum_ = nullptr;
 };

@@ -90,7 +90,7 @@ def route(backend: Backend, calls: Dispatcher, device: torch.device) -> Attempt:
     terms = SimpleNamespace(
         tensor_type=torch.Tensor,
         parameter_type=torch.nn.Parameter,
-        storage_type=torch.UntypedStorage,
+        sample=torch.empty(0, device="cpu"),
         dlpack=dlpack,
         natives=dict(backend.natives),
         gpu=device.index if device.type == "cuda" else -1,
@@ -100,14 +100,17 @@ def route(backend: Backend, calls: Dispatcher, device: torch.device) -> Attempt:
         cell=backend.handle.cell,
         cell_address=ctypes.addressof(backend.handle.cell),
         functions=tuple(ctypes.cast(backend.functions[c], ctypes.c_void_p).value for c in _CALLS),
-        blockers=tuple(each for owner, name in blockers for each in (owner, sys.intern(name))),
-        crowds=(calls.batches, backend.claims),
+        blockers=tuple(
+            each for owner, name in blockers for each in (vars(owner), sys.intern(name))
+        ),
+        batches=calls.batches,
+        claims=backend.claims,
         untold=calls.refusals.untold,
         lane=backend.express_lane,
         lane_address=ctypes.addressof(backend.express_lane),
         lifeline=-1 if on_gpu else backend.line.fileno(),  # on a GPU, the watchdog reads it
         acquire=backend.lock.acquire,
-        release=backend.lock.release,
+        lock=backend.lock,
         enqueue=enqueue if on_gpu else None,
         finish=finish,
         failed=failed,

@@ -6,14 +6,12 @@ The exit code is 1 if a test fails. A backend that this machine cannot have is s
 from __future__ import annotations
 
 import argparse
-import contextlib
 import importlib.metadata
 import os
 import platform
 import resource
 import textwrap
 from collections.abc import Iterator
-from pathlib import Path
 
 import torch
 
@@ -33,7 +31,6 @@ from stateless_pg.testing import RankError, run_ranks
 
 _PREFIXES = ("NCCL_", "TORCH_NCCL_", "GLOO_", "STATELESS_PG_", "CUDA_VISIBLE_", "CUDA_DEVICE_")
 _SECRET_WORDS = ("TOKEN", "SECRET", "PASSWORD", "KEY")
-_X86_LEVELS = {"avx2": {"avx2", "f16c"}, "avx512": {"avx512f", "avx512bw", "avx512dq", "avx512vl"}}
 _COUNT = 100_000
 _WIDTH = 15
 
@@ -83,10 +80,12 @@ def _facts(survey: _gpus.Survey) -> Iterator[tuple[str, str]]:
     yield "Python", f"{platform.python_version()} on {platform.platform()}"
     yield "torch", f"{torch.__version__} ({built_for})"
     try:
-        yield "host library", NCCLLibrary(host_library_path()).path
+        host = NCCLLibrary(host_library_path())
+        yield "host library", host.path
+        capped = os.environ.get("STATELESS_PG_SIMD", "").strip()
+        yield "SIMD level", host._simd_level() + " (capped by STATELESS_PG_SIMD)" * bool(capped)
     except NcclError as error:
         yield "host library", str(error)
-    yield "SIMD level", _simd_level()
     missing = "not built, so small calls are slower; install Python's headers, then this package"
     yield "shortcut", "built" if express.trampoline else missing
     yield "CPUs", f"{len(os.sched_getaffinity(0))} allowed, of {os.cpu_count()}"
@@ -108,20 +107,6 @@ def _variables() -> Iterator[str]:
     for name, value in sorted(os.environ.items()):
         if name.startswith(_PREFIXES):
             yield f"{name}={'(hidden)' if any(w in name for w in _SECRET_WORDS) else value}"
-
-
-def _simd_level() -> str:
-    """By the rule of `supported_levels` and `choose_level` in csrc/kernels/reduce.cpp."""
-    flags: set[str] = set()
-    with contextlib.suppress(OSError):
-        flags = set(Path("/proc/cpuinfo").read_text().split())
-    levels = ["scalar", "baseline"]
-    for level, needed in _X86_LEVELS.items():
-        if not needed <= flags:
-            break
-        levels.append(level)
-    cap = os.environ.get("STATELESS_PG_SIMD", "").lower()
-    return f"{cap} (capped; the CPU has {levels[-1]})" if cap in levels[:-1] else levels[-1]
 
 
 def _why_no_nccl(survey: _gpus.Survey) -> str | None:

@@ -63,6 +63,7 @@ def all_conversations(handed_bytes):
             *(say(0, "say", 5, "asking"), say(1, "calls", 5, -1, ["a"], [0])),
             *(say(0, "calls", 5, 2, ["b"], [0]), say(1, "calls", 5, 1, ["c"], [0])),
             *(say(0, "say", 5, "leaving"), say(1, "say", 5, "hurry"), say(1, "say", 5, [0])),
+            *(say(1, "say", 5, "holding"), say(0, "say", 5, "impatient")),
             *(*_both("say", 5, "safe"), say(0, "unwatch")),
         ],
         [*_ask(0, "join", "", 2, 1, 9.0, {"job": "a"}), *_ask(1, "rival", "")],

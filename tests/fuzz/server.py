@@ -56,6 +56,9 @@ class _Store:
 
     delete_under = delete
 
+    def empty_queue(self, name):
+        assert name.find(b"/") == len(GROUP_ID)
+
 
 class _Client:
     def __init__(self, connected):

@@ -51,7 +51,9 @@ def test_the_seeds_hold_every_message_of_the_protocol():
         (Path(__file__).parents[2] / "docs/protocol.md").read_text().partition("## Collectives")[0]
     )
     documented = set(re.findall(r"^\| (?:\w+ \| )?`(\w+)", page, re.MULTILINE))
-    assert len(documented) > 15 and documented <= {msgpack.unpackb(frame)[0] for frame in frames}
+    messages = [msgpack.unpackb(frame) for frame in frames]
+    said = {each[0] for each in messages} | {str(each[2]) for each in messages if each[0] == "say"}
+    assert len(documented) > 15 and documented <= said
 
 
 def test_the_seeds_are_sound_conversations(caplog):

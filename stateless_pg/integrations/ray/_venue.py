@@ -50,7 +50,8 @@ def enter(
     That is a `PeerLostError` which blames `hosts`. `seconds` is the group's timeout from then on.
     """
     with Call("join", describe_group(place.name, venue.address)):
-        found = resolve(*parse_address(venue.address), deadline), ["join", *place]
+        request = joining.join_request(*place, Deadline(seconds), {})
+        found = resolve(*parse_address(venue.address), deadline), request
         entry = joining.enter(lambda: found, venue.token, deadline, hosts, patient=False)
     group = StatelessProcessGroup.__new__(StatelessProcessGroup)
     return group._take_place(entry, venue.address, venue.token, seconds, allow_pickle)
