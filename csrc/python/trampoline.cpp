@@ -28,7 +28,8 @@ class Route {
         batches_(from.object("batches")),
         claims_(from.object("claims")),
         untold_(from.object("untold")),
-        lane_cell_(from.object("lane")),
+        counters_(from.object("counters")),
+        calls_(static_cast<long*>(pointer(from.number("calls_address")))),
         lane_(static_cast<long*>(pointer(from.number("lane_address")))),
         lifeline_(int(from.number("lifeline"))),
         acquire_(from.object("acquire")),
@@ -141,6 +142,7 @@ class Route {
 
   // A thread that finds its lane taken clears the cell. The GIL orders all access to it.
   bool make_in_lane(PyObject* self, const Call& call) const {
+    ++*calls_;
     *lane_ = call.lane();
     const bool made = make(self, call);
     const bool alone = std::exchange(*lane_, kNoLane) != kNoLane;
@@ -191,8 +193,8 @@ class Route {
   long rank_, size_;
   Reference cell_;
   void** comm_;  // in `cell_`, which is cleared before the communicator is freed
-  Reference blockers_, batches_, claims_, untold_, lane_cell_;
-  long* lane_;
+  Reference blockers_, batches_, claims_, untold_, counters_;
+  long *calls_, *lane_;  // in `counters_`
   int lifeline_;
   timespec looked_{};
   Reference acquire_, lock_;

@@ -106,7 +106,8 @@ def route(backend: Backend, calls: Dispatcher, device: torch.device) -> Attempt:
         batches=calls.batches,
         claims=backend.claims,
         untold=calls.refusals.untold,
-        lane=backend.express_lane,
+        counters=(backend.express_lane, backend.calls),
+        calls_address=ctypes.addressof(backend.calls),
         lane_address=ctypes.addressof(backend.express_lane),
         lifeline=-1 if on_gpu else backend.line.fileno(),  # on a GPU, the watchdog reads it
         acquire=backend.lock.acquire,

@@ -51,6 +51,8 @@ class Backend(abc.ABC):
         self.claims: dict[int, object] = {}
         #: The same for the short way, which takes `_NO_LANE` in it as word of an overlap.
         self.express_lane = ctypes.c_long(_NO_LANE)
+        #: How many calls have been begun, either way.
+        self.calls = ctypes.c_long(0)
         #: Set once two threads have been on one lane.
         self.overlap: Cause | None = None
         #: The user's call, where the communicator's own are only its steps.
@@ -75,6 +77,7 @@ class Backend(abc.ABC):
             for lane in lanes:
                 if claims.setdefault(lane, own) is not own or lane == self.express_lane.value:
                     raise self._overlap_on(lane)
+            self.calls.value += 1
             self.guard(self.carry_out, call, plans)
             if self.overlap:
                 raise Failure(self.overlap)
