@@ -12,7 +12,7 @@ from typing import Any
 from stateless_pg._comm import grouping
 from stateless_pg._comm.backends.base import Backend
 from stateless_pg._comm.cuda import Gpu, Stream
-from stateless_pg._comm.plan import COLLECTIVES, Plan
+from stateless_pg._comm.plan import COLLECTIVES, Plan, lane_of
 from stateless_pg._comm.refusals import Refusals
 from stateless_pg._group.call import public_error
 from stateless_pg._group.cause import Failure, describe_exception
@@ -148,7 +148,21 @@ class Dispatcher:
         return error
 
     def _take(self, call: str, plan_it: Callable[..., Plan], given: Sequence[Any]) -> Plan:
-        batch = self.batches.get(threading.current_thread()) if self.batches else None
+        if self.batches and (batch := self.batches.get(threading.current_thread())):
+            batch.plans.append(self._plan(call, plan_it, given, batch))
+            return batch.plans[-1]
+        # From before any staging, which can take longer than another thread's whole call.
+        peer = given[-1] if call in _TRANSFERS else 0
+        with self._backend.claiming(
+            [lane_of(call, peer)] if type(peer) is int and peer >= 0 else []
+        ):
+            plan = self._plan(call, plan_it, given, None)
+            self._run(call, (plan,))
+        return plan
+
+    def _plan(
+        self, call: str, plan_it: Callable[..., Plan], given: Sequence[Any], batch: _Batch | None
+    ) -> Plan:
         try:
             if self.suspended:
                 raise ValueError(
@@ -172,10 +186,6 @@ class Dispatcher:
             raise
         if self.refusals.untold:
             self.refusals.stamp(plan)
-        if batch is None:
-            self._run(call, (plan,))
-        else:
-            batch.plans.append(plan)
         return plan
 
     def _run(self, call: str, plans: Sequence[Plan]) -> None:

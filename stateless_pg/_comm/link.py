@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
-from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from stateless_pg._group.callers import Told
 from stateless_pg._group.cause import Cause, Failure
 from stateless_pg._group.deadline import Deadline
 from stateless_pg._group.member import Dependent
@@ -28,7 +27,7 @@ class NoLifeline:
         self.left: dict[int, Cause] = {}
         self.retired: dict[int, dict[int, list[int]]] = {}
         self.heard: dict[int, dict[str | int, int]] = {}
-        self.told: dict[int, float] = {}
+        self.told = Told()
 
     def send(self, message: Message) -> None:
         """There is nobody to tell."""
@@ -41,9 +40,6 @@ class NoLifeline:
 
     def wait(self, done: Callable[[], object], until: float) -> bool:
         return bool(done())
-
-    def tell_caller(self) -> None:
-        self.told.setdefault(threading.get_ident(), monotonic())
 
     def await_cause(self, seconds: float) -> Cause | None:
         return self.cause

@@ -31,7 +31,7 @@ class Call:
 
     def __enter__(self) -> None:
         if self.member and (cause := self.member.lifeline.cause):
-            self.member.lifeline.tell_caller()
+            self.member.lifeline.told.note()
             raise public_error(cause, self.name, self.label)
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
@@ -45,7 +45,7 @@ class Call:
             and self.member.lifeline.cause
             and isinstance(error, Failure | StatelessError)
         ):
-            self.member.lifeline.tell_caller()
+            self.member.lifeline.told.note()
         if isinstance(error, Failure):
             raise public_error(error.cause, self.name, self.label) from error.__cause__
         if self.member and (isinstance(error, Malformed) or not isinstance(error, _HARMLESS)):
@@ -53,17 +53,26 @@ class Call:
 
 
 def collective(method: _Method) -> _Method:
-    """Marks a group's collective. If it raises before it has begun, the next one says so."""
+    """Marks a group's collective. If it raises before it has begun, the next one says so.
+
+    Two threads must not be in it at once, even while one is still encoding.
+    """
 
     @functools.wraps(method)
     def counted(group: Any, *arguments: Any, **options: Any) -> Any:
         member: Member = group._member
-        begun = member.collectives
+        begun, own = member.collectives, threading.get_ident()
         try:
+            if member.claim.setdefault(None, own) != own:
+                with Call(method.__name__, member.label, member):
+                    raise member.no_turn()
             return method(group, *arguments, **options)
         except Exception:
             member.refused += member.collectives == begun
             raise
+        finally:
+            if member.claim.get(None) == own:
+                member.claim.clear()
 
     return cast(_Method, counted)
 

@@ -127,13 +127,15 @@ def ask_status(endpoints: Sequence[Endpoint], token: bytes | None, deadline: Dea
     return answers.status(lifeline.mail)
 
 
-def announce_rival(endpoints: Sequence[Endpoint], name: str, token: bytes | None) -> bool:
+def announce_rival(
+    endpoints: Sequence[Endpoint], name: str, token: bytes | None, seconds: float
+) -> bool:
     """Fail the group `name` if it is forming where this rank 0 wanted to, and say if it was."""
     deadline = Deadline(0.0)  # so that a silent program costs only the grace
     with contextlib.suppress(Failure, OSError), contextlib.ExitStack() as cleanup:
         connected, _ = _connect(endpoints, deadline, GRACE)
         lifeline, _ = _greet(connected, token, deadline, cleanup)
-        lifeline.send(["rival", name])
+        lifeline.send(["rival", name, seconds])
         return lifeline.answer(JOIN_REQUEST, Deadline(0.0)) is True
     return False
 

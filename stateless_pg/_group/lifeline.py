@@ -16,6 +16,7 @@ from time import monotonic
 from typing import Any, Literal
 
 from stateless_pg._group import wire
+from stateless_pg._group.callers import Told
 from stateless_pg._group.cause import Cause, Failure, clip, name_ranks, server_lost
 from stateless_pg._group.coordinator.parties import COLLECTIVE, GO, GO_FRAME, JOIN_REQUEST
 from stateless_pg._group.deadline import GRACE, LEAST_GRACE, SLICE, Deadline
@@ -52,8 +53,7 @@ class Lifeline:
         self.retired: dict[int, dict[int, list[int]]] = {}
         #: For each communicator on GPUs, each lane's agreed count, and any word on it.
         self.heard: dict[int, dict[str | int, int]] = {}
-        #: By thread id, when each was told that the group has failed, or failed it.
-        self.told: dict[int, float] = {}
+        self.told = Told()
         #: Handshake and status messages.
         self.mail: list[Message] = []
         self._socket = connected
@@ -163,10 +163,6 @@ class Lifeline:
                 self.await_cause(patience)
         self.cause = self.cause or cause
         return self.cause
-
-    def tell_caller(self) -> None:
-        """This thread knows that the group has failed, or is about to get that error."""
-        self.told.setdefault(threading.get_ident(), monotonic())
 
     def await_cause(self, seconds: float) -> Cause | None:
         self.wait(lambda: self.cause, monotonic() + seconds)

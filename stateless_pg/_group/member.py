@@ -80,6 +80,8 @@ class Member:
         self.refused = 0
         #: The last collective, if this rank could not decode its result and so may try it again.
         self.unreceived: str | None = None
+        #: Holds the id of the thread that is in a public collective. A dict is set in one step.
+        self.claim: dict[None, int] = {}
         self._overlap: Cause | None = None
         #: For each rank, at most how much of what was sent to it is unread.
         self._unread: Counter[int] = Counter()
@@ -121,7 +123,7 @@ class Member:
         """
         line, turn = self.lifeline, self._collective_turn
         if line.cause or not turn.acquire(False):
-            raise self._no_turn()
+            raise self.no_turn()
         try:
             if line.cause:  # the turn's last holder may have failed, and left its answer behind
                 raise Failure(line.cause)
@@ -153,7 +155,7 @@ class Member:
         finally:
             turn.release()
 
-    def _no_turn(self) -> Failure:
+    def no_turn(self) -> Failure:
         if cause := self.lifeline.cause:
             return Failure(cause)
         self._overlap = overlapped(self.rank, "collective calls")
@@ -271,7 +273,7 @@ class Member:
     def abort(self, reason: str) -> None:
         if not self.lifeline.cause:
             self.lifeline.fail(aborted(self.rank, reason), patience=0)
-        self.lifeline.tell_caller()
+        self.lifeline.told.note()
 
     def close(
         self, block: bool = True, how: str = "closed the group", cause: Cause = CLOSED

@@ -331,7 +331,7 @@ class StatelessProcessGroup(StoreTensors):
         Its `parent_ranks` are their old ranks. It waits for every rank that is still connected,
         until the first caller's timeout runs out.
         """
-        self._member.lifeline.tell_caller()
+        self._member.lifeline.told.note()
         with Call("shrink", self._member.label):
             return self._derive("shrink", self._deadline(timeout))
 
@@ -464,6 +464,7 @@ class StatelessProcessGroup(StoreTensors):
         member = self._member
         request: Message = [kind, member.id, member.rank, *fields]
         entry = rendezvous.from_parent(member, request, deadline)
+        entry.lifeline.told = member.lifeline.told
         new = object.__new__(type(self))
         return new._take_place(
             entry, self._address, member.token, self._timeout, self._allow_pickle

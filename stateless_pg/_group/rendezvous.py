@@ -51,7 +51,7 @@ def start_server(
     try:
         return server.start(endpoints, store_port, token, deadline, embedded=True)
     except server.PortTaken:
-        joining.announce_rival(endpoints, "", token)
+        joining.announce_rival(endpoints, "", token, deadline.seconds)
         raise
 
 
@@ -187,7 +187,7 @@ def _refuse_rival(store: Store, token: bytes | None, deadline: Deadline) -> None
     with contextlib.suppress(ValueError, ConnectionError):
         if published := _published(store):
             name, host, port, _ = published
-            if joining.announce_rival(resolve(host, port, deadline), name, token):
+            if joining.announce_rival(resolve(host, port, deadline), name, token, deadline.seconds):
                 text = (
                     "rank 0 was claimed twice: another group is forming over this store, at "
                     f"{format_address(host, port)}; give each a PrefixStore of its own"

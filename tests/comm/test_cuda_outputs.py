@@ -1,6 +1,7 @@
 """On a GPU, no output of a failed or mismatched call is read unawares. These use the stand-in."""
 
 import contextlib
+import gc
 import pickle
 import threading
 import time
@@ -18,7 +19,7 @@ from stateless_pg import (
     PyNcclCommunicator,
 )
 from stateless_pg._comm import startup
-from stateless_pg._comm.backends import handover
+from stateless_pg._comm.backends import handover, watchdog
 from stateless_pg.integrations.torch_distributed import to_process_group
 from tests.comm.cuda_stand_in import connect
 from tests.group.helpers import await_call, create, expect, fails, idle, listeners, status
@@ -99,6 +100,55 @@ def test_a_busy_caller_gets_it_from_synchronize_and_no_rank_aborts_before(group)
     group.barrier()
 
 
+def note_abort(gpu):
+    """Gives a list that gets the time at which this rank aborts NCCL."""
+    times, end = [], gpu.end_kernels
+    gpu.end_kernels = lambda: (times.append(time.monotonic()), end())
+    return times
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("then", ["closes", "drops it"])
+def test_nor_does_a_rank_that_leaves(group, monkeypatch, then):
+    monkeypatch.setattr(watchdog, "RELEASE_SECONDS", 0.1)
+    comm, gpu, _ = enqueue(sub := fresh(group))
+    gpu.stuck, aborts, when = group.rank < 2, note_abort(gpu), None
+    group.barrier()
+    if group.rank == 2:
+        die(sub)
+    elif group.rank == 1:
+        fails(PeerLostError, comm.synchronize)
+        if then == "closes":
+            sub.close()
+        del comm, sub
+        gc.collect()
+        when = eventually(lambda: aborts)[0]
+    else:
+        with pytest.raises(PeerLostError):
+            for _ in range(150):
+                time.sleep(0.01)
+            comm.synchronize()
+        when = time.monotonic()
+    told, aborted, _ = group.all_gather_obj(when)
+    assert told < aborted
+
+
+@pytest.mark.ranks(3)
+def test_an_error_from_the_parent_is_word_enough_and_none_follows(group, monkeypatch):
+    monkeypatch.setattr(handover, "HOLD_SECONDS", 0.3)
+    parent = fresh(group)
+    comm, gpu, _ = enqueue(sub := fresh(parent))
+    gpu.stuck = group.rank < 2
+    group.barrier()
+    if group.rank == 2:
+        return die(parent), die(sub)
+    fails(PeerLostError, parent.barrier)
+    survivors = parent.shrink()
+    eventually(lambda: comm.comm is None)
+    comm.destroy()
+    return survivors.barrier()
+
+
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("call", ["barrier", "shrink", "destroy", "close", "all_reduce"])
 def test_any_call_of_ours_is_word_enough(group, call):
@@ -127,8 +177,13 @@ def test_a_reader_that_sleeps_gets_it_in_the_end(group, monkeypatch, maker):
     if maker == "a thread that has ended":
         with ThreadPoolExecutor(1) as pool:
             pool.submit(comm.all_reduce, torch.ones(1)).result()
+        # This one gets the same id, and it is the first to hear.
+        threading.Thread(target=caught, args=(sub.recv_obj, 0), daemon=True).start()
     else:
         comm.all_reduce(torch.ones(1))
+    if maker == "a graph":  # an old failure of another group says nothing of this one
+        monkeypatch.setattr(handover, "_NOTICE_SECONDS", 0.0)
+        fresh(group).abort()
     with pytest.raises(PeerLostError) if group.rank == 0 else contextlib.nullcontext():
         group.barrier()
         die(sub) if group.rank else eventually(lambda: comm.comm is None)
@@ -149,6 +204,31 @@ def test_a_call_queued_behind_a_failed_one_fails_for_its_own_peers(group):
     error = caught(gpu.item, output).error
     assert type(error) is (AbortedError if group.rank else PeerLostError) and "died" in str(error)
     eventually(lambda: all(comm.comm is None for comm, _, _ in made))
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("captured", [False, True])
+def test_and_they_are_told_before_any_rank_aborts_the_first(group, captured):
+    first = group.subgroup([0, 1, 3]) if group.rank != 2 else None
+    second = group.subgroup([0, 2]) if group.rank in (0, 2) else None
+    made, when = [connect(each, noted=False) for each in (first, second) if each], None
+    aborts = note_abort(made[0][1])
+    for comm, gpu in made:
+        gpu.stuck, gpu.capturing = (group.rank != 3 and flag for flag in (True, captured))
+        comm.all_reduce(torch.ones(1))
+        gpu.capturing = False
+    group.barrier()
+    if group.rank == 3:
+        die(first)
+    elif group.rank == 2:
+        when = caught(eventually, lambda: False)
+        expect(when, AbortedError, [0], "came behind a failed one")
+        when = when.ended
+    else:
+        fails(PeerLostError, made[0][0].synchronize)
+        when = eventually(lambda: aborts)[0]
+    *aborted, told, _ = group.all_gather_obj(when)
+    assert told < min(aborted) + 0.05  # its sleep ends before the exception is seen
 
 
 def ones(dtype=torch.float32, count=4):
@@ -206,11 +286,25 @@ def test_it_passes_over_calls_that_agree_however_they_were_made_and_whoever_else
 
 
 @pytest.mark.ranks(2)
-def test_it_waits_for_a_peer_that_has_yet_to_make_the_call_and_names_it(group):
+def test_a_collective_while_another_thread_synchronizes_its_own_is_refused(group):
+    comm, gpu = connect(fresh(group), noted=False, blind=True)
+    if group.rank == 0:
+        gpu.stuck = True
+        with ThreadPoolExecutor(1) as pool:
+            first = pool.submit(caught, lambda: (comm.all_reduce(ones()), comm.synchronize()))
+            eventually(lambda: comm._backend.pending.unfinished() and comm._backend.claims)
+            for outcome in (caught(comm.all_reduce, ones()), first.result()):
+                expect(outcome, MismatchError, [0], "two threads")
+    group.barrier()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("call", ["synchronize", "destroy"])
+def test_it_waits_for_a_peer_that_has_yet_to_make_the_call_and_names_it(group, call):
     comm, _ = connect(fresh(group), seconds=0.3, noted=False, blind=True)
     if group.rank == 0:
         comm.broadcast(ones(), 0)
-        expect(caught(comm.synchronize), GroupTimeoutError, [1])
+        expect(caught(getattr(comm, call)), GroupTimeoutError, [1])
     group.barrier()
 
 

@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from stateless_pg import MismatchError, PyNcclCommunicator, register_type
+from stateless_pg._comm import tensors
+from stateless_pg._group import codec
 from stateless_pg.integrations.torch_distributed import to_process_group
 from tests.comm.cuda_stand_in import communicator
 from tests.group.helpers import expect, fails
@@ -154,6 +156,25 @@ def overlap(group, call, is_pending):
 def test_collectives_of_one_group_from_two_threads_are_refused(group):
     each = fresh(group)
     overlap(group, each.all_gather_obj, each._member._collective_turn.locked)
+
+
+@pytest.mark.ranks(2)
+def test_even_while_the_first_is_only_encoding_or_staging(group, monkeypatch):
+    for owner, name in ((codec, "encode"), (tensors, "copy")):
+        each, real, inside = fresh(group), getattr(owner, name), []
+        comm = PyNcclCommunicator(each, "cpu")
+
+        def slowly(*given, real=real, inside=inside, each=each, **options):
+            if threading.current_thread() is not threading.main_thread():
+                inside.append(True)
+                eventually(lambda: each._member.lifeline.cause)
+            return real(*given, **options)
+
+        def strided(value, comm=comm):
+            comm.all_reduce(torch.full((4,), value)[::2])
+
+        monkeypatch.setattr(owner, name, slowly)
+        overlap(group, each.all_gather_obj if owner is codec else strided, inside.copy)
 
 
 @pytest.mark.ranks(2)

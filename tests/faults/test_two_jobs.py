@@ -28,7 +28,7 @@ def test_a_second_rank_0_fails_the_group_that_is_forming(crowd, port):
 def test_even_if_it_comes_before_the_first_has_joined():
     with RendezvousServer() as server, RawClient(server.address) as rival:
         rival.hello()
-        rival.send("rival", "")
+        rival.send("rival", "", 30.0)
         assert rival.receive() == ["ok", 0, True]
         with RawClient(server.address) as first:
             first.hello()
@@ -56,6 +56,8 @@ def test_but_it_leaves_a_group_that_has_formed_alone(crowd, port):
     ranks = crowd.ranks(job, 2)
     [rank.hear() for rank in ranks]
     expect(caught(create, port, 0, 2), RendezvousError, None, "cannot listen")
+    # Its other rank would otherwise wait there, and get into the first job's next group.
+    expect(caught(create, port, 1, 2), RendezvousError, [0], "claimed twice")
     [rank.resume() for rank in ranks]
     assert results(ranks) == [([0, 1], [0, 1])] * 2
 

@@ -66,7 +66,7 @@ def all_conversations(handed_bytes):
             *(say(1, "say", 5, "holding"), say(0, "say", 5, "impatient")),
             *(*_both("say", 5, "safe"), say(0, "unwatch")),
         ],
-        [*_ask(0, "join", "", 2, 1, 9.0, {"job": "a"}), *_ask(1, "rival", "")],
+        [*_ask(0, "join", "", 2, 1, 9.0, {"job": "a"}), *_ask(1, "rival", "", 9.0)],
         [*three, say(0, "mark", 0, 4), say(0, "stalled", 0, 4, "all_reduce", 0.5)],
         [*three, say(1, "waiting", "send", 2.0, [2]), *_ask(3, "status"), say(1, "waited")],
         [

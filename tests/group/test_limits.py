@@ -82,7 +82,7 @@ _SHAPES = {
     "room": (int, int, int),
     "send": (int, int, list, int),
     "recv": (int, int, str),
-    "rival": (str,),
+    "rival": (str, float),
     "calls": (int, int, list, list),
     "say": (int, list),
     "unwatch": (),

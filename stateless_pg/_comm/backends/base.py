@@ -7,7 +7,7 @@ import contextlib
 import ctypes
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -48,7 +48,7 @@ class Backend(abc.ABC):
         self.failure: Cause | None = None
         self.lock = threading.Lock()
         #: The lanes on which some thread is making a call, or waiting its turn to.
-        self.claims: dict[int, object] = {}
+        self.claims: dict[int, int] = {}
         #: The same for the short way, which takes `_NO_LANE` in it as word of an overlap.
         self.express_lane = ctypes.c_long(_NO_LANE)
         #: How many calls have been begun, either way.
@@ -72,18 +72,25 @@ class Backend(abc.ABC):
         """Free everything, with the lock held. It may be called again."""
 
     def run(self, call: str, plans: Sequence[Plan]) -> None:
-        claims, lanes, own = self.claims, {plan.lane for plan in plans}, object()
-        try:
-            for lane in lanes:
-                if claims.setdefault(lane, own) is not own or lane == self.express_lane.value:
-                    raise self._overlap_on(lane)
+        with self.claiming({plan.lane for plan in plans}):
             self.calls.value += 1
             self.guard(self.carry_out, call, plans)
             if self.overlap:
                 raise Failure(self.overlap)
+
+    @contextlib.contextmanager
+    def claiming(self, lanes: Iterable[int]) -> Iterator[None]:
+        """Fail the group if another thread is on one of `lanes`, or comes to one meanwhile."""
+        claims, own = self.claims, threading.get_ident()
+        new = [lane for lane in lanes if claims.get(lane) != own]
+        try:
+            for lane in new:
+                if claims.setdefault(lane, own) != own or lane == self.express_lane.value:
+                    raise self._overlap_on(lane)
+            yield
         finally:
-            for lane in lanes:
-                if claims.get(lane) is own:
+            for lane in new:
+                if claims.get(lane) == own:
                     del claims[lane]
 
     def _overlap_on(self, lane: int) -> Failure:
@@ -200,7 +207,7 @@ class Backend(abc.ABC):
         else:
             self.failure = self.failure or self.line.fail(error.cause, PATIENCE)
             error = Failure(self.failure)
-        self.line.tell_caller()
+        self.line.told.note()
         self.release(clean=False)
         return error
 
@@ -250,7 +257,7 @@ class Backend(abc.ABC):
 
     def _give_up(self, cause: Cause) -> None:
         self.failure = self.failure or self.line.fail(cause, 0)
-        self.line.tell_caller()
+        self.line.told.note()
         self._release_when_free(clean=False)
 
     def close(self, cause: Cause, block: bool) -> None:

@@ -10,11 +10,13 @@ import functools
 import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
-from threading import get_ident
+from time import monotonic
 
 from stateless_pg._comm.backends.ledger import EVERYONE
 from stateless_pg._comm.link import Link
 from stateless_pg._comm.plan import COLLECTIVES, Facts, Plan, describe, lane_of
+from stateless_pg._group import callers
+from stateless_pg._group.callers import Caller
 from stateless_pg._group.deadline import SLICE, Deadline
 
 #: So many descriptions fit in a frame, however long.
@@ -28,17 +30,18 @@ class CallLog:
         self._rank = link.rank
         self._channel = channel
         self._heard = link.line.heard.setdefault(channel, {})
-        #: Each call's facts, its thread, and how many collectives made of transfers came before.
-        self._unsent: deque[tuple[Facts, int, int]] = deque()
+        #: Each call's facts, thread and time, and `_exchanges` as it then was.
+        self._unsent: deque[tuple[Facts, Caller, float, int]] = deque()
+        #: How many collectives that are made of transfers there have been.
         self._exchanges = 0
         self._awaited = Deadline(0.0)
         self._sending = threading.Lock()
         self._sent: Counter[int] = Counter()
-        #: For each lane and thread, the count that covers that thread's calls.
-        self._latest: dict[tuple[int, int], int] = {}
+        #: For each lane and thread, the count that covers that thread's calls, and the last's time.
+        self._latest: dict[tuple[int, Caller], tuple[int, float]] = {}
 
     def add(self, facts: Facts) -> None:
-        self._unsent.append((facts, get_ident(), self._exchanges))
+        self._unsent.append((facts, callers.current(), monotonic(), self._exchanges))
 
     def add_plan(self, plan: Plan) -> None:
         if not plan.composite:
@@ -77,22 +80,25 @@ class CallLog:
             self._awaited = Deadline(_AWAITED_SECONDS)
         return not self._awaited.passed()
 
-    def doubtful_threads(self) -> set[int]:
-        """Those that made a call which has not been confirmed."""
+    def doubtful_threads(self) -> list[tuple[Caller, float]]:
+        """Those that made a call which has not been confirmed, and when they last did."""
         self.publish()
-        latest = self._latest.copy().items()
-        return {thread for (lane, thread), count in latest if self._heard.get(lane, 0) < count}
+        return [
+            (thread, when)
+            for (lane, thread), (count, when) in self._latest.copy().items()
+            if self._heard.get(lane, 0) < count
+        ]
 
     def _publish_some(self) -> None:
         lanes: defaultdict[int, list[str]] = defaultdict(list)
         for _ in range(min(len(self._unsent), _MOST_AT_ONCE)):
-            facts, thread, exchanges = self._unsent.popleft()
+            facts, thread, when, exchanges = self._unsent.popleft()
             lane = lane_of(facts[0], facts[4])
             if lane != COLLECTIVES and facts[4] == self._rank:
                 continue
             lanes[lane].append(_words(facts, exchanges * (lane != COLLECTIVES)))
             self._sent[lane] += 1
-            self._latest[lane, thread] = self._sent[lane]
+            self._latest[lane, thread] = self._sent[lane], when
         for lane, calls in lanes.items():
             table = {text: index for index, text in enumerate(dict.fromkeys(calls))}
             self._line.send(["calls", self._channel, lane, list(table), [table[c] for c in calls]])

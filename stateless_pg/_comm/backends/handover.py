@@ -8,7 +8,6 @@ a call of ours, or else as an asynchronous exception. Until the abort, it cannot
 from __future__ import annotations
 
 import time
-from collections.abc import Container
 from typing import TYPE_CHECKING
 
 from stateless_pg._comm.backends.ledger import EVERYONE
@@ -21,6 +20,7 @@ from stateless_pg._group.event import Event
 
 if TYPE_CHECKING:
     from stateless_pg._comm.backends.nccl import NcclBackend
+    from stateless_pg._group.lifeline import Lifeline
 
 #: How long a thread that is not seen to wait for the GPU has to make a call of ours.
 HOLD_SECONDS = 5.0
@@ -28,17 +28,25 @@ HOLD_SECONDS = 5.0
 _GRACE_SECONDS = 0.3
 #: A rank whose watchdog has said nothing for this long is frozen, and is not waited for.
 _SILENCE_SECONDS = 0.6
+#: How long the peers of a spoilt communicator get to tell their threads. Their word may never come,
+#: as in a mesh each rank can be waiting for the next.
+_SPOILT_SECONDS = 1.0
+#: No handover takes longer, unless a rank is frozen in the middle of it.
+LONGEST_SECONDS = HOLD_SECONDS + _SPOILT_SECONDS + 2 * _SILENCE_SECONDS
+#: A thread may have learnt of a failure this long before the watchdog acts on it.
+_NOTICE_SECONDS = 1.0
 _NAP_SECONDS = 0.01
 
 
 class Handover:
-    def __init__(self, backend: NcclBackend, heard: Container[str | int], channel: int) -> None:
-        self.readers = Readers(lambda: backend.line.told)
+    def __init__(self, backend: NcclBackend, line: Lifeline | NoLifeline, channel: int) -> None:
+        self.readers = Readers(line.told)
         #: Set once an abort here can harm no rank.
         self.done = Event()
         self._backend = backend
         self._channel = channel
-        self._heard = heard
+        self._heard = line.heard.setdefault(channel, {})
+        self._hurried = False
         self._spared: set[int] = set()
         #: Other communicators, whose calls are queued behind those that failed.
         self._spoilt: set[NcclBackend] = set()
@@ -50,13 +58,16 @@ class Handover:
             self._say("leaving")
             self._say("holding")
             self._tell_readers(cause)
+            self._await_spoilt()
             self._say("safe")
-            self._await_peers(HOLD_SECONDS, cause)
+            self._await_peers(HOLD_SECONDS + _SPOILT_SECONDS, cause)
         finally:
             self.done.set()
-        patience = Deadline(HOLD_SECONDS + 2 * _SILENCE_SECONDS)
-        for other in self._spoilt:
-            other.handover.done.wait(patience.remaining())
+
+    def hurry(self) -> None:
+        """Have every rank tell its threads now."""
+        self._hurried = True
+        self._say("hurry")
 
     def after_success(self, seconds: float | None) -> None:
         """Given `seconds`, wait that long for the peers to finish the calls that need this rank."""
@@ -81,8 +92,9 @@ class Handover:
         backend, readers = self._backend, self.readers
         grace, hold = Deadline(_GRACE_SECONDS), Deadline(HOLD_SECONDS)
         if cause.kind == "mismatch" and backend.log:  # such calls finish, with the wrong data
-            readers.add((thread, time.monotonic()) for thread in backend.log.doubtful_threads())
-        readers.add(backend.capturers.items())
+            readers.add(backend.log.doubtful_threads())
+        for thread, when in backend.capturers.copy().items():  # it may have replayed until now
+            readers.add([(thread, when), (thread, time.monotonic() - _NOTICE_SECONDS)])
         while True:
             current = backend.current  # first, as its thread looks for a failure after clearing it
             readers.add(backend.pending.makers())
@@ -93,7 +105,7 @@ class Handover:
             backend.line.poll()
             unheld = cause.kind == "mismatch" or self._is_unguided(cause)
             if readers.wait_in_cuda(threads) or hold.passed():
-                self._say("hurry")
+                self.hurry()
             elif not ("hurry" in self._heard or (unheld and grace.passed())):
                 time.sleep(_NAP_SECONDS)
                 continue
@@ -107,27 +119,42 @@ class Handover:
         for other in process.tracked():
             if other is backend or other in self._spoilt or not isinstance(other, type(backend)):
                 continue
-            if any(self.readers.made_unawares(*maker) for maker in other.pending.makers()):
+            # A replay is not seen. It may share a graph with the failed call, or follow unawares.
+            replayers = backend.capturers.keys() | self.readers.interrupted
+            if not replayers.isdisjoint(other.capturers) or any(
+                self.readers.made_unawares(*maker) for maker in other.pending.makers()
+            ):
                 self._spoilt.add(other)
                 if not other.failure:
                     other.handover.origin = self.origin or (cause, backend.link.label)
-                backend.line.told.update(other.line.told)
-                other.line.told = backend.line.told  # one error tells a thread of both
+                # One error tells a thread of both.
+                self.readers.sources.append(other.line.told)
+                other.handover.readers.sources.append(backend.line.told)
                 reason = f"its calls came behind a failed one on {backend.link.label}: {cause.text}"
                 own = aborted(other.link.rank, reason)
                 other.failure = other.failure or other.line.fail(own, 0)
                 other.release(clean=False)
 
+    def _await_spoilt(self) -> None:
+        """Any rank's abort of this communicator could set their kernels going."""
+        patience = Deadline(_SPOILT_SECONDS)
+        for other in self._spoilt:
+            other.handover.hurry()
+        for other in self._spoilt:
+            other.line.wait(other.handover.is_clear, patience.at)
+
     def _await_peers(self, seconds: float, cause: Cause | None) -> None:
         line, silence = self._backend.line, Deadline(_SILENCE_SECONDS)
-        if not line.wait(self._is_clear, silence.at):
+        if not line.wait(self.is_clear, silence.at):
             self._say("impatient")
             if line.announced or not cause:  # or the server is frozen, and will not answer
-                line.wait(self._is_clear, silence.at + seconds)
-        if line.lost and not self._is_clear() and (not cause or self._is_unguided(cause)):
-            time.sleep(silence.remaining())  # in which the others' grace runs out
+                line.wait(self.is_clear, silence.at + seconds)
+        if line.lost and not self.is_clear() and (not cause or self._is_unguided(cause)):
+            # The others' grace runs out meanwhile. If this rank has merely left, they are holding.
+            holding = cause and line.lost.kind == "closed" and not self._hurried
+            time.sleep(silence.remaining() + seconds * bool(holding))
 
-    def _is_clear(self) -> bool:
+    def is_clear(self) -> bool:
         return "clear" in self._heard
 
     def _is_unguided(self, cause: Cause) -> bool:

@@ -7,7 +7,6 @@ import ctypes
 import logging
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from threading import get_ident
 from time import monotonic
 from typing import Any
 
@@ -22,8 +21,9 @@ from stateless_pg._comm.backends.pending import Pending
 from stateless_pg._comm.backends.watchdog import LAST_CHANCE_SECONDS, Watchdog, pause
 from stateless_pg._comm.cuda import Gpu
 from stateless_pg._comm.link import Link, NoLifeline
-from stateless_pg._comm.plan import Facts, Plan, Step
-from stateless_pg._group import threads
+from stateless_pg._comm.plan import COLLECTIVES, Facts, Plan, Step
+from stateless_pg._group import callers, threads
+from stateless_pg._group.callers import Caller
 from stateless_pg._group.cause import Cause, Failure, timed_out
 from stateless_pg._group.deadline import SLICE, Deadline
 from stateless_pg._group.event import Event
@@ -62,19 +62,20 @@ class NcclBackend(NativeBackend):
         self.ledger = Ledger(link, channel)
         self.pending = Pending(gpu)
         #: The call that is being made, the peers that it needs and its thread. Each is a new tuple.
-        self.current: tuple[str, frozenset[int], int] | None = None
+        self.current: tuple[str, frozenset[int], Caller] | None = None
         #: The thread that is making it in the caller's place, if any.
         self.proxy: threads.Thread | None = None
-        #: The threads whose graphs may replay its work, unseen by `pending`, each since when.
-        self.capturers: dict[int, float] = {}
+        #: The threads whose graphs may replay its work, unseen by `pending`, each with when.
+        self.capturers: dict[Caller, float] = {}
         #: The thread that waits for it to close, which `check_outputs` then tells of any failure.
-        self.closer: int | None = None
+        self.closer: Caller | None = None
         compared = link.world_size > 1 and not isinstance(link.line, NoLifeline)
         self.log = CallLog(link, channel) if compared else None
         self._tried: set[Hashable] = set()
         self._began = 0.0
+        self._last_collective: Caller | None = None
         self._watchdog = Watchdog(self)
-        self.handover = Handover(self, link.line.heard.setdefault(channel, {}), channel)
+        self.handover = Handover(self, link.line, channel)
         super().__init__(link, seconds, library)
 
     def connect(self, unique_id: abi.UniqueId, deadline: Deadline) -> None:
@@ -129,7 +130,10 @@ class NcclBackend(NativeBackend):
                 self.guard(self._mark, "a graph's replay", _ALL)
             try:
                 counts = self.log.counts() if self.log else {}
-                self._catch_up(self.pending.unfinished, locked=False)
+                # With this wait, the thread's last collective is a blocking one, as on the CPU.
+                blocking = self._last_collective == callers.current() and self.pending.unfinished()
+                with self.claiming([COLLECTIVES] if blocking and not self.claims else []):
+                    self._catch_up(self.pending.unfinished, locked=False)
                 self.confirm(counts, "synchronize", Deadline(self.seconds))
                 # Work that finished proves nothing if a peer has aborted meanwhile.
                 self.line.poll()
@@ -247,21 +251,25 @@ class NcclBackend(NativeBackend):
             with contextlib.suppress(Exception):  # it has failed, and so will be aborted anyway
                 self.guard(self._mark, "a graph's replay", _ALL)
         if block:
-            self.closer = get_ident()
+            self.closer = callers.current()
         if not self.closed:
             self.closed = cause
             if not self.failure:
                 if self.log:
                     self.log.publish()
                 self.ledger.retire()
+        if self.failure and not block:  # its group may be closed next, and then cannot wait
+            self.handover.hurry()
         # One that was dropped stays tracked until its watchdog ends, so that an exit waits for it.
         if self._watchdog.stop(block):
             self.forget()
 
     def check_outputs(self) -> None:
-        if self.failure and self.closer == get_ident() and self.closer not in self.line.told:
-            self.line.tell_caller()
-            if self.handover.readers.since:
+        readers, caller = self.handover.readers, callers.current()
+        if self.failure and self.closer == caller:
+            readers.add(self.log.doubtful_threads() if self.log else ())
+            if readers.first and not readers.knows(caller):
+                self.line.told.note()
                 raise Failure(self.failure)
 
     def close_at_exit(self) -> None:
@@ -284,12 +292,14 @@ class NcclBackend(NativeBackend):
                 self._enqueue(call, peers, novel, launch, *given)
             return
         stream = gpu.current_stream_handle()
-        self.current = call, peers, get_ident()
+        self.current = call, peers, (caller := callers.current())
+        if EVERYONE in peers:
+            self._last_collective = caller
         backlog = 0
         try:
             self._make(call, peers, novel, launch, (*given, stream))
             if gpu.is_capturing():
-                self.capturers.setdefault(get_ident(), monotonic())
+                self.capturers[caller] = monotonic()
             else:
                 backlog = self.pending.add(stream, call, peers, self.ledger.collectives)
         finally:
@@ -331,7 +341,7 @@ class NcclBackend(NativeBackend):
 
         def control() -> None:
             peers = _ALL if collective else frozenset()
-            self.current = name, peers, get_ident()
+            self.current = name, peers, callers.current()
             self.ledger.collectives += collective
             if collective and self.log:
                 self.log.add(("compare", 0, 0, 0, 0, name.encode()))

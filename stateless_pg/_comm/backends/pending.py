@@ -14,6 +14,8 @@ from time import monotonic
 from typing import NamedTuple
 
 from stateless_pg._comm.cuda import Counter, Gpu
+from stateless_pg._group import callers
+from stateless_pg._group.callers import Caller
 
 _MASK = 0xFFFFFFFF
 
@@ -32,7 +34,7 @@ class _Lane:
     def __init__(self, counter: Counter) -> None:
         self.counter = counter
         #: As in `Unfinished`, and then the thread that made it, and when.
-        self.calls: deque[tuple[str, Set[int], int, int, float]] = deque()
+        self.calls: deque[tuple[str, Set[int], int, Caller, float]] = deque()
         self.enqueued = 0
         self.finished = 0
         self.since: float | None = None
@@ -51,7 +53,7 @@ class Pending:
         lane = self._lanes.get(stream)
         if lane is None:
             lane = self._lanes[stream] = _Lane(self._gpu.new_counter())
-        lane.calls.append((call, peers, collectives, threading.get_ident(), monotonic()))
+        lane.calls.append((call, peers, collectives, callers.current(), monotonic()))
         lane.enqueued += 1
         lane.counter.write(stream, lane.enqueued & _MASK)
         return len(lane.calls)
@@ -73,7 +75,7 @@ class Pending:
                     oldest.append(Unfinished(*lane.calls[0][:3], lane.since))
         return oldest
 
-    def makers(self) -> list[tuple[int, float]]:
+    def makers(self) -> list[tuple[Caller, float]]:
         """The thread and the time of every unfinished call."""
         return [call[3:] for call in self._unfinished_calls()]
 
@@ -81,7 +83,7 @@ class Pending:
         """Those that any unfinished call needs."""
         return {peer for call in self._unfinished_calls() for peer in call[1]}
 
-    def _unfinished_calls(self) -> list[tuple[str, Set[int], int, int, float]]:
+    def _unfinished_calls(self) -> list[tuple[str, Set[int], int, Caller, float]]:
         self.unfinished()
         return [call for lane in list(self._lanes.values()) for call in lane.calls.copy()]
 

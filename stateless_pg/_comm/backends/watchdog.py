@@ -12,6 +12,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import TYPE_CHECKING
 
+from stateless_pg._comm.backends import handover
 from stateless_pg._comm.backends.base import PATIENCE
 from stateless_pg._comm.backends.native import IN_PROGRESS
 from stateless_pg._comm.backends.pending import Unfinished
@@ -70,7 +71,9 @@ class Watchdog:
         self.ending.set()
         if self._thread and block:
             draining = 0 if self._backend.failure else min(self._backend.seconds, DRAIN_SECONDS)
-            self._thread.join(draining + RELEASE_SECONDS)
+            if self.connected.is_set():  # the handover needs the lifeline, which may be closed next
+                self._backend.handover.done.wait(draining + handover.LONGEST_SECONDS)
+            self._thread.join(RELEASE_SECONDS)
         return block or not self._thread
 
     def see_through(self, result: int, give_up: Callable[[], bool] | None = None) -> int:

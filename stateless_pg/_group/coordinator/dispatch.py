@@ -6,7 +6,7 @@ import logging
 import secrets
 from collections import Counter
 from collections.abc import Hashable, Iterable
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from stateless_pg._group import descriptors
 from stateless_pg._group.cause import Cause, aborted, name_ranks, printable, signed
@@ -27,6 +27,16 @@ class _Refusal(Exception):
     """Turns one joiner away, and nobody else."""
 
 
+class _Rival(NamedTuple):
+    """A rank 0 that failed to get this address. Its other ranks may come until its timeout."""
+
+    name: str
+    cause: Cause
+    until: float
+    #: The processes that were in a group here before it came.
+    trusted: set[tuple[str, int]]
+
+
 class Coordinator:
     def __init__(self, descriptor_limit: int, fetch: Fetch) -> None:
         self.out = Effects()
@@ -36,9 +46,8 @@ class Coordinator:
         self._groups: dict[str, Group] = {}
         self._joiners: dict[Peer, Forming] = {}
         self._members: dict[Peer, tuple[Group, int]] = {}
-        #: Whether a rank 0 has joined, and the name and the cause of a rival that came before.
         self._hosted = False
-        self._rivalry: tuple[str, Cause] | None = None
+        self._rival: _Rival | None = None
 
     def receive(self, peer: Peer, message: Message, now: float) -> None:
         """Raises ValueError for a malformed message, after which the caller drops the peer."""
@@ -111,8 +120,8 @@ class Coordinator:
                 if not all(type(text) is str for pair in job.items() for text in pair):
                     raise ProtocolError("a client's job is malformed")
                 self._join(peer, Named(name, size), rank, seconds, job, now)
-            case ["rival", str(name)]:
-                self._rival(peer, name)
+            case ["rival", str(name), float(seconds)]:
+                self._note_rival(peer, name, now + seconds)
             case ["subgroup", str(parent_id), int(rank), list(ranks)]:
                 parent = self._parent(parent_id, rank)
                 valid = {r for r in ranks if type(r) is int and 0 <= r < len(parent.peers)}
@@ -139,25 +148,27 @@ class Coordinator:
         now: float,
     ) -> None:
         self._check_limits(asked.name, asked.world_size, rank)
+        rival = self._rival
+        suspect = rival and rival.name == asked.name and now < rival.until
+        if rival and suspect and (peer.machine, peer.pid) not in rival.trusted:
+            self.out.refuse(peer, JOIN_REQUEST, rival.cause)
+            return
         named = self._enter(peer, asked, now)
         if peer.hosting or not named.hosts:  # it is the host's exit that waits
             named.seconds = seconds if peer.hosting else max(named.seconds, seconds)
         cause = named.admit(peer, asked.world_size, rank, job)
-        if rank == 0:
-            if self._rivalry and self._rivalry[0] == named.name:
-                cause = self._rivalry[1]
-            self._hosted, self._rivalry = True, None
+        self._hosted |= rank == 0
         self._admit(peer, named, cause)
 
-    def _rival(self, peer: Peer, name: str) -> None:
+    def _note_rival(self, peer: Peer, name: str, until: float) -> None:
         """Another rank 0 wanted this address, so any joiner here may be of its job."""
         text = (
             f"rank 0 was claimed twice: {peer} tried to form a group at this address too, so two "
             "jobs may have been mixed; give each job its own port, or its own prefix of a store"
         )
         cause, forming = Cause("rendezvous", text, (0,)), self._forming.get(name)
-        if not self._hosted:
-            self._rivalry = name, cause
+        trusted = {(member.machine, member.pid) for member in self._members}
+        self._rival = _Rival(name, cause, until, trusted)
         if forming:
             self._review(forming, cause)
         self.out.answer(peer, JOIN_REQUEST, bool(forming or not self._hosted))

@@ -275,6 +275,9 @@ class Group:
                 f"rank {other} called {collective.call} but rank {rank} called {call}; "
                 "every rank must make the same collective calls in the same order"
             )
+            if " refused call" in call + collective.call:
+                text += ", so one that only some ranks refused cannot be skipped or tried again; "
+                text += "mend it, and go on with shrink()"
             self.fail(Cause("mismatch", text, sorted((other, rank))))
             return
         arrived[rank] = now
