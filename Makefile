@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 CXX_FILES := $(shell find csrc -type f \( -name '*.cpp' -o -name '*.h' \))
 
-.PHONY: demo test test-python test-cxx test-peers peers chaos scale test-installs
+.PHONY: demo test test-long test-python test-cxx test-peers peers chaos scale test-installs
 .PHONY: lint format install clean
 
 demo: install
@@ -17,7 +17,10 @@ test: test-cxx test-python
 
 # Most tests spend their time waiting for a deadline, so two run at once.
 test-python: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup -m "not long"
+
+test-long: install
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup -m long
 
 test-cxx: $(VENV)/.tools
 	$(BIN)/cmake -S . -B build/test -DSTATELESS_PG_TESTS=ON -DSTATELESS_PG_WERROR=ON \

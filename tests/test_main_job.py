@@ -35,7 +35,13 @@ def job(rank, ports, keep=False):
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize(("start_method", "rounds"), [("fork", 200), ("spawn", 5)])
+@pytest.mark.parametrize(
+    ("start_method", "rounds"),
+    [
+        ("fork", 10),
+        *(pytest.param(*x, marks=pytest.mark.long) for x in [("fork", 200), ("spawn", 5)]),
+    ],
+)
 def test_the_job_is_right_and_silent_every_time(start_method, rounds, capfd):
     ports = get_open_port(), get_open_port()
     for number in range(rounds):

@@ -7,13 +7,21 @@ from tests.comm.cuda_stand_in import connect
 pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf support")
 
 
-@pytest.mark.ranks(1, 2, 3, 5)
+@pytest.mark.ranks(1, 2, 3)
 @pytest.mark.parametrize("backend", ["shm", "gloo"])
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
 def test_on_the_cpu(group, backend, check):
     with PyNcclCommunicator(group, "cpu", backend=backend) as comm:
         assert comm.backend == backend
         check(comm)
+
+
+@pytest.mark.long
+@pytest.mark.ranks(5)
+@pytest.mark.parametrize("backend", ["shm", "gloo"])
+@pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
+def test_on_more_ranks(group, backend, check):
+    test_on_the_cpu(group, backend, check)
 
 
 @pytest.mark.ranks(3)

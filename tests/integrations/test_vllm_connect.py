@@ -1,6 +1,7 @@
 """`connect`, among ranks that do on the wire what vLLM's do."""
 
 import contextlib
+import gc
 import ctypes
 import pickle
 import signal
@@ -98,8 +99,11 @@ def _wait_alone(port, rank):
     error = caught(connect, HOST, port, rank, 2, "cpu", timeout=0.1).error
     tell((type(error), error.ranks))
     outcome = caught(lambda: tell() or connect(HOST, port, rank, 2, "cpu", timeout=DEADLINE))
+    kind = type(outcome.error)
+    del outcome  # its traceback holds any socket that Python was just then making
+    gc.collect()
     assert_holds_no_more_than(before)
-    return type(outcome.error)
+    return kind
 
 
 @pytest.mark.parametrize("rank", [0, 1])
