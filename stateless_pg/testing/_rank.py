@@ -87,7 +87,7 @@ def main(job: Assignment, report: Connection, inherited: socket.socket | None) -
         # Plain pickle: multiprocessing's would share a tensor by a descriptor that dies with us.
         report.send_bytes(pickle.dumps((True, result)))
     except BaseException as error:
-        if job.may_die and isinstance(error, SystemExit):
+        if job.may_die and isinstance(error, SystemExit | KeyboardInterrupt):
             raise
         mishap = _describe(error)
         report.send_bytes(pickle.dumps((False, mishap)))

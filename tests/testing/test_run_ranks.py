@@ -198,17 +198,23 @@ def _kill():
     os.kill(os.getpid(), signal.SIGKILL)
 
 
+def _interrupt():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.raise_signal(signal.SIGINT)
+
+
 def test_ranks_that_may_die_give_none_and_the_others_have_time_to_recover():
     def recover(group):
         group.barrier()
-        if end := {1: _kill, 2: lambda: os._exit(0), 3: lambda: sys.exit(3)}.get(group.rank):
+        ends = {1: _kill, 2: lambda: os._exit(0), 3: lambda: sys.exit(3), 5: _interrupt}
+        if end := ends.get(group.rank):
             end()
         with pytest.raises(PeerLostError):
             group.barrier()
         time.sleep(1.2)  # longer than the ranks get after a failure
         return group.shrink().all_gather_obj(group.rank)
 
-    assert run_ranks(recover, 5, may_die=range(1, 5)) == [[0, 4], None, None, None, [0, 4]]
+    assert run_ranks(recover, 6, may_die=range(1, 6)) == [[0, 4], None, None, None, [0, 4], None]
 
 
 @pytest.mark.parametrize(
