@@ -230,3 +230,49 @@ def test_a_declared_class_never_passes_for_its_namesake():
     for twin in (first, second, third):
         with pytest.raises(TypeError, match="register_type"):
             encode(twin(1))
+
+
+@dataclasses.dataclass
+class Guarded:
+    size: int
+    key: str = ""
+
+    def __getstate__(self):
+        return {"size": self.size}
+
+
+class Rebuilt(pydantic.BaseModel):
+    size: int
+
+    def __reduce__(self):
+        return int, (self.size,)
+
+
+class Open(enum.IntEnum):
+    KNOWN = 1
+
+    @classmethod
+    def _missing_(cls, value):
+        member = int.__new__(cls, value)
+        member._name_, member._value_ = f"UNKNOWN_{value}", value
+        return member
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Slotted:
+    size: int
+
+
+def test_a_declared_class_that_says_how_it_is_pickled_does_not_go_by_value():
+    def pickled(obj):
+        return decode(b"".join(encode(obj, allow_pickle=True)), allow_pickle=True)
+
+    hint = Guarded | Rebuilt | Open | Slotted
+    holder = register_type(dataclasses.make_dataclass("Hooked", [("part", hint)]))
+    assert pickled(holder(Guarded(1, "secret"))).part == Guarded(1)
+    assert pickled(holder(Rebuilt(size=2))).part == 2
+    assert pickled(holder(Open(5))).part.name == "UNKNOWN_5"
+    for part in (Open.KNOWN, Slotted(1)):
+        assert round_trip(holder(part)) == holder(part)
+    with pytest.raises(TypeError, match=r"register_type\(Guarded\)"):
+        encode(holder(Guarded(1, "secret")))

@@ -14,7 +14,7 @@ import msgpack
 import numpy as np
 import torch
 
-from . import arrays, attributes, dtypes, registry, tensors, torch_values, values
+from . import arrays, attributes, dtypes, forms, registry, tensors, torch_values, values
 from .wire import (
     MAX_DEPTH,
     OUT_OF_BAND_BYTES,
@@ -210,7 +210,8 @@ class _Encoder:
         if not (registry.find(cls) or self._sought or cls in _SPLITTERS or cls in _TENSORS):
             self._sought = True
             registry.catch_up()
-        if entry := registry.find(cls):
+        entry = registry.find(cls)
+        if entry and not (self._allow_pickle and entry.implied and forms.is_pseudo_member(obj)):
             items, named = entry.form.split(obj)
             self._size += len(entry.name) + len(entry.layout)
             lowered = self._lower_dict(named, depth, dotted=True)

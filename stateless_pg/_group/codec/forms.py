@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import copyreg
 import ctypes
 import dataclasses
 import enum
@@ -37,6 +38,12 @@ _HELPERS: dict[str, Callable[[Any], tuple[Any, ...]]] = {
     "msgspec.Raw": lambda raw: (bytes(raw),),
     "pydantic_core._pydantic_core.TzInfo": lambda zone: zone.__reduce__()[1],
 }
+_PICKLE_HOOKS = [
+    f"__{name}__"
+    for name in ("getstate", "setstate", "reduce", "reduce_ex", "getnewargs", "getnewargs_ex")
+]
+#: These give such hooks to classes of their kinds, and the forms do as those hooks do.
+_STOCK_HOOKS = ("collections", "dataclasses", "enum", "pydantic")
 _allocate = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_ssize_t)(
     ("PyType_GenericAlloc", ctypes.pythonapi)
 )
@@ -59,6 +66,21 @@ class Form(abc.ABC):
     def hints(self) -> list[Any]:
         """What else it may hold."""
         return []
+
+
+def has_pickle_hooks(cls: type) -> bool:
+    """Whether its author has said how it is pickled, which may leave out or rebuild some of it."""
+    hooks = (vars(base).get(name) for base in cls.__mro__ for name in _PICKLE_HOOKS)
+    return cls in copyreg.dispatch_table or any(
+        inspect.isfunction(hook) and str(hook.__module__).partition(".")[0] not in _STOCK_HOOKS
+        for hook in hooks
+    )
+
+
+def is_pseudo_member(obj: Any) -> bool:
+    """Whether an enum's `_missing_` made it up."""
+    named = isinstance(obj, enum.Enum) and not isinstance(obj, enum.Flag)
+    return named and type(obj).__members__.get(getattr(obj, "_name_", "")) is not obj
 
 
 def form_of(cls: Any) -> Form:
@@ -249,7 +271,7 @@ class _Enum(Form):
         self.layout = f"enum({', '.join(members)})"
 
     def split(self, obj: Any) -> Parts:
-        require(self.cls.__members__.get(obj._name_) is obj, "an enum's member must be declared")
+        require(not is_pseudo_member(obj), "an enum's member must be declared")
         return (obj._name_,), {}
 
     def build(self, items: Sequence[Any], attributes: dict[str, Any]) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, overload
 
 from .annotations import Declared
-from .forms import Form, Pair, form_of
+from .forms import Form, Pair, form_of, has_pickle_hooks
 from .wire import Unreceivable, require, type_name
 
 _Class = TypeVar("_Class", bound=type)
@@ -50,8 +50,9 @@ def register_type(
 ) -> Any:
     """Let instances of `cls` be sent without pickle, and return `cls`. Also a decorator.
 
-    The classes that its fields' annotations declare are registered with it. The sender and the
-    receiver must both register the class. Doing so again is harmless.
+    The classes that its fields' annotations declare are registered with it, unless they define
+    pickle's hooks. The sender and the receiver must both register the class. Doing so again is
+    harmless.
 
     Args:
         cls: a dataclass, a namedtuple, an enum, a `ctypes.Structure` without pointers, a msgspec
@@ -108,7 +109,8 @@ def _register_declared(root: type) -> None:
         form = _by_class[cls].form
         declared = Declared(cls, form.fields, form.hints())
         for inner in declared.classes:
-            if inner not in _by_class and type_name(inner) not in namesakes:
+            new = inner not in _by_class and type_name(inner) not in namesakes
+            if new and not has_pickle_hooks(inner):
                 with contextlib.suppress(TypeError, ValueError):
                     form = form_of(inner)
                     _enter(Entry(type_name(inner), _shorten(form.layout), form, implied=True))
