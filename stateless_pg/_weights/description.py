@@ -12,6 +12,7 @@ import msgpack
 import torch
 
 from stateless_pg._group.wire import require_items
+from stateless_pg._weights.extra_state import Encoded
 from stateless_pg._weights.summary import Version
 
 #: Each packed tensor starts at a multiple of this, and a bucket's size is one too.
@@ -21,6 +22,7 @@ MAX_TENSOR_BYTES = 1 << 40
 MAX_DESCRIPTION_BYTES = 64 << 20
 
 _MAX_DIMENSIONS = 64
+_OBJECT = "object"
 _DTYPES = {
     str(dtype).removeprefix("torch."): dtype
     for dtype in vars(torch).values()
@@ -36,14 +38,25 @@ class Form(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     nbytes: int
+    #: Whether its bytes are those of an object.
+    encoded: bool = False
+
+    @property
+    def kind(self) -> str:
+        return _OBJECT if self.encoded else str(self.dtype).removeprefix("torch.")
 
     def __str__(self) -> str:
-        return f"{str(self.dtype).removeprefix('torch.')} {list(self.shape)}"
+        return "an object" if self.encoded else f"{self.kind} {list(self.shape)}"
 
 
 @functools.lru_cache(maxsize=4096)
 def form_of(dtype: torch.dtype, shape: tuple[int, ...]) -> Form:
     return Form(dtype, tuple(shape), math.prod(shape) * dtype.itemsize)
+
+
+def form_as_sent(tensor: torch.Tensor) -> Form:
+    form = form_of(tensor.dtype, tensor.shape)
+    return form._replace(encoded=True) if type(tensor) is Encoded else form
 
 
 def padded(nbytes: int) -> int:
@@ -129,7 +142,7 @@ def decode_listing(raw: bytes) -> Listing:
 
 def _columns(listing: Listing) -> list[Any]:
     numbers = {form: number for number, form in enumerate(dict.fromkeys(listing.forms))}
-    table = [[str(form.dtype).removeprefix("torch."), form.shape] for form in numbers]
+    table = [[form.kind, form.shape] for form in numbers]
     columns = [listing.names, [numbers[f] for f in listing.forms], table, [*listing.ties.items()]]
     return [*columns, listing.wrapped] if listing.wrapped else columns
 
@@ -163,6 +176,8 @@ def _listing(columns: Any) -> Listing:
 
 def _form(row: object) -> Form:
     match row:
+        case [kind, [size]] if kind == _OBJECT:
+            return _form(["uint8", [size]])._replace(encoded=True)
         case [str(name), list(shape)] if len(shape) <= _MAX_DIMENSIONS and all(
             type(size) is int and 0 <= size < 1 << 63 for size in shape
         ):

@@ -4,47 +4,53 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import inspect
+import math
 from collections.abc import Hashable
 from typing import NoReturn
 
 from torch import Tensor
 from torch.nn import Module
 
+from stateless_pg._comm.communicator import PyNcclCommunicator
 from stateless_pg._group import process
-from stateless_pg._weights import gathers, iterators, source, wrappers
+from stateless_pg._weights import extra_state, gathers, iterators, matching, source, wrappers
 from stateless_pg._weights.history import History, Shapes
 from stateless_pg._weights.iterators import Wear
 
 _EMPTY = "there are no weights to push; was the iterator used before?"
 _AFRESH = "make a new one, and also whatever it draws on"
 _USED = "this generator has been used: a push or other code has used part of this iterator, or all"
-_ON_PURPOSE = "To send only some weights on purpose, pass partial=True, or a mapping"
+_TAIL = "these weights look like what a failed push left of its iterator"
+_ON_PURPOSE = "To send only some weights on purpose, pass partial=True"
 
 
 class Draw:
     """A listed source is checked whole when this is made. A lazy one is drawn by iterating."""
 
-    def __init__(self, given: source.Source, place: Hashable, partial: bool) -> None:
+    def __init__(
+        self, given: source.Source, comm: PyNcclCommunicator, place: Hashable, partial: bool
+    ) -> None:
         """`place` is where the push goes. Only pushes to the same one are compared."""
         if not isinstance(partial, bool):
             raise TypeError(f"partial must be True or False, not {partial!r}")
-        #: Names that the source has and that cannot travel.
-        self.skipped: list[str] = []
         self.listed: dict[str, Tensor] | None = None
         #: The listed names as a module's `state_dict()` has them, if its wrappers change any.
         self.wrapped: list[str] = []
         #: Whether this has raised because the source is not whole.
         self.refused = False
+        #: With this many names, a strict receiver will see to it that the push is whole.
+        self.enough = math.inf
         self._history = History((process.identity(), place))
         self._partial = partial
         self._shapes: Shapes = {}
         self._ahead: list[tuple[str, Tensor]] = []
         self._deferred: Exception | None = None
-        self._ended = self._gathers = False
+        self._begun = self._ended = False
+        gathers.note_receivers(comm)
         if source.is_lazy(given):
             self._items = source.items_of(given)
-            self._pairs = source.checked(self._items, self.skipped)
+            self._pairs = source.checked(self._items)
+            self._meter = gathers.Meter(comm)
             self._inspect()
         else:
             self._list(given)
@@ -57,17 +63,16 @@ class Draw:
             return self._ahead.pop()
         if self._deferred:
             raise self._deferred
-        before = self._meter.read()
-        try:
+        self._begun = True
+        with self._meter:
             pair = next(self._pairs, None)
-        finally:
-            self._gathers = self._gathers or self._meter.read() != before
         if pair is None:
             self._end()
             raise StopIteration
         name, tensor = pair
-        self._shapes[name] = tensor.shape
-        if len(self._shapes) == 1 and self._history.resumes(self._items, name):
+        self._shapes[name] = _shape(tensor)
+        doubtful = len(self._shapes) == 1 and self._wear is not Wear.FRESH
+        if doubtful and self._history.resumes(self._items, name):
             self._refuse(f"a push that failed has used part of this iterator; {_AFRESH}")
         return pair
 
@@ -81,51 +86,44 @@ class Draw:
             self._deferred = error
 
     def succeeded(self) -> None:
-        self._history.note_whole(self._shapes, binding=self.listed is None and not self._partial)
+        self._history.note_whole(self._shapes)
 
     def failed(self, error: BaseException) -> None:
         """Call it once the receivers have been told, as it may take as long as the source does."""
         self._ahead, self._deferred = [], None
-        if self._ended and not self.refused:
-            self._history.note_whole(self._shapes, binding=False)
-        elif self._shapes and not self._ended:
-            self._history.note_cut(self._shapes, self._items)
-        if self._gathers:
-            try:
-                if isinstance(error, Exception):  # the other ranks wait in the remaining gathers
-                    with contextlib.suppress(Exception):
-                        collections.deque(self._items, maxlen=0)
-            finally:
+        if not self._begun:
+            return
+        try:
+            # The other ranks wait in the remaining gathers.
+            if self._meter.gathered and isinstance(error, Exception):
+                with contextlib.suppress(Exception):
+                    collections.deque(self._items, maxlen=0)
+        finally:
+            if self._meter.gathered:
                 self._meter.note_failure()
-
-    def spend(self) -> None:
-        """Close a generator that was begun, or a list of its rest would pass for meant.
-
-        Not where torch has groups: the caller may still have to make the gathers that are left.
-        """
-        begun = self.listed is None and self._shapes
-        if begun and inspect.isgenerator(self._items) and not self._meter.counters:
-            self._items.close()
+            if not self.refused:
+                shapes = {} if matching.faults_the_names(error) else self._shapes
+                self._history.note_cut(shapes, self._ended, self._items, self._origin)
 
     def _list(self, given: source.Source) -> None:
         keys: dict[str, str] = {}
+        whole = isinstance(given, Module) or hasattr(given, "_metadata")  # as a state dict has
         if isinstance(given, Module):
             state = given.state_dict()
             names = wrappers.unwrapped(given, state)
             keys = dict(zip(names, state, strict=True)) if names != list(state) else {}
             given = zip(names, state.values(), strict=True)
-        self.listed = dict(source.checked(source.items_of(given), self.skipped))
+        self.listed = dict(source.checked(source.items_of(given)))
         if not self.listed:
             raise ValueError(_EMPTY)
         self.wrapped = [keys[name] for name in self.listed] if keys else []
-        self._shapes = {name: tensor.shape for name, tensor in self.listed.items()}
-        self._ended = True
+        self._shapes = {name: _shape(tensor) for name, tensor in self.listed.items()}
+        if not (whole or self._partial) and self._history.is_a_tail(self._shapes):
+            raise ValueError(f"{_TAIL}; {_AFRESH}. {_ON_PURPOSE}")
 
     def _inspect(self) -> None:
-        self._meter = gathers.Meter()
-        self._meter.refuse_a_lone_retry()
-        self._wear = iterators.wear(self._items)
-        self._meant = self._partial or iterators.lists_a_module(self._items)
+        gathers.refuse_a_lone_retry()
+        self._wear, self._origin = iterators.wear(self._items), iterators.origin(self._items)
         if self._wear is Wear.USED and (not self._partial or self._history.awaits_a_retry):
             raise ValueError(f"{_USED}; {_AFRESH}" + ("" if self._partial else f". {_ON_PURPOSE}"))
 
@@ -133,10 +131,15 @@ class Draw:
         self._ended = True
         if not self._shapes:
             self._refuse(_EMPTY)
-        fresh = self._wear is Wear.FRESH
-        if not self._meant and (lack := self._history.lack(self._shapes, fresh)):
+        if self._partial or self._wear is Wear.FRESH or len(self._shapes) >= self.enough:
+            return
+        if lack := self._history.lack(self._shapes, self._wear is Wear.PEEKED):
             self._refuse(f"the weights lack {lack}. Make the source afresh. {_ON_PURPOSE}")
 
     def _refuse(self, why: str) -> NoReturn:
         self.refused = True
         raise ValueError(why)
+
+
+def _shape(tensor: Tensor) -> tuple[int, ...]:
+    return () if type(tensor) is extra_state.Encoded else tensor.shape

@@ -1,4 +1,4 @@
-"""Sources that gather shards, by collectives on torch's groups that other ranks make too.
+"""Sources that gather shards, by collectives that the trainer's other ranks make too.
 
 Those ranks hear nothing of a failed push. If the sender alone began again, its gathers would pair
 with their later ones, and join shards of different tensors or steps with no error.
@@ -6,45 +6,87 @@ with their later ones, and join shards of different tensors or steps with no err
 
 from __future__ import annotations
 
-import contextlib
-from typing import Any
+import collections
+import weakref
+from typing import NamedTuple
 
-from torch import distributed
+from stateless_pg._comm.communicator import PyNcclCommunicator
+from stateless_pg._weights import circles
 
 _ALONE = (
-    "the last push failed with a source that gathers on torch's process groups, and the other "
-    "ranks there have not been told, so gathering again would join shards that do not belong "
-    "together. Gather first and send the mapping, or have all those ranks learn of the failure by "
-    "a collective, such as broadcast, and begin again"
+    "the last push failed with a source that gathers from other ranks, and those have not been "
+    "told, so gathering again would join shards that do not belong together. Gather first and send "
+    "the result, or tell them all by a collective, such as a broadcast on the group that gathers, "
+    "and begin again"
 )
 
-#: The counts at the end of the last failed push whose source gathered.
-_failed_at: list[int] | None = None
+
+class _Mark(NamedTuple):
+    """Where a circle stood when a push failed."""
+
+    calls: int
+    gathered: bool
+
+
+#: Of the last failed push whose source gathered, by owner and device, until the others are told.
+_marks: weakref.WeakKeyDictionary[object, dict[str, _Mark]] = weakref.WeakKeyDictionary()
+#: The labels of the latest groups on which this process has pushed.
+_receivers: collections.deque[str] = collections.deque(maxlen=64)
+
+
+def note_receivers(comm: PyNcclCommunicator) -> None:
+    _receivers.extend(circles.labels_of(comm).difference(_receivers.copy()))
 
 
 class Meter:
-    """Counts the collectives that this process makes on torch's registered groups."""
+    """Finds the collectives that are made inside its `with` blocks, during a push on `comm`."""
 
-    def __init__(self) -> None:
-        self.counters = []
-        world: Any = (
-            distributed.distributed_c10d._world.pg_map if distributed.is_available() else ()
-        )
-        for group in list(world):
-            with contextlib.suppress(RuntimeError, AttributeError):  # a backend that does not count
-                for device in group._device_types:
-                    counter = group._get_backend(device)._get_sequence_number_for_group
-                    counter()
-                    self.counters.append(counter)
+    def __init__(self, comm: PyNcclCommunicator) -> None:
+        own = set(
+            filter(circles.names_a_group, circles.labels_of(comm))
+        )  # receivers may be threads
+        self._circles = [each for each in circles.live() if each.label not in own]
+        self.gathered: set[object] = set()
 
-    def read(self) -> list[int]:
-        return [counter() for counter in self.counters]
+    def __enter__(self) -> None:
+        self._before = self._read()
+
+    def __exit__(self, *exc_info: object) -> None:
+        if (after := self._read()) != self._before:
+            moves = zip(self._circles, self._before, after, strict=True)
+            self.gathered.update(each.owner for each, old, new in moves if old != new)
 
     def note_failure(self) -> None:
-        global _failed_at
-        _failed_at = self.read()
+        _marks.clear()
+        for each in self._circles:
+            mark = _Mark(each.calls(), each.owner in self.gathered)
+            _marks.setdefault(each.owner, {})[each.device] = mark
 
-    def refuse_a_lone_retry(self) -> None:
-        """Ranks that have agreed to gather again have made a collective to do so."""
-        if _failed_at == self.read():
-            raise ValueError(_ALONE)
+    def _read(self) -> list[int]:
+        return [each.calls() for each in self._circles]
+
+
+def refuse_a_lone_retry() -> None:
+    """Ranks that have agreed to gather again have made a collective to do so.
+
+    One on a group that is new, or akin to the receivers', may be only the sender's recovery with
+    those. If all that the source gathered on has ended, the others' gathers have failed.
+    """
+    marked = [
+        (each, mark)
+        for each in (circles.live() if _marks else ())
+        if (mark := _marks.get(each.owner, {}).get(each.device))
+    ]
+    trainers = max((each.size for each, mark in marked if mark.gathered), default=0)
+    told = (
+        mark.gathered or (each.size >= trainers and not _may_be_the_receivers(each.label))
+        for each, mark in marked
+        if each.calls() != mark.calls
+    )
+    if trainers and not any(told):
+        raise ValueError(_ALONE)
+    _marks.clear()
+
+
+def _may_be_the_receivers(label: str) -> bool:
+    return any(circles.are_family(label, each) for each in _receivers.copy())

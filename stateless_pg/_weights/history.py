@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import inspect
 import itertools
-import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
+from stateless_pg._weights import iterators, wrappers
 from stateless_pg._weights.summary import some
 
 #: Each name's shape, in the order drawn. Shapes tell apart two models that share names.
@@ -21,26 +22,28 @@ _MOST_REMEMBERED = 32
 
 
 @dataclass(eq=False)
-class _Whole:
-    """A source that was drawn to its end."""
-
-    place: Hashable
-    shapes: Shapes
-    #: Whether even a source that is seen to be fresh needs `partial=True` to give only part of it.
-    binding: bool
-
-
-@dataclass(eq=False)
 class _Cut:
-    """What a failed push drew from a source that had more. It stands until all that comes again."""
+    """What a failed push drew from a lazy source. It stands until a push has made up for it."""
 
     place: Hashable
     shapes: Shapes
+    #: Whether the source had no more.
+    ended: bool
     iterator: Callable[[], object]
+    #: Whether the rest has been taken since, if that can be seen.
+    emptied: Callable[[], bool | None]
+    #: The rest, once it has been offered and refused. What has more than this is not it.
+    tail: Shapes | None = None
+
+    def is_begun_again(self, shapes: Shapes) -> bool:
+        """Whether these have its first name, or start as it did under another prefix."""
+        pairs = zip(self.shapes.items(), shapes.items(), strict=False)
+        renamed = all(wrappers.differ_by_a_prefix(a, b) and m == n for (a, m), (b, n) in pairs)
+        return bool(self.shapes) and (renamed or next(iter(self.shapes)) in shapes)
 
 
 # Other threads may push meanwhile, so these are read through copies.
-_wholes: collections.deque[_Whole] = collections.deque(maxlen=_MOST_REMEMBERED)
+_wholes: collections.deque[tuple[Hashable, Shapes]] = collections.deque(maxlen=_MOST_REMEMBERED)
 _cuts: collections.deque[_Cut] = collections.deque(maxlen=_MOST_REMEMBERED)
 
 
@@ -49,59 +52,76 @@ class History:
 
     def __init__(self, place: Hashable) -> None:
         self._place = place
-        self._wholes = [each for each in _wholes.copy() if each.place == place]
+        self._wholes = [shapes for where, shapes in _wholes.copy() if where == place]
         self._cuts = [each for each in _cuts.copy() if each.place == place]
 
     @property
     def awaits_a_retry(self) -> bool:
-        return bool(self._cuts)
+        return any(not cut.ended for cut in self._cuts)
 
     def resumes(self, iterator: object, first: str) -> bool:
         """Whether a source that begins with `first` goes on where a failed push stopped."""
         if any(cut.iterator() is iterator and first not in cut.shapes for cut in _cuts.copy()):
             return True
         return any(
-            list(itertools.islice(whole.shapes, len(cut.shapes) + 1)) == [*cut.shapes, first]
+            list(itertools.islice(whole, len(cut.shapes) + 1)) == [*cut.shapes, first]
             for cut, whole in itertools.product(self._cuts, self._wholes)
+            if cut.shapes
         )
 
-    def lack(self, shapes: Shapes, fresh: bool) -> str | None:
-        """What a lazy source that has ended should have given too."""
-        if any(whole.shapes == shapes for whole in self._wholes):
+    def lack(self, shapes: Shapes, peeked: bool) -> str | None:
+        """What a lazy source that has ended should have given too.
+
+        One that begins again may leave out a name that was a mistake, unless part of it is used.
+        """
+        if shapes in self._wholes:
             return None
-        for cut in [] if fresh else self._cuts:
-            if (names := _missing(cut.shapes, shapes)) and not self._is_another(cut, shapes):
+        for cut in self._cuts:
+            suspect = (peeked or not cut.is_begun_again(shapes)) and self._may_leave(cut, shapes)
+            if suspect and (names := _missing(cut.shapes, shapes)):
                 return f"{names}, which a failed push drew"
         for whole in reversed(self._wholes):
-            if (whole.binding or not fresh) and shapes.items() < whole.shapes.items():
-                return f"{_missing(whole.shapes, shapes)}, which an earlier push had"
+            if shapes.items() < whole.items():
+                return f"{_missing(whole, shapes)}, which an earlier push had"
         return None
 
-    def note_whole(self, shapes: Shapes, binding: bool) -> None:
+    def is_a_tail(self, shapes: Shapes) -> bool:
+        """Whether a listed source may have been made of what a failed push left."""
+        for cut in [] if shapes in self._wholes else self._cuts:
+            if cut.shapes.keys().isdisjoint(shapes) and not cut.is_begun_again(shapes):
+                if emptied := cut.emptied():
+                    cut.tail = cut.tail or shapes
+                if cut.tail and shapes.keys() <= cut.tail.keys():
+                    return True
+                if emptied is None and self._may_leave(cut, shapes):
+                    return True
+        return False
+
+    def note_whole(self, shapes: Shapes) -> None:
         with contextlib.suppress(ValueError):  # another thread has removed it
             for cut in self._cuts:
-                if cut.shapes.keys() <= shapes.keys():
+                if not cut.shapes or (
+                    cut.is_begun_again(shapes) and len(shapes) >= len(cut.shapes)
+                ):
                     _cuts.remove(cut)
         with contextlib.suppress(ValueError):
-            for whole in self._wholes:
-                if whole.shapes == shapes:
-                    binding = binding or whole.binding
-                    _wholes.remove(whole)
-        _wholes.append(_Whole(self._place, shapes, binding))
+            _wholes.remove((self._place, shapes))
+        _wholes.append((self._place, shapes))
 
-    def note_cut(self, shapes: Shapes, iterator: object) -> None:
-        try:
-            _cuts.append(_Cut(self._place, shapes, weakref.ref(iterator)))
-        except TypeError:  # holding it would hold its tensors
-            _cuts.append(_Cut(self._place, shapes, lambda: None))
+    def note_cut(self, shapes: Shapes, ended: bool, iterator: object, origin: object) -> None:
+        # With no names to go by, the outer iterator is better than nothing.
+        emptied = iterators.watch(origin if shapes or inspect.isgenerator(origin) else iterator)
+        _cuts.append(_Cut(self._place, shapes, ended, iterators.weakly(iterator), emptied))
 
-    def _is_another(self, cut: _Cut, shapes: Shapes) -> bool:
-        """Whether the failed push's model is known, and this is neither its rest nor part of it."""
+    def _may_leave(self, cut: _Cut, shapes: Shapes) -> bool:
+        """Whether these can be of the failed push's model, for all that is known of it."""
         drawn, names = cut.shapes.keys(), shapes.keys()
-        models = [whole.shapes.keys() for whole in self._wholes if drawn < whole.shapes.keys()]
-        return bool(models) and not any(
-            model - drawn <= names or names <= model for model in models
-        )
+        if cut.ended:
+            return names < drawn
+        models = [whole.keys() for whole in self._wholes if drawn < whole.keys()]
+        if any(names < model for model in models):
+            return True
+        return bool(drawn) and (not models or any(model - drawn <= names for model in models))
 
 
 def _missing(earlier: Shapes, shapes: Shapes) -> str:

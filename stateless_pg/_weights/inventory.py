@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 
 from stateless_pg._comm import tensors
-from stateless_pg._weights import source, wrappers
+from stateless_pg._weights import extra_state, source, wrappers
 
 _SCATTER = (
     "if it is a shard, take whole tensors from recv_weights, and give them to torch's "
@@ -27,12 +28,14 @@ class Inventory:
     tensors: dict[str, Tensor] = field(default_factory=dict)
     #: The names that a whole push has.
     required: list[str] = field(default_factory=list)
-    #: Extra state that is no tensor, or that nothing can set.
+    #: Extra state that nothing can set.
     skipped: list[str] = field(default_factory=list)
     #: Extra state that the module takes as it comes: its setter, and where it is now if anywhere.
     setters: dict[str, tuple[Callable[[Tensor], object], torch.device | None]] = field(
         default_factory=dict
     )
+    #: The shape of each non-persistent buffer, if it has one yet.
+    transient: dict[str, torch.Size | None] = field(default_factory=dict)
     #: Why each of these non-persistent buffers cannot be written. It matters only if it is sent.
     unwritable: dict[str, str] = field(default_factory=dict)
     #: Each name by its spelling in `state_dict()`, if wrappers change any.
@@ -51,7 +54,7 @@ def of(target: Module | Mapping[str, Tensor]) -> Inventory:
             f"not a {type(target).__name__}"
         )
     skipped: list[str] = []
-    named = _writable(target.items(), skipped)
+    named = _writable(_but_objects(target, skipped))
     return Inventory(named, list(named), skipped)
 
 
@@ -64,13 +67,13 @@ def _of_module(module: Module) -> Inventory:
             if buffer is not None and name in part._non_persistent_buffers_set:
                 transient[prefix + name] = buffer
         if type(part).set_extra_state is not Module.set_extra_state:
-            owners[prefix + source.EXTRA_STATE] = part
+            owners[prefix + extra_state.KEY] = part
     keys = [*state, *transient, *owners]
     names = dict(zip(keys, wrappers.unwrapped(module, keys), strict=True))
     found = Inventory(wrapped=names if keys != [names[key] for key in keys] else {})
     values = [(names[key], value) for key, value in state.items()]
-    extras = {name: value for name, value in values if source.is_extra_state(name)}
-    found.tensors = _writable((pair for pair in values if pair[0] not in extras), [])
+    extras = {name: value for name, value in values if extra_state.is_named(name)}
+    found.tensors = _writable(pair for pair in values if pair[0] not in extras)
     if copies := _copies(module, found.tensors):
         raise ValueError(
             f"{copies[0]!r} in the module's state_dict() is not its parameter or buffer, so it "
@@ -80,8 +83,9 @@ def _of_module(module: Module) -> Inventory:
     found.required = list(found.tensors)
     _add_extra_state(found, module, extras, {names[key]: part for key, part in owners.items()})
     for key, buffer in transient.items():
+        found.transient[names[key]] = None if is_lazy(buffer) else buffer.shape
         try:
-            found.tensors |= _writable([(names[key], buffer)], [])
+            found.tensors |= _writable([(names[key], buffer)])
         except (TypeError, ValueError) as error:
             found.unwritable[names[key]] = str(error)
     return found
@@ -90,24 +94,33 @@ def _of_module(module: Module) -> Inventory:
 def _add_extra_state(
     found: Inventory, module: Module, extras: Mapping[str, object], owners: Mapping[str, Module]
 ) -> None:
-    held = dict(source.checked(extras.items(), found.skipped, _SCATTER))
-    copies = _copies(module, held)
-    for name in extras:
+    held = dict(source.checked(_but_objects(extras, []), _SCATTER))
+    copies, own = _copies(module, held), set(map(id, found.tensors.values()))
+    for name, state in extras.items():
         tensor = held.get(name)
-        if tensor is not None and name not in copies and (tensor.numel() or name not in owners):
-            found.tensors |= _writable([(name, tensor)], [])
-        elif name in owners:
+        if name in owners:
             setter = owners[name].set_extra_state
             found.setters[name] = setter, None if tensor is None else tensor.device
-        elif tensor is not None:
-            found.skipped.append(name)
-            continue
-        if tensor is not None:
+            if state is not None and id(state) not in own:
+                found.required.append(name)
+        elif tensor is not None and name not in copies:
+            found.tensors |= _writable([(name, tensor)])
             found.required.append(name)
+        elif state is not None:
+            found.skipped.append(name)
 
 
-def _writable(items: Iterable[object], skipped: list[str]) -> dict[str, Tensor]:
-    named = dict(source.checked(items, skipped, _SCATTER))
+def _but_objects(state: Mapping[str, object], skipped: list[str]) -> Iterator[tuple[str, object]]:
+    """Extra state that is no tensor cannot be filled in place."""
+    for name, value in state.items():
+        if isinstance(value, Tensor) or not extra_state.is_named(str(name)):
+            yield name, value
+        elif value is not None:
+            skipped.append(name)
+
+
+def _writable(items: Iterable[object]) -> dict[str, Tensor]:
+    named = dict(source.checked(items, _SCATTER))
     for name, tensor in named.items():
         if not tensor.is_contiguous():
             tensors.check_writable(tensor, repr(name))

@@ -7,6 +7,9 @@ from collections.abc import Iterable
 from stateless_pg._weights import wrappers
 from stateless_pg._weights.description import Listing
 from stateless_pg._weights.inventory import Inventory
+from stateless_pg.errors import MismatchError
+
+UNKNOWN_NAMES = "the target has no"
 
 
 class Matcher:
@@ -35,6 +38,12 @@ class Matcher:
         best = [reading for reading in readings if reading[1].count(None) == fewest]
         self._spellings = [s for s in self._spellings if any(s is each for each, _ in best)]
         return best[0][1] if all(names == best[0][1] for _, names in best) else None
+
+
+def faults_the_names(error: BaseException) -> bool:
+    """Whether it refuses the names themselves, which the sender will then want to change."""
+    text = str(error) if isinstance(error, MismatchError | ValueError) else ""
+    return UNKNOWN_NAMES in text or wrappers.ADVICE in text
 
 
 def near_miss(dropped: Iterable[str], unfilled: Iterable[str]) -> str | None:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from torch import Tensor
 
 from stateless_pg._comm.tensors import is_plain
-from stateless_pg._weights import copying, description
+from stateless_pg._weights import copying, description, extra_state
 from stateless_pg._weights.description import Batch, Listing, Malformed
 from stateless_pg._weights.session import Say, Session
 from stateless_pg._weights.summary import Summary
@@ -20,8 +20,8 @@ Judge = Callable[[Listing, bool], str | None]
 
 
 class Receiver:
-    def __init__(self, session: Session, judge: Judge, progress: bool) -> None:
-        """Waits for the transfer to begin."""
+    def __init__(self, session: Session, judge: Judge, progress: bool, wanted: int = 0) -> None:
+        """Waits for the transfer to begin. `wanted` is how many tensors a strict target needs."""
         self.listing = Listing()
         self._session = session
         self._pipe = session.pipe
@@ -39,7 +39,7 @@ class Receiver:
             if self.opening.listing:
                 self._admit(self.opening.listing, whole=True)
             else:
-                session.round()
+                session.round(tensors=wanted)
         except BaseException:
             self.tally.close()
             raise
@@ -108,6 +108,13 @@ class Receiver:
             piece = self._pipe.buffer(size)
             copying.read(piece, tensor, start)
             yield piece, start
+
+    def decode(self, name: str, data: Tensor) -> Any:
+        try:
+            return extra_state.decode(name, data)
+        except ValueError as error:
+            problem = str(error)
+        self.refuse(problem)
 
     def refuse(self, problem: str, written: bool = True) -> NoReturn:
         self._session.refuse(f"{problem}. {outcome(self.tally.tensors if written else 0)}")

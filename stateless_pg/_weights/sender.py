@@ -11,7 +11,7 @@ from stateless_pg._comm.tensors import is_plain
 from stateless_pg._group import arguments
 from stateless_pg._group.cause import describe_exception
 from stateless_pg._weights import aliases, copying, description, source
-from stateless_pg._weights.description import Listing, Opening, form_of, padded
+from stateless_pg._weights.description import Listing, Opening, form_as_sent, padded
 from stateless_pg._weights.draw import Draw
 from stateless_pg._weights.session import Say, Session
 from stateless_pg._weights.summary import Summary, Version, check_version
@@ -36,12 +36,12 @@ def send_weights(
     """Send a module's state, a mapping or `(name, tensor)` pairs to every other rank.
 
     It returns once each of them has everything. An iterator is drawn on one tensor at a time, and
-    may reuse or free a tensor as soon as it is resumed. It is refused if it has been used, or lacks
-    what an earlier push had, unless `partial`. `version` is a label for the receivers.
+    may reuse or free a tensor as soon as it is resumed. A source that may be only the rest of an
+    iterator is refused, unless `partial`. `version` is a label for the receivers.
     """
     session = Session(comm, "send_weights", None)
     terms = check_version(version), *_sizes(comm.backend, bucket_bytes)
-    draw = Draw(named_tensors, None, partial)
+    draw = Draw(named_tensors, comm, None, partial)
     listing, tensors = (None, []) if draw.listed is None else _list(draw.listed, draw.wrapped)
     opening = Opening(*terms, listing)
     text = description.encode_opening(opening)
@@ -54,6 +54,7 @@ def send_weights(
         sender = _Sender(session, opening, progress)
         session.round()  # the receivers' verdict on the opening
         if listing is None:
+            draw.enough = session.wanted or draw.enough
             sender.send_lazily(draw)
         else:
             sender.send_listed(listing, tensors)
@@ -64,11 +65,10 @@ def send_weights(
             _tell(session, sender, error, draw.refused)
         finally:
             draw.failed(error)
-            draw.spend()
         raise
     session.close()
     draw.succeeded()
-    return sender.tally.close(draw.skipped)
+    return sender.tally.close()
 
 
 def _tell(session: Session, sender: _Sender | None, error: BaseException, refused: bool) -> None:
@@ -105,7 +105,7 @@ class _Sender:
         _, bucket_bytes, direct_bytes, _ = self._opening
         listing, bucket, used = Listing(), None, 0
         for name, tensor in pairs:
-            form = form_of(tensor.dtype, tensor.shape)
+            form = form_as_sent(tensor)
             direct = form.nbytes >= direct_bytes
             size = 0 if direct else padded(form.nbytes)
             if used + size > bucket_bytes or len(listing.names) == _MOST_IN_A_BATCH:
@@ -162,7 +162,7 @@ class _Sender:
 
 def _list(named: dict[str, Tensor], wrapped: list[str]) -> tuple[Listing, list[Tensor]]:
     tensors = list(named.values())
-    forms = [form_of(tensor.dtype, tensor.shape) for tensor in tensors]
+    forms = [form_as_sent(tensor) for tensor in tensors]
     return Listing(list(named), forms, aliases.find_ties(tensors), wrapped), tensors
 
 

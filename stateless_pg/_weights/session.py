@@ -76,6 +76,8 @@ class Session:
         self._rounds = 0
         #: Whether the ranks' next call is a round, rather than the rest of one or some data.
         self.between = True
+        #: The most tensors that a receiver said it needs, in the last round.
+        self.wanted = 0
 
     def check(self) -> None:
         """Raise if the group is known to be broken."""
@@ -177,6 +179,7 @@ class Session:
             why = self._hear_reason(cards, ranks[0], text)
             whose = f"On rank {ranks[0]}, " if len(ranks) > 1 else "There, "
             self._disagree(f"{name_ranks(ranks)} refused the weights. {whose}{why}", ranks)
+        self.wanted = max((card.tensors for card in cards if card.say == Say.READY), default=0)
         card = cards[self.src]
         return Message(card.say, card.tensors, self._hear(card, self.src, text))
 

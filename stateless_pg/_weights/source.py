@@ -10,11 +10,10 @@ from torch import Tensor
 from torch.nn import Module
 
 from stateless_pg._comm import tensors
+from stateless_pg._weights import extra_state
 
 Source = Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 Pairs = Iterator[tuple[str, Tensor]]
-
-EXTRA_STATE = "_extra_state"
 
 _EXPECTED = "a module, a mapping of names to tensors, or an iterable of (name, tensor) pairs"
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
@@ -37,23 +36,17 @@ def items_of(source: object) -> Iterator[object]:
     return iter(source)
 
 
-def checked(items: Iterable[object], skipped: list[str], advice: str = _GATHER) -> Pairs:
+def checked(items: Iterable[object], advice: str = _GATHER) -> Pairs:
     """The pairs in order, each checked as it is reached.
 
     The tensors may be on any device and may require grad. No name comes twice. No tensor is held
-    while the source makes the next. Extra state that is no tensor is left out, and noted in
-    `skipped` unless it is None. `advice` says what to do about a tensor that wraps others.
+    while the source makes the next. Extra state that is no tensor is encoded, or if it is None,
+    left out. `advice` says what to do about a tensor that wraps others.
     """
-    return filter(None, map(functools.partial(_checked, set(), skipped, advice), items))
+    return filter(None, map(functools.partial(_checked, set(), advice), items))
 
 
-def is_extra_state(name: str) -> bool:
-    return name.rpartition(".")[2] == EXTRA_STATE
-
-
-def _checked(
-    seen: set[str], skipped: list[str], advice: str, item: object
-) -> tuple[str, Tensor] | None:
+def _checked(seen: set[str], advice: str, item: object) -> tuple[str, Tensor] | None:
     if not isinstance(item, (tuple, list)) or len(item) != 2:
         hint = "; use named_parameters(), not parameters()" if isinstance(item, Tensor) else ""
         raise TypeError(
@@ -67,11 +60,9 @@ def _checked(
         raise ValueError(f"the weights name {name!r} twice")
     seen.add(name)
     if not isinstance(tensor, Tensor):
-        if not is_extra_state(name):
+        if not extra_state.is_named(name):
             raise TypeError(f"{name!r} must be a torch.Tensor, not a {type(tensor).__name__}")
-        if tensor is not None:
-            skipped.append(name)
-        return None
+        return None if tensor is None else (name, extra_state.encode(name, tensor))
     if type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH:
         raise TypeError(f"{name!r} is a {type(tensor).__name__}, not a plain tensor; {advice}")
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:

@@ -34,6 +34,7 @@ class WeightStream:
     """The `(name, tensor)` pairs of one transfer, in the order sent. `recv_weights` makes it.
 
     Each tensor has memory of its own, on the communicator's device. Tied names give one tensor.
+    Extra state that is no tensor comes as the object that it was.
     The sender is told of success at the end of the `with` block, or without one, of the iteration.
     """
 
@@ -130,7 +131,10 @@ class WeightStream:
                     self._tied[index] = tensor
             pairs.append((listing.names[index], tensor))
         self._receiver.fill(indices, rooms, {}, {})
-        self._ready.extend(pairs)
+        self._ready.extend(
+            (name, self._receiver.decode(name, tensor) if listing.forms[index].encoded else tensor)
+            for index, (name, tensor) in zip(indices, pairs, strict=True)
+        )
         return True
 
     def _place(self) -> str:

@@ -30,9 +30,8 @@ class Summary:
     """One finished transfer.
 
     `tensors` counts names. `bytes` counts the data that moved, so tied weights that were sent once
-    count once. `dropped` has the names that were given to this rank and went no further: a sender's
-    extra state that is no tensor, or what a receiver's target lacks. `left_alone` has those of the
-    target that nothing was sent for.
+    count once. `dropped` has the names that a receiver's target had no place for. `left_alone` has
+    those of the target that nothing was sent for.
     """
 
     version: Version

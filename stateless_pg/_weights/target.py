@@ -42,7 +42,7 @@ def recv_weights_into(
     target = _Target(inventory.of(module_or_state_dict), strict, comm.device)
     receiver = None
     try:
-        receiver = Receiver(session, target.judge, progress)
+        receiver = Receiver(session, target.judge, progress, target.wanted())
         while (indices := receiver.next_batch()) is not None:
             target.fill(receiver, indices)
         target.finish(receiver)
@@ -68,6 +68,7 @@ class _Target:
         self._device = device
         #: The target's names that something is sent for.
         self._sent: set[str] = set()
+        self._encoded: set[str] = set()
         names = list(named)
         ties = aliases.find_ties(named.values())
         self._slots = {names[index]: names[first] for index, first in ties.items()}
@@ -90,6 +91,12 @@ class _Target:
         """Plan where the listing's data goes, and say what does not fit."""
         if (names := self._matcher.match(listing)) is None:
             return _AMBIGUOUS
+        if not self._strict:  # a cache of another size is the target's own
+            shapes = self._inventory.transient
+            names = [
+                None if name in shapes and shapes[name] != form.shape else name
+                for name, form in zip(names, listing.forms, strict=True)
+            ]
         self._sent.update(name for name in names if name is not None)
         unknown, unlike = [], []
         takers: dict[int, str] = {}
@@ -97,12 +104,13 @@ class _Target:
         for index, (name, form) in enumerate(zip(names, listing.forms, strict=True)):
             if name in setters:
                 self._named[name] = memory.empty(form, setters[name][1] or self._device)
+                if form.encoded:
+                    self._encoded.add(name)
             if name is None:
                 unknown.append(listing.names[index])
             elif (tensor := self._named.get(name)) is None:
                 unlike.append(self._inventory.unwritable[name])
-            elif tensor.dtype is not form.dtype or tensor.shape != form.shape:
-                own = form_of(tensor.dtype, tensor.shape)
+            elif (own := form_of(tensor.dtype, tensor.shape)) != form and name not in setters:
                 unlike.append(f"{name!r} is {own} but is sent as {form}")
             else:
                 taker = takers.setdefault(listing.ties.get(index, index), name)
@@ -116,12 +124,15 @@ class _Target:
         self.dropped += unknown
         problems = [some(unlike, "; ")] if unlike else []
         if unknown and self._strict:
-            problems.append(f"the target has no {some([repr(name) for name in unknown])}")
+            problems.append(f"{matching.UNKNOWN_NAMES} {some([repr(name) for name in unknown])}")
         if whole:
             problems += self._shortfall()
         elif problems and (hint := matching.near_miss(unknown, self._unsent())):
             problems.append(hint)
         return "; ".join(problems) or None
+
+    def wanted(self) -> int:
+        return len(set(map(self._slot, self._inventory.required))) if self._strict else 0
 
     def left_alone(self) -> list[str]:
         return self._unsent() + [name for name in self._inventory.skipped if name not in self._sent]
@@ -145,9 +156,10 @@ class _Target:
         for name, wanted in self._checksums.items():
             if self._checksum(receiver, name) != wanted:
                 receiver.refuse(_OVERWRITTEN.format(name))
+        states = self._named | {n: receiver.decode(n, self._named[n]) for n in self._encoded}
         for name, (setter, _) in self._inventory.setters.items():
             if name in self._sent:
-                setter(self._named[name])
+                setter(states[name])
 
     def _copy(self, receiver: Receiver, name: str, origin: str) -> None:
         tensor, pieces = self._named[name], receiver.pieces_of(self._named[origin])
@@ -188,7 +200,9 @@ class _Target:
             problems.append(f"nothing is sent for {some([repr(name) for name in unsent])}")
         elif not (self._sent or self._strict):
             names = some([repr(name) for name in self.dropped])
-            problems.append(f"nothing would be written, as the target has none of {names}")
+            problems.append(
+                f"nothing would be written, as {matching.UNKNOWN_NAMES} place for {names}"
+            )
         if hint := matching.near_miss(self.dropped, unsent):
             problems.append(hint)
         return problems

@@ -32,8 +32,14 @@ def unwrapped(module: Module, keys: Iterable[str]) -> list[str]:
 
 
 def bare(name: str) -> str:
-    """A guess from the name alone, so it serves only to explain a refusal."""
+    """A guess from the name alone, so it never decides where a tensor is written."""
     return ".".join(part for part in name.split(".") if part not in PREFIXES)
+
+
+def differ_by_a_prefix(one: str, other: str) -> bool:
+    """A guess too: by a wrapper's anywhere, or by any at the start."""
+    short, long = sorted((f".{bare(one)}", f".{bare(other)}"), key=len)
+    return long.endswith(short)
 
 
 def _unwrapped(root: Module, key: str) -> str:

@@ -11,7 +11,7 @@ import torch
 from torch._C import _distributed_c10d as c10d
 from torch.distributed import ProcessGroup
 
-from stateless_pg._comm import cuda
+from stateless_pg._comm import cuda, made_groups
 from stateless_pg._comm.backends.gloo.dialer import Dialer, for_torch
 from stateless_pg._comm.link import Exchange, Link, refusal
 from stateless_pg._group.call import Call
@@ -100,6 +100,7 @@ def stateless_destroy_torch_distributed_process_group(pg: ProcessGroup) -> None:
         raise TypeError(f"pg must be a torch ProcessGroup, not {pg!r}")
     if (origin := _origins.pop(pg, None)) is None:
         return
+    del made_groups.labels[pg]
     try:
         pg.shutdown()
     finally:
@@ -144,6 +145,7 @@ def _make(
     if name is not None:
         c10d._register_process_group(name, made)  # type: ignore[arg-type]
     _origins[made] = _Origin(group, store, name)
+    made_groups.labels[made] = link.label
     return made
 
 

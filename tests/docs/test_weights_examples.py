@@ -1,14 +1,16 @@
 """The examples of weight sync run as printed."""
 
+import os
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from stateless_pg import PyNcclCommunicator
+from stateless_pg import MismatchError, PeerLostError, PyNcclCommunicator
 from stateless_pg.testing import run_ranks
-from stateless_pg.weights import recv_weights, send_weights
+from stateless_pg.weights import recv_weights, recv_weights_into, send_weights
 from tests.docs.pages import block, run
+from tests.support import caught
 from tests.weights import sharded
 from tests.weights.support import assert_same
 
@@ -29,6 +31,33 @@ def test_a_trainer_and_both_kinds_of_worker(code=block("weights.md", "engine.loa
         return len(roles), (names.get("summary") or names["weights"].summary).version
 
     assert run_ranks(member, 3) == [(3, 7)] * 3
+
+
+def test_a_worker_recovers_from_each_kind_of_failure(code=block("weights.md", "serve_with")):
+    def broken():
+        yield "weight", linear(5).weight
+        raise OSError
+
+    def train(comm):
+        assert type(caught(send_weights, comm, linear(0), version=1).error) is PeerLostError
+        comm = PyNcclCommunicator(comm.group.shrink(), "cpu")
+        assert type(caught(send_weights, comm, broken(), version=2).error) is OSError
+        comm = PyNcclCommunicator(comm.group.shrink(), "cpu")
+        assert type(caught(send_weights, comm, {"odd": torch.ones(1)}).error) is MismatchError
+        send_weights(comm, linear(0), version=3)
+
+    def member(group):
+        comm, model, served = PyNcclCommunicator(group, "cpu"), linear(group.rank), []
+        if group.rank == 0:
+            return train(comm)
+        if group.rank == 2:
+            os._exit(1)
+        given = {"comm": comm, "model": model, "recv_weights_into": recv_weights_into}
+        run(code, serve_with=lambda _, version: served.append(version), **given)
+        assert_same(model.state_dict(), linear(0).state_dict())
+        return served
+
+    assert run_ranks(member, 3, may_die=[2]) == [None, [3], None]
 
 
 def test_a_cast_leaves_biases_and_integers_exact(code=block("weights.md", "bfloat16")):

@@ -94,10 +94,11 @@ def test_a_module_goes_without_its_wrappers_and_extra_state_but_their_names_are_
     with client_of(server.url) as client:
         client.push(torch.nn.DataParallel(plain))
         server.assert_loaded(plain.state_dict())
-        summary = client.push(ONE | {"a._extra_state": None, "b._extra_state": {"scale": 2}})
-        assert summary.dropped == ("b._extra_state",)
+        client.push(ONE | {"a._extra_state": None})
         server.assert_loaded(ONE)
         server.requests()
+        with pytest.raises(TypeError, match="extra state that is no tensor"):
+            client.push(ONE | {"b._extra_state": {"scale": 2}})
         for name, form in itertools.product(("module.w", "a._orig_mod.w"), (dict, iter)):
             with pytest.raises(ValueError, match=r"wrapper's prefix.*pass the module itself"):
                 client.push(form([(name, torch.ones(1))]))

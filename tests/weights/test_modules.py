@@ -1,5 +1,6 @@
 """Wrappers, extra state, non-persistent buffers, and what a summary says was left out."""
 
+import dataclasses
 import itertools
 
 import pytest
@@ -8,7 +9,7 @@ import torch._dynamo  # once, before the ranks fork
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from stateless_pg import MismatchError
+from stateless_pg import MismatchError, register_type
 from stateless_pg.weights import recv_weights, recv_weights_into, send_weights
 from tests.support import caught
 from tests.weights.support import assert_same, connect, layers, lazily
@@ -134,20 +135,70 @@ class Extra(nn.Linear):
 
 
 @pytest.mark.ranks(2)
-def test_extra_state_arrives_if_it_is_a_tensor_and_is_otherwise_left_and_named(group):
+def test_extra_state_of_any_kind_arrives_or_is_refused(group):
     comm, name = connect(group, "shm"), "0._extra_state"
     forms = [compiled, nn.Module.state_dict, lambda model: lazily(model.state_dict())]
-    for extra, form in itertools.product((None, {"rank": comm.rank}), forms):
-        model = nn.Sequential(Extra(comm.rank, extra))
-        summary = transfer(comm, form(model), model if form is forms[2] else form(model))
-        assert torch.equal(model[0].weight, Extra(0, None).weight) and model[0].extra is extra
-        assert (summary.left_alone if comm.rank else summary.dropped) == ((name,) if extra else ())
+    for form in forms:
+        model = nn.Sequential(Extra(comm.rank, None))
+        assert transfer(comm, form(model), model if form is forms[2] else form(model)).tensors == 2
+        assert torch.equal(model[0].weight, Extra(0, None).weight)
+        model = nn.Sequential(Extra(comm.rank, {"scale": torch.tensor(4.0 + comm.rank)}))
+        assert transfer(comm, form(model), model).tensors == 3
+        assert model[0].extra == {"scale": 4.0}
+        if comm.rank == 0:
+            send_weights(comm, form(model))
+        else:
+            assert dict(recv_weights(comm))[name] == {"scale": 4.0}
+    assert f"the target has no {name!r}" in refusal(comm, model, model.state_dict())
+    summary = transfer(comm, model, model.state_dict(), strict=False)
+    assert (summary.dropped, summary.left_alone) == ((name,) * comm.rank,) * 2
+    assert "nothing is sent for '_extra_state'" in refusal(comm, Extra(0, None), Extra(1, {}))
+    scale = dataclasses.make_dataclass("Scale", ["value"])
+    if comm.rank == 0:
+        with pytest.raises(TypeError, match=r"'_extra_state' cannot travel.*register_type"):
+            send_weights(comm, Extra(0, scale(1)))
+        register_type(scale)
+    assert "'_extra_state' cannot be read" in refusal(comm, Extra(0, scale(1)), Extra(1, None))
     sent = torch.arange(5)
     for own in (torch.zeros(5).long(), torch.ones(2), torch.empty(0), None):
         model = nn.Sequential(Extra(comm.rank, own if comm.rank else sent))
         assert transfer(comm, model, nn.DataParallel(model)).left_alone == ()
         assert_same({name: model[0].extra}, {name: sent})
     assert "nothing is sent for '_extra_state'" in refusal(comm, Extra(0, None), Extra(1, sent))
+
+
+class Scaled(nn.Module):
+    def __init__(self, scale, persistent):
+        super().__init__()
+        self.register_buffer("scale", torch.tensor(scale), persistent)
+        self.inverse = 1 / scale
+
+    def get_extra_state(self):
+        return self.scale
+
+    def set_extra_state(self, state):
+        self.scale.copy_(state)
+        self.inverse = 1 / state.item()
+
+
+@pytest.mark.ranks(2)
+def test_extra_state_goes_to_its_setter_though_it_is_the_modules_own_buffer(group):
+    comm = connect(group, "shm")
+    for persistent in (False, True):
+        transfer(comm, model := Scaled(2.0 if comm.rank else 4.0, persistent), model)
+        assert (model.scale, model.inverse) == (4.0, 0.25)
+    assert transfer(comm, model.named_buffers(), model).tensors == 1
+
+
+@pytest.mark.ranks(2)
+def test_without_strict_a_non_persistent_buffer_of_another_shape_is_dropped(group):
+    comm, model = connect(group, "shm"), net(group.rank)
+    model.register_buffer("cos", torch.zeros(3), persistent=False)
+    sent = net(0).state_dict() | {"cos": torch.ones(2)}
+    assert "'cos' is float32 [3] but is sent as float32 [2]" in refusal(comm, sent, model)
+    assert transfer(comm, sent, model, strict=False).dropped == ("cos",) * comm.rank
+    assert_same(model.state_dict(), net(0).state_dict())
+    assert "is sent as float16" in refusal(comm, {"cos": torch.ones(3).half()}, model, False)
 
 
 @pytest.mark.ranks(2)

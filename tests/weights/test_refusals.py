@@ -257,6 +257,8 @@ MALFORMED = [
     opening(numbers=[]),
     opening(table=[["Tensor", [1]]]),
     opening(table=[["qint8", [1]]]),
+    opening(table=[["object", [1, 1]]]),
+    opening(table=[["object", [-1]]]),
     opening(table=[["int8", [-1]]]),
     opening(table=[["int8", [1 << 40, 1 << 40]]]),
     opening(table=[["int8", [0, 1 << 62, 1 << 62]]]),
@@ -269,7 +271,7 @@ MALFORMED = [
 
 
 def test_a_malformed_description_is_refused():
-    assert description.decode_opening(opening()).listing.forms == [(torch.int8, (4,), 4)]
+    assert description.decode_opening(opening()).listing.forms == [(torch.int8, (4,), 4, False)]
     for raw in MALFORMED:
         with pytest.raises(description.Malformed):
             description.decode_opening(raw)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from stateless_pg import AbortedError, MismatchError, PeerLostError, PyNcclCommunicator
+from stateless_pg._weights import iterators
 from stateless_pg.weights import recv_weights, recv_weights_into, send_weights
 from tests.support import caught
 from tests.weights import sharded
@@ -20,6 +21,14 @@ def cast(pairs, dtype=torch.float32):
         yield name, tensor.to(dtype)
 
 
+class Caster:
+    def cast(self, pairs, keep=frozenset({"router"}), fail=False):
+        for name, tensor in pairs:
+            if fail:
+                raise MemoryError
+            yield name, tensor if name in keep else tensor.float()
+
+
 WRAPPINGS = [
     lambda pairs: pairs,
     lambda pairs: ((name, tensor.float()) for name, tensor in pairs),
@@ -27,6 +36,8 @@ WRAPPINGS = [
     lambda pairs: itertools.chain(itertools.islice(pairs, 99), []),
     lambda pairs: (pair for _, pair in enumerate(itertools.starmap(lambda *both: both, pairs))),
     cast,
+    Caster().cast,
+    lambda pairs: itertools.chain(lazily({}), pairs),
 ]
 ORIGINS = [
     lazily,
@@ -113,14 +124,116 @@ def test_a_lazy_part_of_an_earlier_push_must_be_meant(group):
     arrives(comm, (pair for pair in weights.items() if pair[0] == "w0"), layers(1))
     arrives(comm, lazily(weights), weights)
     comm = connect(group, "shm")
-    refused_at_its_end(comm, iter(layers(11).items()), "lack 'w11'")
+    refused_at_its_end(comm, lazily(layers(11)), "lack 'w11'")
     arrives(comm, layers(2), layers(2))
     arrives(comm, lazily(layers(3)), layers(3), partial=True)
     arrives(comm, lazily(layers(3)), layers(3))
     next(pairs := lazily(layers(2)))
     arrives(comm, pairs, {"w1": weights["w1"]}, partial=True)
-    first = next(pairs := lazily(weights))
-    arrives(comm, itertools.chain([first], pairs), weights)
+
+
+@pytest.mark.ranks(2)
+def test_a_source_that_is_given_back_its_first_item_arrives(group):
+    def with_pair(rest, first):
+        yield first
+        yield from rest
+
+    def with_parts(name, tensor, rest):
+        yield name, tensor
+        yield from rest
+
+    def with_many(rest, ahead):
+        yield from itertools.chain(ahead, rest)
+
+    comm, weights = connect(group, "shm"), layers()
+    for join in (
+        with_pair,
+        lambda rest, first: itertools.chain([first], rest),
+        lambda rest, first: with_parts(*first, rest),
+        lambda rest, first: with_many(rest, [first]),
+        lambda rest, first: with_many(rest, iter([first])),
+    ):
+        arrives(comm, join(pairs := lazily(weights), next(pairs)), weights)
+
+
+def test_used_iterators_show_where_the_collector_lists_their_type_first(monkeypatch):
+    """As it does from Python 3.12."""
+    referents = gc.get_referents
+    monkeypatch.setattr(gc, "get_referents", lambda each: [type(each), *referents(each)])
+    for origin, wrap in itertools.product(ORIGINS, WRAPPINGS):
+        next(pairs := origin(layers()))
+        assert iterators.wear(wrap(pairs)) is iterators.Wear.USED
+
+
+@pytest.mark.ranks(2)
+def test_what_is_left_when_a_source_raises_at_its_first_item_is_refused(group):
+    comm, pairs = connect(group, "shm"), lazily(layers())
+    if comm.rank == 0:
+        assert (
+            type(caught(send_weights, comm, Caster().cast(pairs, fail=True)).error) is MemoryError
+        )
+    else:
+        assert type(caught(load, comm).error) is AbortedError
+    comm = connect(group, "shm")
+    if comm.rank == 0:
+        with pytest.raises(ValueError, match="used part of this iterator"):
+            send_weights(comm, Caster().cast(pairs), partial=True)
+        with pytest.raises(ValueError, match="what a failed push left"):
+            send_weights(comm, dict(pairs))
+    arrives(comm, layers(), layers())
+
+
+@pytest.mark.ranks(2)
+def test_a_listed_tail_of_a_failed_push_is_refused_unless_it_is_meant(group):
+    for number, (origin, wrap) in enumerate(itertools.product(ORIGINS[:2], (iter, cast, Opaque))):
+        weights = {f"{name} of {number}": tensor for name, tensor in layers().items()}
+        pairs = origin(weights)
+        comm = fail_half_way(group, wrap(pairs))
+        pairs = group.broadcast_obj(dict(pairs), 0)
+        for form in (dict, list) if comm.rank == 0 else ():
+            with pytest.raises(ValueError, match=r"what a failed push left.*pass partial=True$"):
+                send_weights(comm, form(pairs.items()))
+        other = torch.nn.Linear(1, 1 + number).state_dict()
+        arrives(comm, other, group.broadcast_obj(other, 0))
+        arrives(comm, pairs, pairs, partial=True)
+        arrives(comm, weights, weights)
+
+
+@pytest.mark.ranks(2)
+def test_a_smaller_model_arrives_if_its_source_is_fresh_or_a_receiver_is_strict(group):
+    comm = connect(group, "shm")
+    arrives(comm, lazily(layers()), layers())
+    arrives(comm, ((name, tensor.float()) for name, tensor in layers(4).items()), layers(4))
+    if comm.rank == 0:
+        with pytest.raises(ValueError, match="lack 'w3'"):
+            send_weights(comm, lazily(layers(3)))
+        send_weights(comm, lazily(layers(3)))
+    else:
+        assert "No weight was changed" in str(caught(recv_weights_into, comm, layers(4)).error)
+        recv_weights_into(comm, target := layers(3, value=0.0))
+        assert_same(target, layers(3))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("by", ["a target", "a consumer"])
+def test_names_that_a_receiver_would_not_have_can_be_corrected(group, by):
+    def consume(comm):
+        with recv_weights(comm) as weights:
+            return [right[name] for name, _ in weights]
+
+    mistakes = [
+        lambda right: {f"model.{name}": tensor for name, tensor in right.items()},
+        lambda right: right | {"surplus": torch.ones(1)},
+        lambda right: {name.upper(): tensor for name, tensor in right.items()},
+    ]
+    for number, mistake in enumerate(mistakes[: 3 if by == "a target" else 2]):
+        right = {f"{name} of {number}": tensor for name, tensor in layers().items()}
+        comm = connect(group, "shm")
+        if comm.rank == 0:
+            caught(send_weights, comm, lazily(mistake(right)), bucket_bytes=512)
+        else:
+            caught(recv_weights_into, comm, right) if by == "a target" else caught(consume, comm)
+        arrives(connect(group, "shm"), lazily(right), right)
 
 
 @pytest.mark.ranks(2)
@@ -169,7 +282,7 @@ def test_a_retry_by_one_trainer_rank_alone_is_refused_and_the_ranks_stay_in_step
         return advice
 
     (retry, sending, receiving), _, received = sharded.lose_a_receiver(crowd, trainer, False)
-    assert "the other ranks there have not been told" in retry
+    assert "those have not been told" in retry
     assert "'0.weight' is a DTensor" in sending and "get_model_state_dict" in sending
     assert "set_model_state_dict" in receiving and "to_local" not in sending + receiving
     assert_same(received, sharded.model(False).state_dict())

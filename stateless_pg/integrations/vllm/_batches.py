@@ -14,7 +14,7 @@ from torch import Tensor
 
 from stateless_pg._comm import elements, tensors
 from stateless_pg._comm.cuda import Gpu
-from stateless_pg._weights import wrappers
+from stateless_pg._weights import extra_state, wrappers
 from stateless_pg._weights.copying import as_bytes
 from stateless_pg._weights.description import Listing, form_of
 from stateless_pg._weights.draw import Draw
@@ -52,6 +52,7 @@ class Batch:
 def checked(draw: Draw, layout: Layout, of_a_module: bool) -> tuple[Pairs, Listing | None]:
     """Unless it is lazy, all of it is listed now, so a bad tensor is refused before any is sent."""
     pairs: Pairs = draw if draw.listed is None else iter(draw.listed.items())
+    pairs = map(_not_an_object, pairs)
     if not of_a_module:
         pairs = _without_wrappers(pairs)
     if layout is Layout.UNPACKED:
@@ -152,6 +153,15 @@ def _without_wrappers(pairs: Pairs) -> Pairs:
         del tensor
     if roots == {"module"}:  # with others beside it, it is a child's own name
         raise ValueError(f"every name begins with 'module.', {complaint}")
+
+
+def _not_an_object(pair: tuple[str, Tensor]) -> tuple[str, Tensor]:
+    if type(pair[1]) is extra_state.Encoded:
+        raise TypeError(
+            f"{pair[0]!r} is extra state that is no tensor, which vLLM cannot receive; "
+            "push the state_dict() without it"
+        )
+    return pair
 
 
 def _receivable_unpacked(pair: tuple[str, Tensor]) -> tuple[str, Tensor]:

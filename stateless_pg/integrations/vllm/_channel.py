@@ -57,6 +57,11 @@ class Channel:
         """Whether the workers' communicator is this one's, as far as this process knows."""
         return self._comm is not None and _latest.get(self._server.url) is self
 
+    @property
+    def comm(self) -> PyNcclCommunicator:
+        assert self._comm is not None
+        return self._comm
+
     def check(self) -> None:
         self._server.check()
         if not self.is_open:
@@ -100,8 +105,7 @@ class Channel:
     def send(self, batch: Batch) -> None:
         """Returns once the batch's memory is free. The workers load it while the next is made."""
         self.settle()
-        comm = self._comm
-        assert comm is not None
+        comm = self.comm
         with self._beside("/update_weights", {"update_info": batch.update_info()}):
             for tensor in batch.broadcasts:
                 comm.broadcast(tensor, 0)

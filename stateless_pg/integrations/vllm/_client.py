@@ -94,8 +94,8 @@ class WeightClient:
 
         It returns once every worker has loaded them all. `version` becomes the server's
         `weight_version`. After a failure the server is left paused, perhaps with mixed weights:
-        push again, which reconnects if need be. An iterator is refused if it has been used, or
-        lacks what an earlier push to this server had, unless `partial`.
+        push again, which reconnects if need be. A source that may be only the rest of an
+        iterator is refused, unless `partial`.
         """
         version, size = check_version(version), _bucket_size(bucket_bytes)
         with Call("push", self._label), self._turn():
@@ -106,7 +106,8 @@ class WeightClient:
                     "the server is not paused, so it could generate with half-loaded weights; "
                     "pause it or put it to sleep first, or do not pass pause=None"
                 )
-            layout, draw = self._channel.layout, Draw(named_tensors, self._server.url, partial)
+            layout = self._channel.layout
+            draw = Draw(named_tensors, self._channel.comm, self._server.url, partial)
             pairs, listing = checked(draw, layout, isinstance(named_tensors, Module))
             tally = Tally(Opening(version, size, size, listing), "push", progress)
             try:
@@ -119,7 +120,7 @@ class WeightClient:
                     draw.failed(error)
                 raise
             finally:
-                summary = tally.close(draw.skipped)
+                summary = tally.close()
             draw.succeeded()
         return summary
 
