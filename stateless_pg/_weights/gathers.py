@@ -42,9 +42,8 @@ class Meter:
     """Finds the collectives that are made inside its `with` blocks, during a push on `comm`."""
 
     def __init__(self, comm: PyNcclCommunicator) -> None:
-        own = set(
-            filter(circles.names_a_group, circles.labels_of(comm))
-        )  # receivers may be threads
+        # The receivers may be threads of this process.
+        own = set(filter(circles.names_a_group, circles.labels_of(comm)))
         self._circles = [each for each in circles.live() if each.label not in own]
         self.gathered: set[object] = set()
 
