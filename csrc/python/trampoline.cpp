@@ -29,6 +29,7 @@ class Route {
         claims_(from.object("claims")),
         untold_(from.object("untold")),
         counters_(from.object("counters")),
+        thread_(static_cast<unsigned long*>(pointer(from.number("thread_address")))),
         calls_(static_cast<long*>(pointer(from.number("calls_address")))),
         lane_(static_cast<long*>(pointer(from.number("lane_address")))),
         lifeline_(int(from.number("lifeline"))),
@@ -143,6 +144,7 @@ class Route {
   // A thread that finds its lane taken clears the cell. The GIL orders all access to it.
   bool make_in_lane(PyObject* self, const Call& call) const {
     ++*calls_;
+    *thread_ = PyThread_get_thread_ident();
     *lane_ = call.lane();
     const bool made = make(self, call);
     const bool alone = std::exchange(*lane_, kNoLane) != kNoLane;
@@ -194,7 +196,9 @@ class Route {
   Reference cell_;
   void** comm_;  // in `cell_`, which is cleared before the communicator is freed
   Reference blockers_, batches_, claims_, untold_, counters_;
-  long *calls_, *lane_;  // in `counters_`
+  // These three point into `counters_`.
+  unsigned long* thread_;
+  long *calls_, *lane_;
   int lifeline_;
   timespec looked_{};
   Reference acquire_, lock_;

@@ -106,7 +106,8 @@ def route(backend: Backend, calls: Dispatcher, device: torch.device) -> Attempt:
         batches=calls.batches,
         claims=backend.claims,
         untold=calls.refusals.untold,
-        counters=(backend.express_lane, backend.calls),
+        counters=(backend.express_lane, backend.calls, backend.last_thread),
+        thread_address=ctypes.addressof(backend.last_thread),
         calls_address=ctypes.addressof(backend.calls),
         lane_address=ctypes.addressof(backend.express_lane),
         lifeline=-1 if on_gpu else backend.line.fileno(),  # on a GPU, the watchdog reads it

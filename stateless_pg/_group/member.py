@@ -78,6 +78,7 @@ class Member:
         #: How many collectives it has begun, and how many it has refused since the last.
         self.collectives = 0
         self.refused = 0
+        self.last_thread = 0
         #: The last collective, if this rank could not decode its result and so may try it again.
         self.unreceived: str | None = None
         #: Holds the id of the thread that is in a public collective. A dict is set in one step.
@@ -128,6 +129,7 @@ class Member:
             if line.cause:  # the turn's last holder may have failed, and left its answer behind
                 raise Failure(line.cause)
             self.collectives += 1
+            self.last_thread = threading.get_ident()
             if self.refused or self.unreceived:
                 call = self._with_refusals(call)
             reads = bool(writers)

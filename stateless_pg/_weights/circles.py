@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -29,6 +30,8 @@ class Circle(NamedTuple):
     size: int
     #: How many calls this rank has begun on it.
     calls: Callable[[], int]
+    #: The id of the thread that began the last. torch does not say, so there it may be this one.
+    thread: Callable[[], int] = threading.get_ident
 
 
 def live() -> list[Circle]:
@@ -68,10 +71,12 @@ def _ours() -> Iterator[Circle]:
     for each in process.tracked():
         if isinstance(each, Member) and not each.lifeline.cause:
             calls = functools.partial(getattr, each, "collectives")
-            yield Circle(each, "", each.label, each.world_size, calls)
+            thread = functools.partial(getattr, each, "last_thread")
+            yield Circle(each, "", each.label, each.world_size, calls, thread)
         elif isinstance(each, Backend) and not (each.failure or each.line.cause):
             calls = functools.partial(getattr, each.calls, "value")
-            yield Circle(each, "", each.link.label, each.link.world_size, calls)
+            thread = functools.partial(getattr, each.last_thread, "value")
+            yield Circle(each, "", each.link.label, each.link.world_size, calls, thread)
 
 
 def _torchs() -> Iterator[Circle]:

@@ -7,6 +7,7 @@ with their later ones, and join shards of different tensors or steps with no err
 from __future__ import annotations
 
 import collections
+import threading
 import weakref
 from typing import NamedTuple
 
@@ -53,7 +54,9 @@ class Meter:
     def __exit__(self, *exc_info: object) -> None:
         if (after := self._read()) != self._before:
             moves = zip(self._circles, self._before, after, strict=True)
-            self.gathered.update(each.owner for each, old, new in moves if old != new)
+            moved = [each for each, old, new in moves if old != new]
+            own = threading.get_ident()
+            self.gathered.update(each.owner for each in moved if each.thread() == own)
 
     def note_failure(self) -> None:
         _marks.clear()

@@ -1,8 +1,8 @@
 """`connect`, among ranks that do on the wire what vLLM's do."""
 
 import contextlib
-import gc
 import ctypes
+import gc
 import pickle
 import signal
 import socket

@@ -1,11 +1,14 @@
 """A source that gathers on our own groups is not begun again until its other ranks know."""
 
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
-from stateless_pg import AbortedError, PyNcclCommunicator, StatelessProcessGroup
+from stateless_pg import AbortedError, MismatchError, PyNcclCommunicator, StatelessProcessGroup
 from stateless_pg.integrations.torch_distributed import to_process_group
-from stateless_pg.weights import recv_weights, send_weights
+from stateless_pg.weights import recv_weights, recv_weights_into, send_weights
 from tests.support import caught
 from tests.weights.support import assert_same, layers
 
@@ -93,3 +96,26 @@ def test_trainers_that_have_left_the_group_that_gathered_may_begin_again(group):
         old.close()
         list(source()) if group.rank else send_weights(comm, source())
     group.barrier()
+
+
+@pytest.mark.ranks(2)
+def test_another_threads_collectives_are_no_gathers_of_the_source(group):
+    comm, other = (PyNcclCommunicator(group.subgroup([0, 1]), "cpu") for _ in range(2))
+
+    def elsewhere():
+        other.all_reduce(torch.ones(1))
+        other.group.barrier()
+
+    def pairs():
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(elsewhere).result()
+        yield "w", torch.ones(2)
+
+    if group.rank:
+        elsewhere()
+    for size in (3, 2):  # the first is refused
+        with pytest.raises(MismatchError) if size == 3 else contextlib.nullcontext():
+            if group.rank:
+                assert recv_weights_into(comm, {"w": torch.zeros(size)}).tensors == 1
+            else:
+                send_weights(comm, pairs() if size == 3 else iter([("w", torch.ones(2))]))

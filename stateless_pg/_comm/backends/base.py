@@ -51,8 +51,9 @@ class Backend(abc.ABC):
         self.claims: dict[int, int] = {}
         #: The same for the short way, which takes `_NO_LANE` in it as word of an overlap.
         self.express_lane = ctypes.c_long(_NO_LANE)
-        #: How many calls have been begun, either way.
+        #: How many calls have been begun, either way, and the id of the last one's thread.
         self.calls = ctypes.c_long(0)
+        self.last_thread = ctypes.c_ulong(0)
         #: Set once two threads have been on one lane.
         self.overlap: Cause | None = None
         #: The user's call, where the communicator's own are only its steps.
@@ -74,6 +75,7 @@ class Backend(abc.ABC):
     def run(self, call: str, plans: Sequence[Plan]) -> None:
         with self.claiming({plan.lane for plan in plans}):
             self.calls.value += 1
+            self.last_thread.value = threading.get_ident()
             self.guard(self.carry_out, call, plans)
             if self.overlap:
                 raise Failure(self.overlap)
