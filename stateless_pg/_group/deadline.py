@@ -76,3 +76,36 @@ class Deadline:
         return lock.acquire(False) or lock.acquire(
             timeout=min(self.remaining(), threading.TIMEOUT_MAX)
         )
+
+
+class WatchfulDeadline(Deadline):
+    """For a wait that asks it every slice. A long gap then shows that the process was stopped."""
+
+    __slots__ = ("_asked", "_gap", "_woke")
+
+    def __init__(self, deadline: Deadline) -> None:
+        super().__init__(deadline.seconds)
+        self.at = deadline.at
+        self._asked = deadline.at - deadline.seconds if math.isfinite(self.at) else monotonic()
+        self._gap = self._woke = 0.0
+
+    def passed(self, grace: float = 0.0) -> bool:
+        self._note_gap()
+        return super().passed(grace)
+
+    def out_of_grace(self) -> bool:
+        self._note_gap()
+        return super().out_of_grace()
+
+    def excuse_gap(self) -> None:
+        """After a wait that does not ask."""
+        self._asked = monotonic()
+
+    def overslept(self) -> float:
+        """For how long, if the process has only just woken from most of the time that it had."""
+        return self._gap if monotonic() - self._woke < 1.0 else 0.0
+
+    def _note_gap(self) -> None:
+        before, self._asked = self._asked, monotonic()
+        if self._asked - before >= max(1.0, self.seconds / 2):
+            self._gap, self._woke = self._asked - before, self._asked

@@ -23,7 +23,7 @@ from stateless_pg._group.cause import (
     server_lost,
 )
 from stateless_pg._group.coordinator.parties import JOIN_REQUEST
-from stateless_pg._group.deadline import GRACE, SLICE, Deadline, seconds_from_env
+from stateless_pg._group.deadline import GRACE, SLICE, Deadline, WatchfulDeadline, seconds_from_env
 from stateless_pg._group.lifeline import Lifeline, answer_slice
 from stateless_pg._group.store_client import StoreClient
 from stateless_pg._group.wire import Message
@@ -86,7 +86,7 @@ def enter(
     patient: bool = True,
 ) -> Entry:
     """`hosts` is blamed if no server appears. Unless `patient`, it must be listening already."""
-    pause = 0.002
+    pause, deadline = 0.002, WatchfulDeadline(deadline)
     request: Message = []
     while True:
         try:
@@ -109,7 +109,10 @@ def enter(
                 if not patient:
                     locate()  # which raises if the server has gone, as that is then the cause
                 text = f"timed out after {deadline.seconds:g} s: {_explain(trouble)}"
-                raise Failure(Cause("timeout", text, hosts)) from None
+                cause = Cause("timeout", text, hosts)
+                if isinstance(trouble, ConnectionRefusedError | ConnectionResetError):
+                    cause = _own_fault(cause, deadline, request)
+                raise Failure(cause) from None
         time.sleep(min(pause, deadline.remaining()))
         pause = min(2 * pause, SLICE)
 
@@ -144,7 +147,7 @@ def _attempt(
     endpoints: Sequence[Endpoint],
     request: Message,
     token: bytes | None,
-    deadline: Deadline,
+    deadline: WatchfulDeadline,
     hosts: Sequence[int],
 ) -> Entry:
     with contextlib.ExitStack() as on_failure:
@@ -161,18 +164,21 @@ def _attempt(
             if process.has_left_behind():
                 raise Failure(EXITING)
             lifeline.send(request)
+            deadline.passed()  # to note any stop, as the wait below does not
             terms = answers.terms(lifeline.answer(JOIN_REQUEST, deadline))
         except Failure as failure:
             if failure.cause is lifeline.lost is not EXITING and not lifeline.hosts:
                 raise ConnectionResetError(_HUNG_UP) from None
-            if failure.cause.kind == "timeout" and not failure.cause.ranks:
-                raise Failure(failure.cause._replace(ranks=hosts)) from None
+            if failure.cause.kind == "timeout":
+                cause = failure.cause._replace(ranks=failure.cause.ranks or hosts)
+                raise Failure(_own_fault(cause, deadline, request)) from None
             raise
         except BaseException as error:
             # The server adds the rank, which is another if the group has just formed.
             lifeline.send(["fail", aborted(None, describe_exception(error)).to_wire()])
             raise
         finally:
+            deadline.excuse_gap()
             process.forget(joiner)
         on_failure.pop_all()
     lifeline.hosts = terms["hosts"]
@@ -233,7 +239,7 @@ def _connect(
 
 
 def _next_mail(lifeline: Lifeline, deadline: Deadline) -> Message:
-    lifeline.wait(lambda: lifeline.mail, deadline.at, answer_slice())
+    lifeline.wait(lambda: lifeline.mail or deadline.passed(), deadline.at, answer_slice())
     lifeline.wait(lambda: lifeline.mail or deadline.out_of_grace(), math.inf)
     if lifeline.mail:
         return lifeline.mail.pop(0)
@@ -283,6 +289,15 @@ def _introduction(keepalive: float) -> dict[str, Any]:
         "process": process.identity(),
         "keepalive": keepalive,
     }
+
+
+def _own_fault(timeout: Cause, deadline: WatchfulDeadline, request: Message) -> Cause:
+    """A rank that was stopped finds the others gone, because they have given up on it."""
+    match request:
+        case ["join", _, _, int(rank), *_] if gap := deadline.overslept():
+            note = f"; but rank {rank} was itself stopped or held up for {gap:.1f} s of that time"
+            return Cause("timeout", timeout.text + note, (rank,))
+    return timeout
 
 
 def _need(request: Message) -> int:

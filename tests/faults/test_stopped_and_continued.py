@@ -10,7 +10,7 @@ from stateless_pg import GroupTimeoutError, PeerLostError
 from stateless_pg._group import joining
 from stateless_pg._group.deadline import GRACE
 from stateless_pg._group.mailbox import Mailbox
-from tests.group.helpers import await_sleep, expect, freeze, idle, join, serve
+from tests.group.helpers import await_sleep, create, expect, freeze, idle, join, serve
 from tests.support import await_parent, caught, results, tell
 
 
@@ -92,3 +92,13 @@ def test_a_joiner_that_overslept_its_servers_end_is_told_of_that(crowd, call, st
     else:
         expect(outcome, PeerLostError, [], "close")
     assert "firewall" not in str(outcome.error)
+
+
+def test_a_joiner_that_was_stopped_until_the_others_gave_up_names_itself(crowd, port):
+    late = crowd.start(lambda: tell() or caught(create, port, 1, 2, timeout=1.5))
+    late.hear()
+    await_sleep(late)
+    freeze(late)
+    expect(caught(create, port, 0, 2, timeout=1.5), GroupTimeoutError, [1])
+    late.signal(signal.SIGCONT)
+    expect(late.result(), GroupTimeoutError, [1], "rank 1 was itself stopped")

@@ -100,7 +100,7 @@ def test_trainers_that_have_left_the_group_that_gathered_may_begin_again(group):
 
 @pytest.mark.ranks(2)
 def test_another_threads_collectives_are_no_gathers_of_the_source(group):
-    comm, other = (PyNcclCommunicator(group.subgroup([0, 1]), "cpu") for _ in range(2))
+    comm, other = (PyNcclCommunicator(group.subgroup(r), "cpu") for r in ([0, 1], [1, 0]))
 
     def elsewhere():
         other.all_reduce(torch.ones(1))
