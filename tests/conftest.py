@@ -5,8 +5,8 @@ import pytest
 from hypothesis import settings
 
 from stateless_pg.testing import get_open_port
-from tests.namespaces import name_loopback_privately
 from tests.support import Crowd
+from tests.support.namespaces import name_loopback_privately
 
 pytest_plugins = ["pytester"]
 

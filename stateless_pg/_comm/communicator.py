@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from stateless_pg._comm import express, startup, tensors
+from stateless_pg._comm import fast_path
 from stateless_pg._comm.backends.base import DESTROYED, Backend
 from stateless_pg._comm.backends.gloo.backend import GlooBackend
-from stateless_pg._comm.backends.native import NativeBackend
-from stateless_pg._comm.backends.nccl import NcclBackend
+from stateless_pg._comm.backends.library import NativeBackend
+from stateless_pg._comm.backends.nccl.backend import NcclBackend
 from stateless_pg._comm.cuda import Stream
 from stateless_pg._comm.dispatch import Dispatcher
-from stateless_pg._comm.express import (
+from stateless_pg._comm.fast_path import (
     ALL_GATHER,
     ALL_REDUCE,
     BROADCAST,
@@ -29,21 +29,23 @@ from stateless_pg._comm.express import (
     SEND,
 )
 from stateless_pg._comm.link import Link, exchange_in
-from stateless_pg._comm.planner import Planner
-from stateless_pg._comm.startup import Device, LibraryPath, Setup
-from stateless_pg._comm.torch_group import (
+from stateless_pg._comm.plan import tensors
+from stateless_pg._comm.plan.planner import Planner
+from stateless_pg._comm.setup import connect
+from stateless_pg._comm.setup.bootstrap import (
     TorchGroup,
     exchange_by,
     exchange_in_torch,
     landmark_of,
     own_group,
 )
-from stateless_pg._group import arguments
-from stateless_pg._group.call import Call
-from stateless_pg._group.cause import abort_reason
-from stateless_pg._group.deadline import Deadline, Timeout, to_seconds
+from stateless_pg._comm.setup.connect import Device, LibraryPath, Setup
+from stateless_pg._core import arguments
+from stateless_pg._core.call import Call
+from stateless_pg._core.deadline import Deadline, Timeout, to_seconds
+from stateless_pg._core.failure import abort_reason
+from stateless_pg._core.reduce_op import Op
 from stateless_pg._group.process_group import StatelessProcessGroup
-from stateless_pg._group.reductions import Op
 from stateless_pg._nccl import abi
 from stateless_pg._nccl.library import NCCLLibrary
 
@@ -86,14 +88,14 @@ class PyNcclCommunicator:
                 seconds = to_seconds(timeout)
             if check is None:
                 check = arguments.switch_from_env("STATELESS_PG_CHECK")
-            setup = Setup(startup.parse_device(device), library_path, seconds, backend, check)
+            setup = Setup(connect.parse_device(device), library_path, seconds, backend, check)
         if isinstance(group, StatelessProcessGroup):
             self._start_in(group, setup)
             return
         link = Link(group.rank(), group.size(), "a torch group")
         with Call("PyNcclCommunicator()", link.label):
             if setup.device.type == "cpu" or group.size() == 1:
-                started = startup.start(
+                started = connect.start(
                     setup, link, exchange_in_torch(group), None, landmark_of(group)
                 )
                 self._begin(setup, group, *started)
@@ -110,7 +112,7 @@ class PyNcclCommunicator:
         link, landmark = Link.of_group(group), group._member.endpoint.numeric_host()
         with Call("PyNcclCommunicator()", link.label, group._member):
             self._begin(
-                setup, group, *startup.start(setup, link, exchange_in(group), group, landmark)
+                setup, group, *connect.start(setup, link, exchange_in(group), group, landmark)
             )
 
     @classmethod
@@ -130,9 +132,9 @@ class PyNcclCommunicator:
             raise ValueError(f"a unique id has {abi.UNIQUE_ID_BYTES} bytes, not {len(raw)}")
         size = arguments.world_size(world_size)
         link = Link(arguments.rank(rank, size), size, "a communicator made from a unique id")
-        setup = Setup(startup.parse_device(device), library_path, to_seconds(timeout))
+        setup = Setup(connect.parse_device(device), library_path, to_seconds(timeout))
         with Call("from_unique_id_bytes", link.label):
-            started = startup.start_alone(setup, link, abi.UniqueId.from_buffer_copy(raw))
+            started = connect.start_alone(setup, link, abi.UniqueId.from_buffer_copy(raw))
         return cls.__new__(cls)._begin(setup, None, *started)
 
     def _begin(
@@ -150,7 +152,7 @@ class PyNcclCommunicator:
         self._library = library
         self._plan = Planner(self.rank, self.world_size, setup.device, backend.natives)
         self._calls = Dispatcher(backend, backend.gpu if isinstance(backend, NcclBackend) else None)
-        self._express = express.route(backend, self._calls, setup.device)
+        self._express = fast_path.route(backend, self._calls, setup.device)
         self._windows: dict[int, tuple[int | None, Tensor]] = {}
         self._owns_group = False
         weakref.finalize(self, backend.close, DESTROYED, False).atexit = False
@@ -498,7 +500,7 @@ class PyNcclCommunicator:
 
         link = Link(ranks.index(self.rank), len(ranks), "a part of a torch group")
         with self._call("split"):
-            started = startup.start(self._setup, link, exchange_by(stack), None, landmark)
+            started = connect.start(self._setup, link, exchange_by(stack), None, landmark)
         return object.__new__(type(self))._begin(self._setup, None, *started)
 
     def _stack(self, own: Tensor, deadline: Deadline) -> Tensor:

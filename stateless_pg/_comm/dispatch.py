@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from stateless_pg._comm import grouping
 from stateless_pg._comm.backends.base import Backend
 from stateless_pg._comm.cuda import Gpu, Stream
-from stateless_pg._comm.plan import COLLECTIVES, Plan, lane_of
-from stateless_pg._comm.refusals import Refusals
-from stateless_pg._group.call import public_error
-from stateless_pg._group.cause import Failure, describe_exception
+from stateless_pg._comm.plan import grouping
+from stateless_pg._comm.plan.refusals import Refusals
+from stateless_pg._comm.plan.steps import COLLECTIVES, Plan, lane_of
+from stateless_pg._core.call import public_error
+from stateless_pg._core.failure import Failure
+from stateless_pg._core.text import describe_exception
 
 _log = logging.getLogger("stateless_pg")
 _TRANSFERS = ("send", "recv")

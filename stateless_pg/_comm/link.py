@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from stateless_pg._group.callers import Told
-from stateless_pg._group.cause import Cause, Failure
-from stateless_pg._group.deadline import Deadline
-from stateless_pg._group.member import Dependent
+from stateless_pg._core.callers import Told
+from stateless_pg._core.deadline import Deadline
+from stateless_pg._core.failure import Cause, Failure
+from stateless_pg._group.client.member import Dependent
 from stateless_pg._group.process_group import StatelessProcessGroup
-from stateless_pg._group.wire import Message
+from stateless_pg._group.protocol.framing import Message
 
 if TYPE_CHECKING:
-    from stateless_pg._group.lifeline import Lifeline
+    from stateless_pg._group.client.lifeline import Lifeline
 
 
 class NoLifeline:

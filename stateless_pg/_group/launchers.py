@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from types import MappingProxyType
 from typing import NamedTuple
 
-from stateless_pg._group import arguments
-from stateless_pg._group.address import parse_address, parse_host, parse_port
-from stateless_pg._group.cause import printable
+from stateless_pg._core import arguments
+from stateless_pg._core.text import printable
+from stateless_pg._os.address import parse_address, parse_host, parse_port
 
 
 class _Launcher(NamedTuple):

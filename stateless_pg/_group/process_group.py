@@ -4,23 +4,30 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from socket import socket as Socket
 from types import TracebackType
 from typing import Any, NoReturn, TypeVar
 
-from stateless_pg._group import arguments, auth, codec, joining, rendezvous, server, sockets
-from stateless_pg._group.address import format_address, parse_address, parse_host, parse_port
-from stateless_pg._group.call import Call, collective
-from stateless_pg._group.cause import Failure, abort_reason
-from stateless_pg._group.coordinator.parties import SPLIT_FORMED
-from stateless_pg._group.deadline import Deadline, Timeout, to_seconds
-from stateless_pg._group.joining import Entry
+from stateless_pg import _codec as codec
+from stateless_pg._core import arguments
+from stateless_pg._core.call import Call
+from stateless_pg._core.deadline import Deadline, Timeout, to_seconds
+from stateless_pg._core.failure import Failure, abort_reason
+from stateless_pg._group import rendezvous
+from stateless_pg._group.client import join
+from stateless_pg._group.client.join import Entry
+from stateless_pg._group.client.member import Member, collective, describe_group
 from stateless_pg._group.launchers import Launch, read_launch
-from stateless_pg._group.member import Member, describe_group
-from stateless_pg._group.store import Store
-from stateless_pg._group.store_client import Buffer
-from stateless_pg._group.store_tensors import StoreTensors
-from stateless_pg._group.wire import Message
+from stateless_pg._group.protocol import auth
+from stateless_pg._group.protocol.framing import Message
+from stateless_pg._group.protocol.messages import SPLIT_FORMED
+from stateless_pg._group.server import server
+from stateless_pg._group.vllm_compat import StoreTensors
+from stateless_pg._os import sockets
+from stateless_pg._os.address import format_address, parse_address, parse_host, parse_port
+from stateless_pg._store.client import Buffer
+from stateless_pg._store.torch_store import Store
 
 _DECODED_TOGETHER_BYTES = 1 << 20
 _G = TypeVar("_G", bound="StatelessProcessGroup")
@@ -132,7 +139,7 @@ class StatelessProcessGroup(StoreTensors):
                 "create() cannot tell the other ranks a port that the system chose; pass "
                 "listen_socket, or start a RendezvousServer on port 0 and join() it"
             )
-        request = joining.join_request("", launch.world_size, launch.rank, deadline, launch.job)
+        request = join.join_request("", launch.world_size, launch.rank, deadline, launch.job)
         with Call("create", describe_group("", format_address(host, port))):
             if launch.rank:
                 entry = rendezvous.by_address(host, port, request, secret, deadline)
@@ -168,7 +175,7 @@ class StatelessProcessGroup(StoreTensors):
         size = arguments.world_size(world_size)
         rank = None if rank is None else arguments.rank(rank, size)
         secret, deadline = auth.find_token(token), Deadline(to_seconds(timeout))
-        request = joining.join_request(name, size, rank, deadline, {})
+        request = join.join_request(name, size, rank, deadline, {})
         with Call("join", describe_group(name, address)):
             entry = rendezvous.by_address(host, port, request, secret, deadline)
         return cls.__new__(cls)._take_place(entry, address, secret, deadline.seconds, allow_pickle)
@@ -197,7 +204,9 @@ class StatelessProcessGroup(StoreTensors):
     def _take_place(
         self: _G, entry: Entry, address: str, token: bytes | None, seconds: float, pickles: bool
     ) -> _G:
-        self._member = Member(self, entry, token, address)
+        self._member = Member(
+            self, entry, token, address, partial(server.wait_idle_at, entry.endpoint)
+        )
         self._address = address
         self._timeout = seconds
         self._allow_pickle = bool(pickles)

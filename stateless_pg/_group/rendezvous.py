@@ -7,15 +7,17 @@ import secrets
 import socket
 from collections.abc import Iterator, Sequence
 
-from stateless_pg._group import binding, joining, process, server
-from stateless_pg._group.address import Endpoint, format_address, parse_address, resolve
-from stateless_pg._group.cause import Cause, Failure
-from stateless_pg._group.deadline import Deadline
-from stateless_pg._group.joining import Entry
+from stateless_pg._core.deadline import Deadline
+from stateless_pg._core.failure import Cause, Failure
+from stateless_pg._group.client import join
+from stateless_pg._group.client.join import Entry
+from stateless_pg._group.client.member import Member
 from stateless_pg._group.launchers import Launch
-from stateless_pg._group.member import Member
-from stateless_pg._group.store import PrefixStore, Store, open_client, stalled, tcp_host_of
-from stateless_pg._group.wire import Message
+from stateless_pg._group.protocol.framing import Message
+from stateless_pg._group.server import server
+from stateless_pg._os import lifetime, listening
+from stateless_pg._os.address import Endpoint, format_address, parse_address, resolve
+from stateless_pg._store.torch_store import PrefixStore, Store, open_client, stalled, tcp_host_of
 
 ADDRESS_KEY = "stateless_pg/address"
 #: Published in place of a host, it says to go wherever the reader reaches the store.
@@ -37,7 +39,7 @@ def by_address(
                 raise
         return known, request
 
-    return joining.enter(locate, token, deadline, hosts=() if name else (0,))
+    return join.enter(locate, token, deadline, hosts=() if name else (0,))
 
 
 def start_server(
@@ -45,13 +47,13 @@ def start_server(
 ) -> server.Hold:
     """Rank 0's, at the address that the other ranks were given."""
     if bind_host or launch.world_size == 1 or launch.one_host:
-        endpoints = binding.look_up(bind_host or launch.host, launch.port, deadline)
+        endpoints = listening.look_up(bind_host or launch.host, launch.port, deadline)
     else:
-        endpoints = binding.for_peers(launch.host, launch.port, deadline)
+        endpoints = listening.for_peers(launch.host, launch.port, deadline)
     try:
         return server.start(endpoints, store_port, token, deadline, embedded=True)
-    except server.PortTaken:
-        joining.announce_rival(endpoints, "", token, deadline.seconds)
+    except listening.PortTaken:
+        join.announce_rival(endpoints, "", token, deadline.seconds)
         raise
 
 
@@ -65,7 +67,7 @@ def as_host(hold: server.Hold, request: Message, deadline: Deadline) -> Entry:
         return [running.endpoint], request
 
     try:
-        entry = joining.enter(locate, running.token, deadline, hosts=(0,))
+        entry = join.enter(locate, running.token, deadline, hosts=(0,))
     except BaseException as error:
         hold.release()
         cause = error.cause if isinstance(error, Failure) else None
@@ -93,14 +95,14 @@ def through_store(
     """Rank 0 starts a server and publishes its address in the caller's store."""
 
     def request(name: str) -> Message:
-        return joining.join_request(name, launch.world_size, launch.rank, deadline, launch.job)
+        return join.join_request(name, launch.world_size, launch.rank, deadline, launch.job)
 
     if launch.rank == 0:
         with _as_rendezvous_failure():
             host = bind_host or _own_endpoint(store, deadline).numeric_host()
-        endpoints = binding.look_up(host, 0, deadline)
+        endpoints = listening.look_up(host, 0, deadline)
         if launch.one_host is False and not bind_host and endpoints[0].is_loopback:
-            raise binding.only_local(launch.host, endpoints[0])
+            raise listening.only_local(launch.host, endpoints[0])
         hold = server.start(endpoints, store_port, token, deadline, embedded=True)
         endpoint = hold.server.endpoint
         try:
@@ -108,7 +110,7 @@ def through_store(
                 shown = _wildcard_as(store, deadline) if endpoint.is_wildcard else host
                 address, name = format_address(shown, endpoint.port), secrets.token_hex(4)
                 _refuse_rival(store, token, deadline)
-                store.set(ADDRESS_KEY, f"{name} {address} {process.network()}")
+                store.set(ADDRESS_KEY, f"{name} {address} {lifetime.network()}")
         except BaseException:
             hold.release()
             raise
@@ -129,7 +131,7 @@ def through_store(
             raise ConnectionError("rank 0 has not published an address in the store")
         name, host, port, network = published
         found, endpoints = format_address(host, port), resolve(host, port, deadline)
-        if network not in ("", process.network()) and endpoints[0].is_loopback:
+        if network not in ("", lifetime.network()) and endpoints[0].is_loopback:
             text = (
                 f"rank 0 listens on {found}, which is local to its own host, as its name resolves "
                 "to that there; give rank 0 its IP address as bind_host"
@@ -137,7 +139,7 @@ def through_store(
             raise Failure(Cause("rendezvous", text, (0,)))
         return endpoints, request(name)
 
-    return joining.enter(locate, token, deadline, hosts=(0,)), found
+    return join.enter(locate, token, deadline, hosts=(0,)), found
 
 
 def from_parent(parent: Member, request: Message, deadline: Deadline) -> Entry:
@@ -151,7 +153,7 @@ def from_parent(parent: Member, request: Message, deadline: Deadline) -> Entry:
         raise Failure(parent.lifeline.lost)
     hosts = parent.lifeline.hosts
     try:
-        return joining.enter(locate, parent.token, deadline, hosts, patient=False)
+        return join.enter(locate, parent.token, deadline, hosts, patient=False)
     except Failure:
         cause = parent.lifeline.cause
         if cause and cause.kind == "closed":  # by another thread
@@ -187,7 +189,7 @@ def _refuse_rival(store: Store, token: bytes | None, deadline: Deadline) -> None
     with contextlib.suppress(ValueError, ConnectionError):
         if published := _published(store):
             name, host, port, _ = published
-            if joining.announce_rival(resolve(host, port, deadline), name, token, deadline.seconds):
+            if join.announce_rival(resolve(host, port, deadline), name, token, deadline.seconds):
                 text = (
                     "rank 0 was claimed twice: another group is forming over this store, at "
                     f"{format_address(host, port)}; give each a PrefixStore of its own"
@@ -198,7 +200,7 @@ def _refuse_rival(store: Store, token: bytes | None, deadline: Deadline) -> None
 def _own_endpoint(store: Store, deadline: Deadline) -> Endpoint:
     """This host's address on the way to the store's, which is where its peers can reach it."""
     host, port = tcp_host_of(store) or (socket.gethostname(), 9)
-    endpoints = binding.look_up(host, port, deadline)
+    endpoints = listening.look_up(host, port, deadline)
     endpoint = next((each for each in endpoints if each.family == socket.AF_INET), endpoints[0])
     return endpoint if endpoint.is_wildcard else endpoint.source()
 

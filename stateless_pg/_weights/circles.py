@@ -14,8 +14,8 @@ from torch import distributed
 from stateless_pg._comm import made_groups
 from stateless_pg._comm.backends.base import Backend
 from stateless_pg._comm.communicator import PyNcclCommunicator
-from stateless_pg._group import process
-from stateless_pg._group.member import Member
+from stateless_pg._group.client.member import Member
+from stateless_pg._os import lifetime
 
 #: What `subgroup` and `shrink` add to a group's name. A long list of ranks is cut short.
 _STEP = r"\[[\d,.]+\]|'"
@@ -68,7 +68,7 @@ def _descent(label: str) -> tuple[object, list[str]]:
 
 
 def _ours() -> Iterator[Circle]:
-    for each in process.tracked():
+    for each in lifetime.tracked():
         if isinstance(each, Member) and not each.lifeline.cause:
             calls = functools.partial(getattr, each, "collectives")
             thread = functools.partial(getattr, each, "last_thread")

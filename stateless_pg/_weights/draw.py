@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from stateless_pg._comm.communicator import PyNcclCommunicator
-from stateless_pg._group import process
+from stateless_pg._os import lifetime
 from stateless_pg._weights import extra_state, gathers, iterators, matching, source, wrappers
 from stateless_pg._weights.history import History, Shapes
 from stateless_pg._weights.iterators import Wear
@@ -40,7 +40,7 @@ class Draw:
         self.refused = False
         #: With this many names, a strict receiver will see to it that the push is whole.
         self.enough = math.inf
-        self._history = History((process.identity(), place))
+        self._history = History((lifetime.identity(), place))
         self._partial = partial
         self._shapes: Shapes = {}
         self._ahead: list[tuple[str, Tensor]] = []

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stateless_pg._group import codec
+from stateless_pg import _codec as codec
 
 KEY = "_extra_state"
 

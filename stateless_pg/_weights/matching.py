@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from stateless_pg._weights import wrappers
-from stateless_pg._weights.description import Listing
 from stateless_pg._weights.inventory import Inventory
+from stateless_pg._weights.manifest import Listing
 from stateless_pg.errors import MismatchError
 
 UNKNOWN_NAMES = "the target has no"

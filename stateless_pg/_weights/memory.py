@@ -9,7 +9,7 @@ import os
 import torch
 from torch import Tensor
 
-from stateless_pg._weights.description import Form, Listing
+from stateless_pg._weights.manifest import Form, Listing
 
 _HUGE_FROM_BYTES = 4 << 20
 #: Much of a tensor of these sizes lies in small pages, which one call can fault in together.

@@ -8,12 +8,12 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from stateless_pg._comm.tensors import is_plain
-from stateless_pg._weights import copying, description, extra_state
-from stateless_pg._weights.description import Batch, Listing, Malformed
-from stateless_pg._weights.session import Say, Session
+from stateless_pg._comm.plan.tensors import is_plain
+from stateless_pg._weights import copying, extra_state, manifest
+from stateless_pg._weights.manifest import Batch, Listing, Malformed
+from stateless_pg._weights.progress import Tally, outcome
+from stateless_pg._weights.rounds import Say, Session
 from stateless_pg._weights.summary import Summary
-from stateless_pg._weights.tally import Tally, outcome
 
 #: Looks at a listing, which is the whole stream's if the flag is set, and says what is wrong.
 Judge = Callable[[Listing, bool], str | None]
@@ -33,7 +33,7 @@ class Receiver:
         with self._parsing():
             if message.say != Say.OPEN:
                 raise Malformed("it has no opening")
-            self.opening = description.decode_opening(message.text)
+            self.opening = manifest.decode_opening(message.text)
         self.tally = Tally(self.opening, session.call, progress)
         try:
             if self.opening.listing:
@@ -50,7 +50,7 @@ class Receiver:
         lazy = self.opening.listing is None
         with self._parsing():
             if say == Say.BATCH and lazy:
-                listing = description.decode_listing(text)
+                listing = manifest.decode_listing(text)
                 if listing.ties or not self._seen.isdisjoint(listing.names):
                     raise Malformed("a batch repeats or ties a name")
                 self._seen.update(listing.names)
@@ -61,7 +61,7 @@ class Receiver:
             if say != Say.BATCH or not 0 < count <= left or (lazy and count != left):
                 raise Malformed("its batches do not add up to its listing")
             indices = range(self._next, self._next + count)
-            self._batch = description.lay_out(self.opening, self.listing, indices)
+            self._batch = manifest.lay_out(self.opening, self.listing, indices)
         self._session.between = False
         self._next += count
         return indices

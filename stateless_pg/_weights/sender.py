@@ -7,15 +7,15 @@ from collections.abc import Iterator, Sequence
 from torch import Tensor
 
 from stateless_pg._comm.communicator import PyNcclCommunicator
-from stateless_pg._comm.tensors import is_plain
-from stateless_pg._group import arguments
-from stateless_pg._group.cause import describe_exception
-from stateless_pg._weights import aliases, copying, description, source
-from stateless_pg._weights.description import Listing, Opening, form_as_sent, padded
+from stateless_pg._comm.plan.tensors import is_plain
+from stateless_pg._core import arguments
+from stateless_pg._core.text import describe_exception
+from stateless_pg._weights import aliases, copying, manifest, source
 from stateless_pg._weights.draw import Draw
-from stateless_pg._weights.session import Say, Session
+from stateless_pg._weights.manifest import Listing, Opening, form_as_sent, padded
+from stateless_pg._weights.progress import Tally, outcome
+from stateless_pg._weights.rounds import Say, Session
 from stateless_pg._weights.summary import Summary, Version, check_version
-from stateless_pg._weights.tally import Tally, outcome
 
 #: For each backend, a bucket's default size, and the size from which a tensor goes by itself
 #: because packing it would cost more than one more call does.
@@ -44,7 +44,7 @@ def send_weights(
     draw = Draw(named_tensors, comm, None, partial)
     listing, tensors = (None, []) if draw.listed is None else _list(draw.listed, draw.wrapped)
     opening = Opening(*terms, listing)
-    text = description.encode_opening(opening)
+    text = manifest.encode_opening(opening)
     sender = None
     try:
         if listing is None:
@@ -90,7 +90,7 @@ class _Sender:
 
     def send_listed(self, listing: Listing, tensors: Sequence[Tensor]) -> None:
         for indices in _batches(listing, self._opening.bucket_bytes):
-            batch = description.lay_out(self._opening, listing, indices)
+            batch = manifest.lay_out(self._opening, listing, indices)
             bucket = self._pipe.buffer(batch.packed_bytes)
             copying.pack(bucket, [(tensors[index], offset) for index, offset in batch.packed])
             self._session.round(Say.BATCH, len(indices))
@@ -131,7 +131,7 @@ class _Sender:
     def _send_described(
         self, listing: Listing, bucket: Tensor | None, used: int, direct: list[Tensor]
     ) -> None:
-        self._session.round(Say.BATCH, len(listing.names), description.encode_listing(listing))
+        self._session.round(Say.BATCH, len(listing.names), manifest.encode_listing(listing))
         self._session.round()  # the receivers' verdict on the listing
         packed_bytes = listing.nbytes() - sum(tensor.nbytes for tensor in direct)
         self._send_data(None if bucket is None else bucket[:used], packed_bytes, direct)
@@ -183,7 +183,7 @@ def _sizes(backend: str, bucket_bytes: int | None) -> tuple[int, int]:
     bucket, direct = _SIZES[backend]
     if bucket_bytes is not None:
         bucket = arguments.integer(bucket_bytes, "bucket_bytes")
-        if not description.ALIGNMENT <= bucket <= description.MAX_BUCKET_BYTES:
+        if not manifest.ALIGNMENT <= bucket <= manifest.MAX_BUCKET_BYTES:
             raise ValueError(f"bucket_bytes must be from 64 bytes to 4 GiB, not {bucket}")
-        bucket -= bucket % description.ALIGNMENT
+        bucket -= bucket % manifest.ALIGNMENT
     return bucket, min(direct, bucket)

@@ -9,10 +9,11 @@ from typing import NoReturn
 from torch import Tensor
 
 from stateless_pg._comm.communicator import PyNcclCommunicator
-from stateless_pg._group.cause import abort_reason, describe_exception
+from stateless_pg._core.failure import abort_reason
+from stateless_pg._core.text import describe_exception
 from stateless_pg._weights import memory
 from stateless_pg._weights.receiver import Receiver
-from stateless_pg._weights.session import Session
+from stateless_pg._weights.rounds import Session
 from stateless_pg._weights.summary import Summary, Version
 
 

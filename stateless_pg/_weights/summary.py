@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stateless_pg._group import arguments
+from stateless_pg._core import arguments
 
 #: The caller's own label for a set of weights, such as a training step.
 Version = int | str | None

@@ -10,11 +10,11 @@ from torch.autograd.graph import increment_version
 from torch.nn import Module
 
 from stateless_pg._comm.communicator import PyNcclCommunicator
-from stateless_pg._group.cause import describe_exception
+from stateless_pg._core.text import describe_exception
 from stateless_pg._weights import aliases, copying, inventory, matching, memory, wrappers
-from stateless_pg._weights.description import Listing, form_of
+from stateless_pg._weights.manifest import Listing, form_of
 from stateless_pg._weights.receiver import Receiver
-from stateless_pg._weights.session import Session
+from stateless_pg._weights.rounds import Session
 from stateless_pg._weights.summary import Summary, some
 
 _AMBIGUOUS = (

@@ -24,9 +24,9 @@ from stateless_pg import (
     _gpus,
     host_library_path,
 )
-from stateless_pg._comm import express
-from stateless_pg._group.cause import printable
-from stateless_pg._group.deadline import to_seconds
+from stateless_pg._comm import fast_path
+from stateless_pg._core.deadline import to_seconds
+from stateless_pg._core.text import printable
 from stateless_pg.testing import RankError, run_ranks
 
 _PREFIXES = ("NCCL_", "TORCH_NCCL_", "GLOO_", "STATELESS_PG_", "CUDA_VISIBLE_", "CUDA_DEVICE_")
@@ -87,7 +87,7 @@ def _facts(survey: _gpus.Survey) -> Iterator[tuple[str, str]]:
     except NcclError as error:
         yield "host library", str(error)
     missing = "not built, so small calls are slower; install Python's headers, then this package"
-    yield "shortcut", "built" if express.trampoline else missing
+    yield "shortcut", "built" if fast_path.trampoline else missing
     yield "CPUs", f"{len(os.sched_getaffinity(0))} allowed, of {os.cpu_count()}"
     try:
         library = NCCLLibrary()

@@ -9,9 +9,9 @@ import argparse
 import json
 from typing import Any
 
-from stateless_pg._group.cause import name_ranks, printable
-from stateless_pg._group.deadline import to_seconds
-from stateless_pg._group.rendezvous_server import server_status
+from stateless_pg._core.deadline import to_seconds
+from stateless_pg._core.text import name_ranks, printable
+from stateless_pg._group.client.status import server_status
 
 _JSON_VERSION = 1
 

@@ -12,13 +12,14 @@ from torch._C import _distributed_c10d as c10d
 from torch.distributed import ProcessGroup
 
 from stateless_pg._comm import cuda, made_groups
-from stateless_pg._comm.backends.gloo.dialer import Dialer, for_torch
+from stateless_pg._comm.backends.gloo.connect import Dialer
 from stateless_pg._comm.link import Exchange, Link, refusal
-from stateless_pg._group.call import Call
-from stateless_pg._group.cause import Failure, name_ranks
-from stateless_pg._group.deadline import Deadline, Timeout, to_seconds
+from stateless_pg._core.call import Call
+from stateless_pg._core.deadline import Deadline, Timeout, for_torch, to_seconds
+from stateless_pg._core.failure import Failure
+from stateless_pg._core.text import name_ranks
 from stateless_pg._group.process_group import StatelessProcessGroup
-from stateless_pg._group.store import Store
+from stateless_pg._store.torch_store import Store
 
 __all__ = [
     "stateless_destroy_torch_distributed_process_group",

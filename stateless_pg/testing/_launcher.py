@@ -17,8 +17,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from stateless_pg._comm import cuda
-from stateless_pg._group import arguments, auth, server
-from stateless_pg._group.deadline import SLICE, Deadline, Timeout, to_seconds
+from stateless_pg._core import arguments
+from stateless_pg._core.deadline import SLICE, Deadline, Timeout, to_seconds
+from stateless_pg._group.protocol import auth
+from stateless_pg._group.server import server
 from stateless_pg.testing import _rank
 from stateless_pg.testing._rank import Assignment, Mishap
 from stateless_pg.testing._waits import Lookout

@@ -6,9 +6,9 @@ import logging
 from collections import defaultdict
 from typing import Any
 
-from stateless_pg._group.cause import name_ranks
-from stateless_pg._group.deadline import Deadline
-from stateless_pg._group.rendezvous_server import server_status
+from stateless_pg._core.deadline import Deadline
+from stateless_pg._core.text import name_ranks
+from stateless_pg._group.client.status import server_status
 from stateless_pg.errors import StatelessError
 
 #: A wait this long may be a hang, so the user is told where to ask about it.

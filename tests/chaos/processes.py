@@ -11,8 +11,8 @@ import time
 
 from stateless_pg import RendezvousServer
 from tests.chaos.seat import Leaving, Seat
-from tests.group.helpers import status, store_of
 from tests.support import holdings
+from tests.support.groups import status, store_of
 
 #: How long threads and sockets that were told to end may take to do so.
 _SETTLE_SECONDS = 5.0

@@ -7,11 +7,11 @@ import time
 import pytest
 
 from stateless_pg import PyNcclCommunicator, StatelessProcessGroup
-from stateless_pg._comm.refusals import Refusals
-from stateless_pg._group.coordinator.group import Group as Rules
-from stateless_pg._group.mailbox import Mailbox
-from stateless_pg._group.member import Member
-from stateless_pg._group.store import StoreHost
+from stateless_pg._comm.plan.refusals import Refusals
+from stateless_pg._group.client.member import Member
+from stateless_pg._group.client.object_store import Mailbox
+from stateless_pg._group.server.coordinator.group import Group as Rules
+from stateless_pg._store.torch_store import StoreHost
 from tests.chaos import conductor, oracle, processes
 from tests.chaos.__main__ import main
 from tests.chaos.plan import SERVER, Fault, Group, Op, Plan

@@ -13,9 +13,9 @@ import pytest
 from stateless_pg import PeerLostError, RendezvousError
 from stateless_pg.cli import main
 from stateless_pg.testing import get_open_port
-from tests.group.helpers import COMMAND, await_call, expect, fails, idle, is_listening, join
-from tests.namespaces import Network
 from tests.support import DEADLINE, HOST, caught, eventually, results
+from tests.support.groups import COMMAND, await_call, expect, fails, idle, is_listening, join
+from tests.support.namespaces import Network
 
 
 def test_it_serves_on_a_port_it_prints_logs_what_happens_and_ends_on_sigterm(crowd, tmp_path):

@@ -12,10 +12,19 @@ import torch
 from stateless_pg import RendezvousServer
 from stateless_pg.cli import main
 from stateless_pg.weights import recv_weights_into, send_weights
-from tests.group.helpers import await_call, await_waiters, create, freeze, idle, join, serve, status
-from tests.group.raw import RawClient
 from tests.support import HOST, eventually
-from tests.weights.support import connect
+from tests.support.groups import (
+    await_call,
+    await_waiters,
+    create,
+    freeze,
+    idle,
+    join,
+    serve,
+    status,
+)
+from tests.support.raw import RawClient
+from tests.support.weights import connect
 
 
 @pytest.fixture

@@ -1,8 +1,8 @@
 import pytest
 
 from stateless_pg import PyNcclCommunicator
-from tests.comm.conformance import CHECKS
-from tests.comm.cuda_stand_in import connect
+from tests.support.conformance import CHECKS
+from tests.support.cuda_stand_in import connect
 
 pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf support")
 

@@ -12,11 +12,11 @@ from stateless_pg import (
     MismatchError,
     PeerLostError,
 )
-from stateless_pg._comm import express
-from stateless_pg._group.deadline import Deadline
-from tests.comm.cuda_stand_in import Stream, connect
-from tests.group.helpers import fails
+from stateless_pg._comm import fast_path
+from stateless_pg._core.deadline import Deadline
 from tests.support import caught, eventually
+from tests.support.cuda_stand_in import Stream, connect
+from tests.support.groups import fails
 
 
 def notes(gpu, call, *args, **kwargs):
@@ -54,11 +54,11 @@ def test_a_call_is_guarded_launched_and_then_marked(group):
 @pytest.mark.ranks(2)
 def test_the_short_way_marks_and_counts_its_calls_too(group):
     comm, gpu = connect(group, noted=False)
-    assert comm._express is not express.decline
+    assert comm._express is not fast_path.decline
     comm._plan = None
     tensor, gpu.stream = torch.ones(2), Stream(5)
     for _ in range(2):
-        assert comm._express(express.ALL_REDUCE, tensor, tensor, "sum", None)
+        assert comm._express(fast_path.ALL_REDUCE, tensor, tensor, "sum", None)
     assert gpu.log[-2:] == ["mark on 5"] * 2 and comm._backend.ledger.collectives == 2
     assert tensor.tolist() == [4, 4]
 

@@ -18,12 +18,12 @@ from stateless_pg import (
     PeerLostError,
     PyNcclCommunicator,
 )
-from stateless_pg._comm import startup
-from stateless_pg._comm.backends import handover, watchdog
+from stateless_pg._comm.backends.nccl import handover, watchdog
+from stateless_pg._comm.setup import connect as starting
 from stateless_pg.integrations.torch_distributed import to_process_group
-from tests.comm.cuda_stand_in import connect
-from tests.group.helpers import await_call, create, expect, fails, idle, listeners, status
 from tests.support import caught, eventually, results
+from tests.support.cuda_stand_in import connect
+from tests.support.groups import await_call, create, expect, fails, idle, listeners, status
 
 
 def fresh(group):
@@ -384,7 +384,7 @@ def test_a_communicator_of_a_torch_group_is_protected_too(group, monkeypatch):
 
     kept, theirs = [], to_process_group(group, "gloo")
     before = listeners()
-    monkeypatch.setattr(startup, "start", start)
+    monkeypatch.setattr(starting, "start", start)
     comm = PyNcclCommunicator(theirs, "cuda:0")
     assert comm.group is theirs and {ip for ip, _ in listeners() - before} <= {"127.0.0.1"}
     with pytest.raises(MismatchError, match="op=max"), comm:

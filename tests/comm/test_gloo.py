@@ -17,11 +17,20 @@ from stateless_pg import (
     RendezvousError,
     StatelessProcessGroup,
 )
-from stateless_pg._comm.backends.gloo import dialer
+from stateless_pg._comm.backends.gloo import connect
 from stateless_pg._comm.backends.gloo.channel import Channel
-from tests.comm import conformance
-from tests.namespaces import Network
-from tests.support import DEADLINE, HOST, await_parent, caught, eventually, holdings, results, tell
+from tests.support import (
+    DEADLINE,
+    HOST,
+    await_parent,
+    caught,
+    conformance,
+    eventually,
+    holdings,
+    results,
+    tell,
+)
+from tests.support.namespaces import Network
 
 PORT = 29500  # in a namespace of the test's own
 
@@ -139,7 +148,7 @@ def test_a_large_send_does_not_succeed_if_its_receiver_dies(crowd, port):
 def _stop_while_connecting(rank, port, victim, number, timeout):
     group = StatelessProcessGroup.create(HOST, port, rank, 3, timeout=DEADLINE)
     if rank == victim:
-        get = dialer._Relay.get
+        get = connect._Relay.get
 
         def stop_once_all_are_known(relay, key):
             get(relay, f"0/{(rank + 1) % 3}")
@@ -147,7 +156,7 @@ def _stop_while_connecting(rank, port, victim, number, timeout):
             os.kill(os.getpid(), number)
             time.sleep(DEADLINE)  # the signal may reach another thread first
 
-        dialer._Relay.get = stop_once_all_are_known
+        connect._Relay.get = stop_once_all_are_known
     group.barrier()
     before = holdings()
     outcome = caught(PyNcclCommunicator, group, "cpu", backend="gloo", timeout=timeout)

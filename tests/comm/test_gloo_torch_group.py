@@ -16,9 +16,8 @@ from stateless_pg import (
     PyNcclCommunicator,
     RendezvousError,
 )
-from tests.comm import conformance
-from tests.namespaces import Network
-from tests.support import DEADLINE, HOST, caught, results, tell
+from tests.support import DEADLINE, HOST, caught, conformance, results, tell
+from tests.support.namespaces import Network
 
 
 def _world(rank, size, host, port, interface="lo"):

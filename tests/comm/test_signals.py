@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from stateless_pg import AbortedError, PyNcclCommunicator
-from stateless_pg._group.codec import decoder
+from stateless_pg._codec import decoder
 
 
 class Alarm(Exception):

@@ -19,9 +19,9 @@ from stateless_pg import PyNcclCommunicator, StatelessProcessGroup
 from stateless_pg.cli import main
 from stateless_pg.testing import run_ranks
 from tests.docs.pages import block, run
-from tests.group.helpers import in_threads
-from tests.namespaces import Network
 from tests.support import eventually, results, tell
+from tests.support.groups import in_threads
+from tests.support.namespaces import Network
 
 
 @pytest.fixture

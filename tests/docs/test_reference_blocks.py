@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from stateless_pg import cli
-from stateless_pg._group import auth
+from stateless_pg._group.protocol import auth
 from tests import surface
 from tests.docs import pages
 from tests.docs.pages import BLOCKS, ROOT, block

@@ -5,9 +5,9 @@ import torch
 
 from stateless_pg import get_unique_id
 from tests.docs.pages import block, run
-from tests.integrations.vllm_stand_in import FINISH, StandIn, read_id, stock_rank
-from tests.integrations.vllm_weights import fingerprints
 from tests.support import HOST, results
+from tests.support.vllm_stand_in import FINISH, StandIn, read_id, stock_rank
+from tests.support.vllm_weights import fingerprints
 
 
 def test_pushing_weights(crowd, code=block("vllm.md", "client.push")):

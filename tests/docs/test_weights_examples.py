@@ -10,9 +10,8 @@ from stateless_pg import MismatchError, PeerLostError, PyNcclCommunicator
 from stateless_pg.testing import run_ranks
 from stateless_pg.weights import recv_weights, recv_weights_into, send_weights
 from tests.docs.pages import block, run
-from tests.support import caught
-from tests.weights import sharded
-from tests.weights.support import assert_same
+from tests.support import caught, sharded
+from tests.support.weights import assert_same
 
 
 def linear(seed):

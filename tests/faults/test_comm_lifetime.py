@@ -16,9 +16,9 @@ from stateless_pg import (
     PyNcclCommunicator,
     StatelessProcessGroup,
 )
-from stateless_pg._comm import startup
-from tests.faults.test_comm_waits import connect
+from stateless_pg._comm.setup import connect as starting
 from tests.support import HOST, await_parent, caught, eventually, holdings, results, tell
+from tests.support.groups import connect
 
 pytestmark = pytest.mark.parametrize("backend", ["shm", "gloo"])
 
@@ -26,7 +26,7 @@ pytestmark = pytest.mark.parametrize("backend", ["shm", "gloo"])
 def _stop_before_init(rank, port, backend, victim, number):
     group = StatelessProcessGroup.create(HOST, port, rank, 3)
     if rank == victim:
-        startup._new_backend = lambda *_: (tell(time.monotonic()), os.kill(os.getpid(), number))
+        starting._new_backend = lambda *_: (tell(time.monotonic()), os.kill(os.getpid(), number))
     group.barrier()
     before = holdings()
     outcome = caught(PyNcclCommunicator, group, "cpu", backend=backend, timeout=2)

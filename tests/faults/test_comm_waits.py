@@ -16,9 +16,9 @@ from stateless_pg import (
     MismatchError,
     PeerLostError,
     PyNcclCommunicator,
-    StatelessProcessGroup,
 )
-from tests.support import DEADLINE, HOST, await_parent, caught, results, tell
+from tests.support import DEADLINE, await_parent, caught, results, tell
+from tests.support.groups import connect
 
 pytestmark = pytest.mark.parametrize("backend", ["shm", "gloo"])
 
@@ -29,13 +29,6 @@ CALLS = {
     "send": lambda comm, peer: comm.send(torch.ones(1 << 23), peer),
     "recv": lambda comm, peer: comm.recv(torch.ones(4), peer),
 }
-
-
-def connect(rank, size, port, backend, timeout=DEADLINE):
-    group = StatelessProcessGroup.create(HOST, port, rank, size, timeout=DEADLINE)
-    comm = PyNcclCommunicator(group, "cpu", backend=backend)
-    comm._backend.seconds = float(timeout)  # a short one need not cover starting up
-    return comm
 
 
 def _wait_for(rank, size, port, backend, idle, call, timeout=DEADLINE):

@@ -6,10 +6,10 @@ import time
 import pytest
 
 from stateless_pg import PeerLostError
-from stateless_pg._group import process
-from stateless_pg._group.member import Member
-from tests.group.helpers import await_waiters, create, expect
+from stateless_pg._group.client.member import Member
+from stateless_pg._os import lifetime
 from tests.support import await_parent, caught, eventually
+from tests.support.groups import await_waiters, create, expect
 
 
 @pytest.fixture(autouse=True)
@@ -33,7 +33,7 @@ def test_an_exit_withdraws_a_thread_that_still_waits_for_the_group(crowd, port, 
 def test_a_group_that_forms_just_after_the_exit_began_is_left_at_once(crowd, port):
     def delayed(*arguments):
         formed.set()
-        eventually(lambda: process._exiting)
+        eventually(lambda: lifetime._exiting)
         time.sleep(0.05)
         take_place(*arguments)
 

@@ -6,12 +6,13 @@ import threading
 import pytest
 
 from stateless_pg import GroupTimeoutError, RendezvousError, RendezvousServer, StatelessProcessGroup
-from stateless_pg._group import joining, switchboard
-from stateless_pg._group.store_client import StoreClient
+from stateless_pg._group.client import join as joining
+from stateless_pg._group.server import event_loop
+from stateless_pg._store.client import StoreClient
 from stateless_pg.testing import get_open_port
-from tests.group.helpers import create, expect, join, listeners
-from tests.namespaces import Network
 from tests.support import DEADLINE, HOST, caught, results
+from tests.support.groups import create, expect, join, listeners
+from tests.support.namespaces import Network
 
 
 def gather_at(rank, host, port, options=None):
@@ -53,7 +54,7 @@ def test_store_port_pins_the_second_port(crowd, port):
 @pytest.mark.parametrize("second_port", ["refuses", "is silent", "outlasts the handshake"])
 def test_a_second_port_that_cannot_be_reached_gets_its_remedy(monkeypatch, second_port):
     if second_port == "outlasts the handshake":
-        monkeypatch.setattr(switchboard, "HANDSHAKE_SECONDS", 1.0)
+        monkeypatch.setattr(event_loop, "HANDSHAKE_SECONDS", 1.0)
     with RendezvousServer() as server, socket.socket() as firewall:
         firewall.bind((HOST, 0))
         if second_port != "refuses":

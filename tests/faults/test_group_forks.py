@@ -9,8 +9,8 @@ import sys
 import pytest
 
 from stateless_pg import ClosedError, PeerLostError, RendezvousServer
-from tests.group.helpers import WAITS, await_waiters, create, expect, fails, idle, join, listeners
 from tests.support import DEADLINE, HOST, Crowd, caught, results, tell
+from tests.support.groups import WAITS, await_waiters, create, expect, fails, idle, join, listeners
 
 
 @pytest.mark.parametrize("ending", ["drop", "close", "abort", "exit"])

@@ -21,7 +21,8 @@ from stateless_pg import (
     RendezvousError,
     StatelessProcessGroup,
 )
-from tests.group.helpers import (
+from tests.support import HOST, await_parent, caught, results, tell
+from tests.support.groups import (
     WAITS,
     await_call,
     await_waiters,
@@ -32,7 +33,6 @@ from tests.group.helpers import (
     idle,
     join,
 )
-from tests.support import HOST, await_parent, caught, results, tell
 
 
 def test_a_barrier_that_times_out_names_the_ranks_that_never_came(crowd, port):

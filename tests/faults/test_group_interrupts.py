@@ -11,10 +11,11 @@ import pytest
 from torch.distributed import HashStore
 
 from stateless_pg import AbortedError, RendezvousServer, StatelessProcessGroup
-from stateless_pg._group import answers
-from stateless_pg._group.server import servers_at
-from stateless_pg._group.sockets import Socket
-from tests.group.helpers import (
+from stateless_pg._group.protocol import messages
+from stateless_pg._group.server.server import servers_at
+from stateless_pg._os.sockets import Socket
+from tests.support import DEADLINE, HOST, await_parent, caught, eventually, results, tell
+from tests.support.groups import (
     WAITS,
     await_call,
     await_sleep,
@@ -26,7 +27,6 @@ from tests.group.helpers import (
     is_listening,
     join,
 )
-from tests.support import DEADLINE, HOST, await_parent, caught, eventually, results, tell
 
 
 def interrupt(child):
@@ -91,7 +91,7 @@ def test_ctrl_c_just_as_a_group_has_formed_names_the_rank_in_the_new_group(crowd
             return group.close()
         if rank == 0:
             return caught(lambda: form().barrier())
-        answers.terms = interrupted
+        messages.terms = interrupted
         return caught(form)
 
     told, _, stopped = results(crowd.ranks(job, 3))

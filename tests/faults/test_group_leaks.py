@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from stateless_pg import GroupTimeoutError, MismatchError, PeerLostError, RendezvousServer
-from stateless_pg._group.store import StoreHost
-from tests.group.helpers import await_waiters, create, fails, idle, join, status, store_of
+from stateless_pg._store.torch_store import StoreHost
 from tests.support import Crowd, await_parent, eventually, holdings, resident_bytes, results, tell
+from tests.support.groups import await_waiters, create, fails, idle, join, status, store_of
 
 
 def test_20000_broadcasts_keep_memory_flat_and_leave_no_keys(crowd, port):

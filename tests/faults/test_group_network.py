@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from stateless_pg import GroupTimeoutError, PeerLostError, StatelessProcessGroup
-from tests.group.helpers import create, expect, freeze, idle, join, serve, status
-from tests.namespaces import Network
 from tests.support import caught, eventually, results, tell
+from tests.support.groups import create, expect, freeze, idle, join, serve, status
+from tests.support.namespaces import Network
 
 KEEPALIVE = 5
 

@@ -10,7 +10,8 @@ import time
 import pytest
 
 from stateless_pg import PeerLostError, RendezvousServer
-from tests.group.helpers import (
+from tests.support import DEADLINE, HOST, await_parent, caught, eventually, results, tell
+from tests.support.groups import (
     await_call,
     create,
     expect,
@@ -20,7 +21,6 @@ from tests.group.helpers import (
     is_listening,
     timed,
 )
-from tests.support import DEADLINE, HOST, await_parent, caught, eventually, results, tell
 
 _kept = []
 _VALUE = bytes(range(256)) * 40_000

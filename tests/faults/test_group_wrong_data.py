@@ -6,11 +6,11 @@ import time
 import pytest
 
 from stateless_pg import MismatchError, RendezvousError
-from stateless_pg._group.server import Server
-from stateless_pg._group.store import StoreHost
+from stateless_pg._group.server.server import Server
+from stateless_pg._store.torch_store import StoreHost
 from stateless_pg.testing import get_open_port
-from tests.group.helpers import await_waiters, create, expect, fails
 from tests.support import caught, eventually, results
+from tests.support.groups import await_waiters, create, expect, fails
 
 
 @pytest.mark.ranks(3)

@@ -14,10 +14,10 @@ from torch.distributed import HashStore
 
 import stateless_pg
 from stateless_pg import RendezvousServer, StatelessProcessGroup
-from stateless_pg._group import process, threads
-from stateless_pg._group.server import Hold, Server
-from tests.group.helpers import create, fails, is_listening
+from stateless_pg._group.server.server import Hold, Server
+from stateless_pg._os import lifetime, threads
 from tests.support import HOST, eventually, holdings
+from tests.support.groups import create, fails, is_listening
 
 _PACKAGE = str(Path(stateless_pg.__file__).parent)
 
@@ -71,7 +71,7 @@ def test_ctrl_c_at_each_point_of_a_start_leaves_nothing(crowd, port, start):
 
         def nothing_is_left():
             gc.collect()
-            return not process.tracked() and all(n <= before[k] for k, n in holdings().items())
+            return not lifetime.tracked() and all(n <= before[k] for k, n in holdings().items())
 
         for point in itertools.count():
             if not _is_interrupted_at(point, STARTS[start], port):
@@ -88,7 +88,7 @@ def test_a_server_that_gets_no_thread_frees_its_port_and_lets_the_process_exit(c
     def job():
         threads.Thread.start = refuse
         fails(RuntimeError, RendezvousServer, HOST, port)
-        return is_listening(port), process.tracked()
+        return is_listening(port), lifetime.tracked()
 
     assert crowd.start(job).result() == (False, [])
 
@@ -107,7 +107,7 @@ def test_ctrl_c_as_a_failed_start_lets_go_of_its_server_still_frees_the_port(cro
         Hold.release = release
         fails(KeyboardInterrupt, create, port, 0, 2, timeout=0.2)
         gc.collect()
-        return eventually(lambda: not process.tracked())
+        return eventually(lambda: not lifetime.tracked())
 
     post, original = Server._post, Hold.release
     assert crowd.start(job).result()

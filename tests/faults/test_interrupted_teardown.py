@@ -7,12 +7,12 @@ import torch
 
 from stateless_pg import ClosedError, PeerLostError, PyNcclCommunicator
 from stateless_pg._comm.backends.gloo import backend as gloo
-from stateless_pg._group.cause import EXITING, Failure
-from stateless_pg._group.mailbox import Mailbox
-from stateless_pg._group.member import Member
+from stateless_pg._core.failure import EXITING, Failure
+from stateless_pg._group.client.member import Member
+from stateless_pg._group.client.object_store import Mailbox
 from stateless_pg._nccl.handle import Handle
-from tests.group.helpers import create, expect, fails
 from tests.support import await_parent, caught, eventually, holdings, tell
+from tests.support.groups import create, expect, fails
 
 
 def interrupt_next_call(owner, name):

@@ -17,11 +17,13 @@ from stateless_pg import (
     RendezvousServer,
     register_type,
 )
-from stateless_pg._group import codec, member, server
-from stateless_pg._group.coordinator import messages
-from stateless_pg._group.mailbox import Mailbox
-from tests.group.helpers import await_call, create, expect, fails, idle, join, serve, store_of
+from stateless_pg import _codec as codec
+from stateless_pg._group.client import member
+from stateless_pg._group.client.object_store import Mailbox
+from stateless_pg._group.server import server
+from stateless_pg._group.server.coordinator import queues
 from tests.support import await_parent, caught, eventually, results, tell
+from tests.support.groups import await_call, create, expect, fails, idle, join, serve, store_of
 
 
 @pytest.mark.parametrize("call", ["send_obj", "broadcast_obj"])
@@ -119,7 +121,7 @@ def test_so_does_a_tensor_that_torch_has_no_memory_for(crowd, port):
 
 @pytest.fixture
 def small_limit(monkeypatch):
-    for module in (member, messages):
+    for module in (member, queues):
         monkeypatch.setattr(module, "MOST_UNREAD_BYTES", 4 << 20)
 
 

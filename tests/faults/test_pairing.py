@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from stateless_pg import MismatchError, PyNcclCommunicator, register_type
-from stateless_pg._comm import tensors
-from stateless_pg._group import codec
+from stateless_pg import _codec as codec
+from stateless_pg._comm.plan import tensors
 from stateless_pg.integrations.torch_distributed import to_process_group
-from tests.comm.cuda_stand_in import communicator
-from tests.group.helpers import expect, fails
 from tests.support import caught, eventually
+from tests.support.cuda_stand_in import communicator
+from tests.support.groups import expect, fails
 
 BACKENDS = pytest.mark.parametrize("backend", ["shm", "gloo", "nccl"])
 

@@ -7,9 +7,9 @@ from torch.distributed import FileStore
 
 from stateless_pg import GroupTimeoutError, RendezvousError, RendezvousServer, StatelessProcessGroup
 from stateless_pg._group.launchers import read_launch
-from tests.group.helpers import await_waiters, create, expect, idle
-from tests.group.raw import RawClient
 from tests.support import DEADLINE, HOST, caught, eventually, results
+from tests.support.groups import await_waiters, create, expect, idle
+from tests.support.raw import RawClient
 
 MASTER = {"MASTER_ADDR": HOST, "MASTER_PORT": "29500"}
 SRUN = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_PROCID": "2", "SLURM_NTASKS": "4"}

@@ -9,12 +9,10 @@ import warnings
 import numpy as np
 import torch
 
-from stateless_pg._group.codec import decode, decode_all, encode
-from stateless_pg._group.codec.wire import PLAIN, TAGGED, TAGGED_HEADER
-from tests.group.test_codec import numpy_samples, pack, python_samples, tensor_samples
-from tests.group.test_codec_models import model_samples
-from tests.group.test_codec_registry import registered_samples
-from tests.group.test_codec_values import value_samples
+from stateless_pg._codec import decode, decode_all, encode
+from stateless_pg._codec.format import PLAIN, TAGGED, TAGGED_HEADER
+from tests.support.classes import model_samples, registered_samples
+from tests.support.objects import numpy_samples, pack, python_samples, tensor_samples, value_samples
 
 from .oracle import Target, require_no_failed_allocation
 

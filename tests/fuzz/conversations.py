@@ -1,8 +1,8 @@
 """Everything that members say to a server, as seeds."""
 
-from stateless_pg._group import process
-from stateless_pg._group.cause import aborted
-from stateless_pg._group.wire import PREAMBLE
+from stateless_pg._core.failure import aborted
+from stateless_pg._group.protocol.framing import PREAMBLE
+from stateless_pg._os import lifetime
 
 from .script import How, Step, say
 
@@ -18,7 +18,7 @@ _GATHER = "all_gather_obj()"
 
 
 def hello(who, proof=b""):
-    identity = process.identity() if who == 1 else "elsewhere"
+    identity = lifetime.identity() if who == 1 else "elsewhere"
     about = {"host": "h", "pid": who, "machine": "m", "process": identity, "keepalive": 30.0}
     return [Step(who, How.RAW, 0, PREAMBLE), say(who, "hello", proof, NONCE, about)]
 

@@ -9,12 +9,13 @@ import unittest.mock
 from collections import deque
 
 from stateless_pg import StatelessError, StatelessProcessGroup
-from stateless_pg._group import sockets, wire
-from stateless_pg._group.rendezvous_server import server_status
-from stateless_pg._group.store_client import GET, PING
+from stateless_pg._group.client.status import server_status
+from stateless_pg._group.protocol import framing
+from stateless_pg._os import sockets
+from stateless_pg._store.client import GET, PING
 from stateless_pg.cli._status import _describe
 
-from . import mailbox, script, server
+from . import object_store, script, server
 from .conversations import GROUP_ID, NONCE
 from .oracle import Target
 from .script import How, Step
@@ -150,9 +151,14 @@ def seeds():
         for client in bench.clients.values():
             messages = [_without_chance(message) for message in client.heard]
             who = _STATUS if any(m[0] == "group" for m in messages) else _COORDINATOR
-            said = [Step(who, How.RAW, 0, wire.PREAMBLE), *(script.say(who, *m) for m in messages)]
-            scripts[script.write(said + [Step(_STORE, How.RAW, 0, mailbox.single())] * 2)] = None
-    full = [Step(_COORDINATOR, How.RAW, 0, wire.PREAMBLE), script.say(_COORDINATOR, "full", 64)]
+            said = [
+                Step(who, How.RAW, 0, framing.PREAMBLE),
+                *(script.say(who, *m) for m in messages),
+            ]
+            scripts[script.write(said + [Step(_STORE, How.RAW, 0, object_store.single())] * 2)] = (
+                None
+            )
+    full = [Step(_COORDINATOR, How.RAW, 0, framing.PREAMBLE), script.say(_COORDINATOR, "full", 64)]
     return [*scripts, script.write(full)]
 
 

@@ -7,10 +7,10 @@ import os
 import socket
 import types
 
-from stateless_pg._group import auth, wire
-from stateless_pg._group.switchboard import Switchboard
+from stateless_pg._group.protocol import auth, framing
+from stateless_pg._group.server.event_loop import Switchboard
 
-from . import conversations, mailbox, script
+from . import conversations, object_store, script
 from .conversations import GROUP_ID, NONCE, PROOF, WITH_TOKEN
 from .oracle import Target
 
@@ -49,7 +49,7 @@ class _Store:
     endpoint = types.SimpleNamespace(port=1)
 
     def fetch(self, key, size):
-        return mailbox.gathered() if size == len(mailbox.gathered()) else None
+        return object_store.gathered() if size == len(object_store.gathered()) else None
 
     def delete(self, keys):
         assert all(key.encode().find(b"/") == len(GROUP_ID) for key in keys)
@@ -64,7 +64,7 @@ class _Client:
     def __init__(self, connected):
         self.socket = connected
         self.heard = []
-        self._parser = wire.Parser()
+        self._parser = framing.Parser()
 
     def listen(self):
         """Whatever a client sends, no other may be sent what a member's parser would refuse."""
@@ -158,7 +158,7 @@ def run(data):
 
 @functools.cache
 def seeds():
-    return [script.write(s) for s in conversations.all_conversations(len(mailbox.gathered()))]
+    return [script.write(s) for s in conversations.all_conversations(len(object_store.gathered()))]
 
 
 # A few bytes may ask for a group of 16,384, whose missing ranks each peer and the status then list.

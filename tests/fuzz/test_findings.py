@@ -8,24 +8,24 @@ import msgpack
 import pytest
 
 from stateless_pg import StatelessProcessGroup
-from stateless_pg._group import wire
-from stateless_pg._group.cause import Failure
-from stateless_pg._group.mailbox import Mailbox
+from stateless_pg._core.failure import Failure
+from stateless_pg._group.client.object_store import Mailbox
+from stateless_pg._group.protocol import framing
 
-from . import mailbox, member, script, server
+from . import member, object_store, script, server
 from .oracle import judge
 
 
-@pytest.mark.parametrize("size", [wire.MAX_HANDSHAKE_FRAME_BYTES, wire.MAX_FRAME_BYTES])
+@pytest.mark.parametrize("size", [framing.MAX_HANDSHAKE_FRAME_BYTES, framing.MAX_FRAME_BYTES])
 def test_false_lengths_in_a_frame_claim_no_memory(size):
     claims = (b"\xdd" + struct.pack("!I", min(size, 1 << 17))) * 800
     frame = struct.pack("!I", size) + claims.ljust(size, b"\xc1")
-    parser = wire.Parser()
-    assert list(parser.feed(wire.PREAMBLE)) == []
+    parser = framing.Parser()
+    assert list(parser.feed(framing.PREAMBLE)) == []
     tracemalloc.start()
     try:
         assert parser.single(frame) is None
-        with pytest.raises(wire.ProtocolError, match="not valid msgpack"):
+        with pytest.raises(framing.ProtocolError, match="not valid msgpack"):
             list(parser.feed(frame))
         assert tracemalloc.get_traced_memory()[1] < 4 * size + (1 << 17)
     finally:
@@ -33,7 +33,7 @@ def test_false_lengths_in_a_frame_claim_no_memory(size):
 
 
 def test_a_stranger_s_deeply_nested_farewell_does_not_stop_the_server():
-    greeting = script.Step(0, script.How.RAW, 0, wire.PREAMBLE)
+    greeting = script.Step(0, script.How.RAW, 0, framing.PREAMBLE)
     farewell = script.Step(0, script.How.FRAME, 0, b"\x92\xa3bye" + b"\x91" * 1020 + b"\0")
     server.run(script.write([greeting, farewell]))
 
@@ -61,7 +61,7 @@ def test_any_field_that_a_server_sends_may_be_of_the_wrong_kind(odd):
 def test_a_record_s_forged_size_claims_no_memory():
     tracemalloc.start()
     try:
-        judge(mailbox.TARGET, b"\4" + struct.pack("<IQ", 1, 1 << 32))
+        judge(object_store.TARGET, b"\4" + struct.pack("<IQ", 1, 1 << 32))
     finally:
         tracemalloc.stop()
 
@@ -69,7 +69,7 @@ def test_a_record_s_forged_size_claims_no_memory():
 @pytest.mark.parametrize("chunks", [1, 2, 3, 17, 33])
 def test_a_body_arrives_whole_however_often_its_memory_grows(chunks):
     body = bytes(range(251)) * ((chunks << 21) // 251)
-    box = Mailbox(store := mailbox.Store(), None, "id", 1, None)
+    box = Mailbox(store := object_store.Store(), None, "id", 1, None)
     box.write({"slot": [body]}, lambda: None)
     assert bytes(box.open("slot", store["id/slot"], [1], None, lambda: None)[1]) == body
     del store[f"id/slot/1.{chunks - 1}"]

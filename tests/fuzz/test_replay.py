@@ -9,13 +9,13 @@ import msgpack
 import numpy as np
 import pytest
 
-from . import codec, descriptions, mailbox, member, script, server
+from . import codec, manifests, member, object_store, script, server
 from .mutator import Mutator
 from .oracle import Target, judge
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # torch's, on reading odd tensors
 
-MUTANTS = {codec: 600, server: 80, member: 120, mailbox: 300, descriptions: 300}
+MUTANTS = {codec: 600, server: 80, member: 120, object_store: 300, manifests: 300}
 
 
 @pytest.fixture

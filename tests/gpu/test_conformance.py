@@ -1,9 +1,9 @@
 import pytest
 
 from stateless_pg import PyNcclCommunicator, get_unique_id
-from tests.comm.conformance import CHECKS
-from tests.comm.test_huge import reduce_a_huge_tensor
 from tests.gpu.support import on_gpus
+from tests.support.conformance import CHECKS
+from tests.support.huge import reduce_a_huge_tensor
 
 
 def _every_check(group, device, how):

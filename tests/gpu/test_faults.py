@@ -263,7 +263,7 @@ def _dies_before_init(rank, port):
     device = take_gpu(rank, 2)
     group = StatelessProcessGroup.create(HOST, port, rank, 2, timeout=SECONDS)
     if rank:
-        from stateless_pg._comm.backends.nccl import NcclBackend
+        from stateless_pg._comm.backends.nccl.backend import NcclBackend
 
         NcclBackend.connect = lambda *_: (time.sleep(1), os.kill(os.getpid(), signal.SIGKILL))
     error = caught(PyNcclCommunicator, group, device).error

@@ -7,9 +7,9 @@ import torch
 
 from stateless_pg import AbortedError, PeerLostError
 from tests.gpu.support import SECONDS, take_gpu
-from tests.integrations.vllm_stand_in import UPDATE, SmallBuckets, StandIn
-from tests.integrations.vllm_weights import awkward, through_one_buffer
 from tests.support import await_parent, caught, tell
+from tests.support.vllm_stand_in import UPDATE, SmallBuckets, StandIn
+from tests.support.vllm_weights import awkward, through_one_buffer
 
 
 def _on_a_slow_side_stream(weights, device):

@@ -7,7 +7,7 @@ from stateless_pg import AbortedError, PyNcclCommunicator
 from stateless_pg.weights import recv_weights, recv_weights_into, send_weights
 from tests.gpu.support import on_gpus
 from tests.support import caught
-from tests.weights.support import assert_same, layers, lazily, zoo
+from tests.support.weights import assert_same, layers, lazily, zoo
 
 BUSY_CYCLES = 40_000_000
 

@@ -10,8 +10,8 @@ import pytest
 
 import stateless_pg
 from stateless_pg import ClosedError, RendezvousServer, StatelessProcessGroup
-from tests.group.helpers import WAITS, create, fails
 from tests.support import HOST, results
+from tests.support.groups import WAITS, create, fails
 
 
 @pytest.mark.ranks(2)

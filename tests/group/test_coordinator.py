@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stateless_pg._group.coordinator import Coordinator, Peer
+from stateless_pg._group.server.coordinator import Coordinator, Peer
 
 SIZES = {"a": 3, "b": 2}
 

@@ -5,9 +5,9 @@ import torch
 from torch.distributed import FileStore, PrefixStore, ReduceOp
 
 from stateless_pg import MismatchError, PyNcclCommunicator, StatelessProcessGroup
-from tests.comm.conformance import COMPLEX, FLOATS, INTEGERS, OPS, extremes, has_meaning
-from tests.group.helpers import fails
 from tests.support import HOST
+from tests.support.conformance import COMPLEX, FLOATS, INTEGERS, OPS, extremes, has_meaning
+from tests.support.groups import fails
 
 
 @pytest.mark.ranks(2)

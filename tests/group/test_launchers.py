@@ -13,8 +13,8 @@ from torch.distributed import TCPStore
 from stateless_pg import StatelessProcessGroup
 from stateless_pg._group.launchers import read_launch
 from stateless_pg.testing import get_open_port
-from tests.namespaces import Network
 from tests.support import DEADLINE, HOST, results
+from tests.support.namespaces import Network
 
 MASTER = {"MASTER_ADDR": "{host}", "MASTER_PORT": "{port}"}
 PLAIN = {"RANK": "{rank}", "WORLD_SIZE": "3"}

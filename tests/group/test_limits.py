@@ -11,12 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stateless_pg import PeerLostError, RendezvousError, RendezvousServer
-from stateless_pg._group import switchboard
-from stateless_pg._group.coordinator import dispatch
-from tests.group import raw
-from tests.group.helpers import expect, fails, join, serve, status
-from tests.group.raw import RawClient
-from tests.support import DEADLINE, HOST, caught, eventually
+from stateless_pg._group.server import event_loop
+from stateless_pg._group.server.coordinator import coordinator
+from tests.support import DEADLINE, HOST, caught, eventually, raw
+from tests.support.groups import expect, fails, join, serve, status
+from tests.support.raw import RawClient
 
 
 @pytest.fixture
@@ -139,7 +138,7 @@ def test_names_and_sizes_over_the_limit_are_refused_with_the_limit(server, field
 
 
 def test_groups_over_the_limit_are_refused_until_one_ends(server, monkeypatch):
-    monkeypatch.setattr(dispatch, "MAX_GROUPS", 2)
+    monkeypatch.setattr(coordinator, "MAX_GROUPS", 2)
     with join(server.address, 0, 1) as group:
         expect(caught(join, server.address, 0, 1, "more"), RendezvousError, None, "2 groups")
         fails(RendezvousError, group.subgroup, [0])
@@ -147,14 +146,14 @@ def test_groups_over_the_limit_are_refused_until_one_ends(server, monkeypatch):
 
 
 def test_a_full_server_still_lets_a_group_shrink(server, monkeypatch):
-    monkeypatch.setattr(dispatch, "MAX_GROUPS", 2)
+    monkeypatch.setattr(coordinator, "MAX_GROUPS", 2)
     with join(server.address, 0, 1) as group, group.shrink() as shrunk:
         assert shrunk.parent_ranks == [0]
 
 
 @pytest.mark.parametrize("stage", ["silent", "mid-frame", "greeted"])
 def test_a_stalled_handshake_is_closed_in_time_and_delays_nobody(server, monkeypatch, stage):
-    monkeypatch.setattr(switchboard, "HANDSHAKE_SECONDS", 0.5)
+    monkeypatch.setattr(event_loop, "HANDSHAKE_SECONDS", 0.5)
     with RawClient(server.address) as client:
         if stage == "greeted":
             client.hello()
@@ -188,7 +187,7 @@ def test_a_group_too_large_for_the_descriptor_limit_is_told_how_to_raise_it(crow
 
 
 def test_a_member_that_never_reads_is_dropped(server, monkeypatch):
-    monkeypatch.setattr(switchboard, "MAX_UNSENT_BYTES", 1 << 16)
+    monkeypatch.setattr(event_loop, "MAX_UNSENT_BYTES", 1 << 16)
     with RawClient(server.address) as client:
         client.hello()
         client.send("join", "deaf", 1, 0)

@@ -14,9 +14,9 @@ import pytest
 import torch
 
 from stateless_pg import GroupTimeoutError
-from stateless_pg._group.store_client import StoreClient
-from tests.group.helpers import create, fails, in_threads, status
+from stateless_pg._store.client import StoreClient
 from tests.support import eventually, results
+from tests.support.groups import create, fails, in_threads, status
 
 
 def value_of(rank, size=8):

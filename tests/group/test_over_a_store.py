@@ -7,9 +7,9 @@ import pytest
 from torch.distributed import FileStore, HashStore, PrefixStore, Store, TCPStore
 
 from stateless_pg import GroupTimeoutError, PeerLostError, StatelessProcessGroup
-from tests.group.helpers import expect, fails, idle, in_threads, listeners
-from tests.namespaces import Network
 from tests.support import DEADLINE, HOST, await_parent, caught, results, tell
+from tests.support.groups import expect, fails, idle, in_threads, listeners
+from tests.support.namespaces import Network
 
 PATIENCE = timedelta(seconds=DEADLINE)
 

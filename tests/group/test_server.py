@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from stateless_pg import GroupTimeoutError, PeerLostError, RendezvousServer
-from tests.group.helpers import (
+from tests.support import HOST, await_parent, caught, eventually, results, tell
+from tests.support.groups import (
     await_call,
     await_sleep,
     await_waiters,
@@ -24,7 +25,6 @@ from tests.group.helpers import (
     status,
     store_of,
 )
-from tests.support import HOST, await_parent, caught, eventually, results, tell
 
 
 def test_a_server_binds_loopback_and_frees_its_ports_on_close():

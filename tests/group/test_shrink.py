@@ -9,8 +9,8 @@ from stateless_pg import (
     RendezvousError,
     RendezvousServer,
 )
-from tests.group.helpers import await_call, await_waiters, create, expect, fails, idle, join
 from tests.support import await_parent, caught, results, tell
+from tests.support.groups import await_call, await_waiters, create, expect, fails, idle, join
 
 
 def describe(shrunk, old_rank):

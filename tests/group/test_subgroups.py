@@ -5,10 +5,10 @@ import time
 import pytest
 
 from stateless_pg import AbortedError, GroupTimeoutError, MismatchError, PeerLostError
+from stateless_pg._core.deadline import Deadline
 from stateless_pg._group import rendezvous
-from stateless_pg._group.deadline import Deadline
-from tests.group.helpers import await_call, create, expect, fails, idle, listeners
 from tests.support import await_parent, caught, results, tell
+from tests.support.groups import await_call, create, expect, fails, idle, listeners
 
 
 @pytest.mark.ranks(4)

@@ -9,12 +9,11 @@ import msgpack
 import pytest
 
 from stateless_pg import RendezvousError, RendezvousServer, StatelessError
-from stateless_pg._group import codec
-from stateless_pg._group.sockets import Socket
-from tests.group import raw
-from tests.group.helpers import await_waiters, create, expect, fails, join, status, store_of
-from tests.group.raw import RawClient
-from tests.support import DEADLINE, HOST, caught, results
+from stateless_pg import _codec as codec
+from stateless_pg._os.sockets import Socket
+from tests.support import DEADLINE, HOST, caught, raw, results
+from tests.support.groups import await_waiters, create, expect, fails, join, status, store_of
+from tests.support.raw import RawClient
 
 TOKEN = "correct horse battery staple"
 

@@ -24,8 +24,8 @@ from stateless_pg.integrations.torch_distributed import (
     stateless_init_torch_distributed_process_group as init,
 )
 from stateless_pg.integrations.torch_distributed import to_process_group
-from tests.namespaces import Network
 from tests.support import DEADLINE, HOST, caught, eventually, holdings, results, tell
+from tests.support.namespaces import Network
 
 
 def summed(pg):

@@ -5,8 +5,8 @@ import torch
 
 from benchmarks import stock_vllm
 from stateless_pg import PyNcclCommunicator, get_unique_id, host_library_path
-from tests.comm.conformance import numbers, total
 from tests.support import HOST
+from tests.support.conformance import numbers, total
 
 CPU = torch.device("cpu")
 

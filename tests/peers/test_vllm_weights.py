@@ -7,11 +7,11 @@ import torch
 
 from stateless_pg import AbortedError, PeerLostError, get_unique_id
 from stateless_pg.integrations.vllm import WeightClient, connect
-from tests.comm.conformance import numbers
-from tests.integrations.vllm_stand_in import SmallBuckets
-from tests.integrations.vllm_weights import awkward, noise, through_one_buffer
 from tests.peers.vllm_server import CPU, VERSIONS, StockServer, load_transfer
 from tests.support import DEADLINE, HOST, await_parent, results, tell
+from tests.support.conformance import numbers
+from tests.support.vllm_stand_in import SmallBuckets
+from tests.support.vllm_weights import awkward, noise, through_one_buffer
 
 pytestmark = pytest.mark.parametrize("version", VERSIONS)
 

@@ -24,8 +24,8 @@ import torch
 
 from benchmarks.stock_vllm import FOLDER, load, run, source, stand_in
 from stateless_pg import host_library_path
-from tests.integrations.vllm_weights import fingerprints
 from tests.support import DEADLINE, HOST
+from tests.support.vllm_weights import fingerprints
 
 CPU = torch.device("cpu")
 VERSIONS = ("0.33.0", "0.35.0")

@@ -9,8 +9,8 @@ import torch
 
 from stateless_pg import PyNcclCommunicator, RendezvousServer
 from stateless_pg.testing import get_open_port
-from tests.group.helpers import create, join, status, store_of
 from tests.support import HOST, Crowd, eventually, holdings, resident_bytes, results
+from tests.support.groups import create, join, status, store_of
 
 RANKS = 2
 _SECONDS = 900

@@ -14,9 +14,9 @@ import torch
 
 from stateless_pg import PyNcclCommunicator, RendezvousError, RendezvousServer
 from stateless_pg.testing import get_open_port
-from tests.group.helpers import create, fails, idle, join, serve
-from tests.group.raw import RawClient
 from tests.support import Crowd, await_parent, results, tell
+from tests.support.groups import create, fails, idle, join, serve
+from tests.support.raw import RawClient
 
 _SECONDS = 100
 

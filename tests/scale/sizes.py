@@ -7,8 +7,8 @@ import time
 from typing import NamedTuple
 
 from stateless_pg import RendezvousServer
-from tests.group.helpers import join
 from tests.support import Crowd, await_parent, results, tell
+from tests.support.groups import join
 
 BARRIERS = 20
 PHASES = ("join", "barrier", "all_gather_obj", "shrink", "close")

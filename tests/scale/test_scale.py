@@ -2,7 +2,7 @@
 
 import pytest
 
-from stateless_pg._group.coordinator import Coordinator, Peer
+from stateless_pg._group.server.coordinator import Coordinator, Peer
 from tests.scale import endurance, limits, sizes
 
 

@@ -17,8 +17,8 @@ import torch
 from stateless_pg import PeerLostError, StatelessProcessGroup
 from stateless_pg.cli import main
 from stateless_pg.testing import RankError, _helpers, _waits, get_open_port, run_ranks
-from tests.namespaces import Network
 from tests.support import HOST, eventually, holdings, results, tell
+from tests.support.namespaces import Network
 
 
 def running(pid):

@@ -12,7 +12,7 @@ from stateless_pg._comm.link import NoLifeline
 from stateless_pg._weights import copying
 from stateless_pg.weights import recv_weights, recv_weights_into, send_weights
 from tests.support import caught
-from tests.weights.support import connect, layers
+from tests.support.weights import connect, layers
 
 
 class Device:

@@ -20,7 +20,7 @@ from stateless_pg import (
 from stateless_pg._comm.backends.gloo import backend as gloo_backend
 from stateless_pg.weights import recv_weights, recv_weights_into, send_weights
 from tests.support import await_parent, caught, tell
-from tests.weights.support import KINDS, connect, layers, lazily, push_works
+from tests.support.weights import KINDS, connect, layers, lazily, push_works
 
 
 def send(comm, form=dict):

@@ -10,7 +10,7 @@ from stateless_pg import AbortedError, MismatchError, PyNcclCommunicator, Statel
 from stateless_pg.integrations.torch_distributed import to_process_group
 from stateless_pg.weights import recv_weights, recv_weights_into, send_weights
 from tests.support import caught
-from tests.weights.support import assert_same, layers
+from tests.support.weights import assert_same, layers
 
 
 def by_group(trainers):

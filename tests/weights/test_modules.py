@@ -12,7 +12,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from stateless_pg import MismatchError, register_type
 from stateless_pg.weights import recv_weights, recv_weights_into, send_weights
 from tests.support import caught
-from tests.weights.support import assert_same, connect, layers, lazily
+from tests.support.weights import assert_same, connect, layers, lazily
 
 
 def net(seed):

@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stateless_pg import MismatchError, StatelessError
-from stateless_pg._weights import description, session
-from stateless_pg._weights.session import Say, Session
+from stateless_pg._weights import manifest, rounds
+from stateless_pg._weights.rounds import Say, Session
 from stateless_pg.weights import recv_weights, recv_weights_into, send_weights
 from tests.support import caught
-from tests.weights.support import assert_same, connect, layers, lazily, noise, push_works
+from tests.support.weights import assert_same, connect, layers, lazily, noise, push_works
 
 
 def misfits():
@@ -190,13 +190,13 @@ def test_ranks_that_disagree_on_the_sender_or_the_format_are_told_and_can_go_on(
         ((1, 0, 0), "rank 0 receives from 1 but rank 1 receives from 0"),
         ((0, 0, 0), "rank 0 speaks format 2 and rank 1 3"),
     ]:
-        session.FORMAT = 2 + ("format" in complaint and comm.rank == 1)
+        rounds.FORMAT = 2 + ("format" in complaint and comm.rank == 1)
         if (src := sources[comm.rank]) == comm.rank:
             error = caught(send_weights, comm, layers()).error
         else:
             error = caught(recv_weights, comm, src).error
         assert type(error) is MismatchError and complaint in str(error)
-    session.FORMAT = 2
+    rounds.FORMAT = 2
     assert push_works(comm)
 
 
@@ -271,19 +271,19 @@ MALFORMED = [
 
 
 def test_a_malformed_description_is_refused():
-    assert description.decode_opening(opening()).listing.forms == [(torch.int8, (4,), 4, False)]
+    assert manifest.decode_opening(opening()).listing.forms == [(torch.int8, (4,), 4, False)]
     for raw in MALFORMED:
-        with pytest.raises(description.Malformed):
-            description.decode_opening(raw)
+        with pytest.raises(manifest.Malformed):
+            manifest.decode_opening(raw)
 
 
 @given(st.integers(0, len(opening()) - 1), st.binary(max_size=5))
 def test_a_damaged_description_is_refused_or_is_one_that_could_be_sent(at, damage):
     try:
-        decoded = description.decode_opening(opening()[:at] + damage + opening()[at + 1 :])
-    except description.Malformed:
+        decoded = manifest.decode_opening(opening()[:at] + damage + opening()[at + 1 :])
+    except manifest.Malformed:
         return
-    assert description.decode_opening(description.encode_opening(decoded)) == decoded
+    assert manifest.decode_opening(manifest.encode_opening(decoded)) == decoded
 
 
 @pytest.mark.ranks(2)

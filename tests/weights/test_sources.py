@@ -11,9 +11,8 @@ import torch
 from stateless_pg import AbortedError, MismatchError, PeerLostError, PyNcclCommunicator
 from stateless_pg._weights import iterators
 from stateless_pg.weights import recv_weights, recv_weights_into, send_weights
-from tests.support import caught
-from tests.weights import sharded
-from tests.weights.support import Opaque, assert_same, connect, layers, lazily, push_works
+from tests.support import caught, sharded
+from tests.support.weights import Opaque, assert_same, connect, layers, lazily, push_works
 
 
 def cast(pairs, dtype=torch.float32):

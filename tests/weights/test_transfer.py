@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from stateless_pg import weights as module
 from stateless_pg._weights import copying
 from stateless_pg.weights import recv_weights, recv_weights_into, send_weights
-from tests.weights.support import KINDS, assert_same, bits, connect, layers, lazily, noise, zoo
+from tests.support.weights import KINDS, assert_same, bits, connect, layers, lazily, noise, zoo
 
 
 def test_the_public_names():

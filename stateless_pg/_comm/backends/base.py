@@ -13,13 +13,13 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
-from stateless_pg._comm import elements
 from stateless_pg._comm.link import Link
-from stateless_pg._comm.plan import COLLECTIVES, Plan, Step
-from stateless_pg._group import process
-from stateless_pg._group.cause import Cause, Failure, aborted, describe_exception, overlapped
-from stateless_pg._group.deadline import SLICE, Deadline
-from stateless_pg._group.member import FORKED
+from stateless_pg._comm.plan import dtypes
+from stateless_pg._comm.plan.steps import COLLECTIVES, Plan, Step
+from stateless_pg._core.deadline import SLICE, Deadline
+from stateless_pg._core.failure import FORKED, Cause, Failure, aborted, overlapped
+from stateless_pg._core.text import describe_exception
+from stateless_pg._os import lifetime
 
 DESTROYED = Cause("closed", "the communicator was destroyed in this process; make a new one")
 
@@ -36,7 +36,7 @@ class Backend(abc.ABC):
     """Its methods raise `Failure`. A failure breaks the group and frees what the backend holds."""
 
     name: str
-    natives = elements.ALL
+    natives = dtypes.ALL
 
     def __init__(self, link: Link, seconds: float) -> None:
         self.link = link
@@ -61,7 +61,7 @@ class Backend(abc.ABC):
         #: While this rank has not arrived, the pending call's clock stands still.
         self.leader: int | None = None
         link.dependents.add(self)
-        process.track(self, process.MEMBERS)
+        lifetime.track(self, lifetime.MEMBERS)
         self.line.send(["watch"])
 
     @abc.abstractmethod
@@ -265,7 +265,7 @@ class Backend(abc.ABC):
     def close(self, cause: Cause, block: bool) -> None:
         if not self.closed:
             self.closed = cause
-            process.see_through(self._let_go, block)
+            lifetime.see_through(self._let_go, block)
 
     def check_outputs(self) -> None:
         """On the CPU a call's own error has said all."""
@@ -285,7 +285,7 @@ class Backend(abc.ABC):
         if self in self.link.dependents:
             self.link.dependents.discard(self)
             self.line.send(["unwatch"])
-        process.forget(self)
+        lifetime.forget(self)
 
     def _release_when_free(self, clean: bool) -> None:
         # A pending call sees the change within two slices, and then releases on its way out. That

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from time import monotonic
 
 from stateless_pg._comm.backends.base import PATIENCE
-from stateless_pg._comm.backends.native import NativeBackend
-from stateless_pg._comm.plan import Step
-from stateless_pg._group.cause import Cause, aborted, name_ranks, timed_out
-from stateless_pg._group.deadline import Deadline
+from stateless_pg._comm.backends.library import NativeBackend
+from stateless_pg._comm.plan.steps import Step
+from stateless_pg._core.deadline import Deadline
+from stateless_pg._core.failure import Cause, aborted, timed_out
+from stateless_pg._core.text import name_ranks
 from stateless_pg._nccl.abi import Diagnosis, UniqueId
 
 _NEWS_SECONDS = 0.1

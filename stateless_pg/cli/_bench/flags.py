@@ -9,12 +9,13 @@ from pathlib import Path
 
 import torch
 
-from stateless_pg._comm import cuda, elements
+from stateless_pg._comm import cuda
+from stateless_pg._comm.plan import dtypes
 from stateless_pg.cli._bench.job import Case, Job
 from stateless_pg.cli._bench.operations import OPERATIONS, Kind
 
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
-_DTYPES = {elements.name_of(dtype): dtype for dtype in elements.WITHOUT_FP8} | {
+_DTYPES = {dtypes.name_of(dtype): dtype for dtype in dtypes.WITHOUT_FP8} | {
     "half": torch.float16,
     "float": torch.float32,
     "double": torch.float64,
@@ -79,14 +80,14 @@ def _cases(options: argparse.Namespace, ranks: int) -> list[Case]:
     operation = OPERATIONS[options.operation]
     if not operation.sized:
         return [Case(0, 0, None, "none")]
-    dtypes: list[torch.dtype | None] = [None]
+    chosen: list[torch.dtype | None] = [None]
     if operation.kind is Kind.TENSOR:
         every = options.datatype == "all"
-        dtypes = [*elements.WITHOUT_FP8] if every else [_DTYPES[options.datatype]]
+        chosen = [*dtypes.WITHOUT_FP8] if every else [_DTYPES[options.datatype]]
     ops = ("none",) if not operation.reduces else _OPS if options.op == "all" else (options.op,)
     parts = ranks if operation.divided else 1
     cases = []
-    for dtype in dtypes:
+    for dtype in chosen:
         for op in ops:
             for size in _sizes(options, 64 << 20 if dtype else 1 << 20):
                 share = max(1, size // (dtype.itemsize if dtype else 1) // parts)

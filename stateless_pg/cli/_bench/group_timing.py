@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from stateless_pg import PyNcclCommunicator, StatelessProcessGroup
-from stateless_pg._group import process
-from stateless_pg._group.address import parse_address
+from stateless_pg._os import lifetime
+from stateless_pg._os.address import parse_address
 from stateless_pg.cli._bench.job import Case, Job, Samples
 
 _BURST_BYTES = 16 << 20
@@ -48,7 +48,7 @@ def measure_barrier(group: StatelessProcessGroup, job: Job, case: Case) -> Sampl
     for _ in range(job.calls(case, 200)):
         group.barrier()
         stamps.append(monotonic())
-    clock = socket.gethostname(), process.boot_id()
+    clock = socket.gethostname(), lifetime.boot_id()
     everyone = group.all_gather_obj((clock, stamps[:-1]))
     last_entry = np.max([entries for other, entries in everyone if other == clock], axis=0)
     return Samples(list(np.diff(stamps)), int((np.array(stamps[1:]) < last_entry).sum()))

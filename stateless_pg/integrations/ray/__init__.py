@@ -10,13 +10,13 @@ except ModuleNotFoundError as _error:
     ) from None
 
 from stateless_pg.integrations.ray._actor_group import ActorGroup
+from stateless_pg.integrations.ray._actor_groups import get_communicator
 from stateless_pg.integrations.ray._collective import register_backend
 from stateless_pg.integrations.ray._compiled_graph import CompiledGraphCommunicator
-from stateless_pg.integrations.ray._meeting import (
+from stateless_pg.integrations.ray._rendezvous import (
     create_nccl_communicator_in_ray,
     create_process_group_in_ray,
 )
-from stateless_pg.integrations.ray._memberships import get_communicator
 
 __all__ = [
     "ActorGroup",

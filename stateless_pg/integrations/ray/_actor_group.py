@@ -12,23 +12,22 @@ from typing import Any, NoReturn, overload
 import ray
 from ray.actor import ActorHandle
 
-from stateless_pg._comm.startup import Device, parse_device
-from stateless_pg._group import arguments
-from stateless_pg._group.deadline import Deadline, Timeout, to_seconds
+from stateless_pg._comm.setup.connect import Device, parse_device
+from stateless_pg._core import arguments
+from stateless_pg._core.deadline import Deadline, Timeout, to_seconds
 from stateless_pg.errors import AbortedError, ClosedError, GroupTimeoutError, StatelessError
 from stateless_pg.integrations.ray import (
+    _abort_on_error,
+    _actor_groups,
     _calls,
-    _connections,
-    _guard,
-    _memberships,
+    _driver_groups,
     _node,
     _placement,
-    _surroundings,
 )
+from stateless_pg.integrations.ray._abort_on_error import Method, Traits
 from stateless_pg.integrations.ray._calls import GroupCall
-from stateless_pg.integrations.ray._guard import Method, Traits
 from stateless_pg.integrations.ray._placement import Placement, Seat
-from stateless_pg.integrations.ray._venue import Place
+from stateless_pg.integrations.ray._server import Place
 
 _LEAST_SECONDS_TO_JOIN = 5.0
 
@@ -116,8 +115,8 @@ class ActorGroup(Sequence[Any]):
 
     def ordered(self, reverse: bool = False) -> ActorGroup:
         """The same actors, ranked by their node's address and then by their GPU."""
-        locations, addresses = self._ask("ordered", _surroundings.locate), _node.addresses()
-        keys = [_surroundings.sort_key(location, addresses) for location in locations]
+        locations, addresses = self._ask("ordered", _node.locate), _node.addresses()
+        keys = [_node.sort_key(location, addresses) for location in locations]
         ranks = sorted(range(len(self)), key=keys.__getitem__)
         return self._of_ranks(ranks[::-1] if reverse else ranks)
 
@@ -130,14 +129,14 @@ class ActorGroup(Sequence[Any]):
 
     def set_torch_env(self) -> None:
         """Set the variables that `torch.distributed.init_process_group` reads, in each actor."""
-        locations = self._ask("set_torch_env", _surroundings.locate)
-        [port] = self[:1]._ask("set_torch_env", _surroundings.reserve_port)
-        variables = _surroundings.torch_variables(locations, port)
-        self._ask("set_torch_env", _surroundings.export, lambda rank: [variables[rank]])
+        locations = self._ask("set_torch_env", _node.locate)
+        [port] = self[:1]._ask("set_torch_env", _node.reserve_port)
+        variables = _node.torch_variables(locations, port)
+        self._ask("set_torch_env", _node.export, lambda rank: [variables[rank]])
 
     def set_numa_affinity(self) -> list[Any]:
         """Pin each actor near its GPU. Returns each one's report, or None where it has no GPU."""
-        return self._ask("set_numa_affinity", _surroundings.pin)
+        return self._ask("set_numa_affinity", _node.pin)
 
     def connect(
         self,
@@ -159,25 +158,28 @@ class ActorGroup(Sequence[Any]):
         everyone = self._of_seats([seat for part in parts for seat in part._seats])
         size = arguments.world_size(len(everyone._by_rank()))
         call, deadline = f"connect({name!r})", Deadline(seconds)
-        connection = _connections.Connection(name, everyone)
+        connection = _driver_groups.Connection(name, everyone)
         try:
             # A roll call first: once all are waiting for one, the driver cannot tell which it is.
-            methods = everyone._ask(call, _guard.survey, deadline=deadline)
+            methods = everyone._ask(call, _abort_on_error.survey, deadline=deadline)
             connection.methods = dict(zip(everyone, methods, strict=True))
             in_order = [
-                all(_guard.keeps_order(actor, each) for each in [Traits(), *traits.values()])
+                all(
+                    _abort_on_error.keeps_order(actor, each)
+                    for each in [Traits(), *traits.values()]
+                )
                 for actor, traits in connection.methods.items()
             ]
             everyone._ask(
                 call,
-                _memberships.join,
+                _actor_groups.join,
                 lambda r: [connection.venue, Place(name, size, r), device, seconds, in_order[r]],
                 Deadline(max(deadline.remaining(), _LEAST_SECONDS_TO_JOIN)),
             )
         except BaseException as error:
-            _connections.end([connection], patience=0)
+            _driver_groups.end([connection], patience=0)
             if isinstance(error, AbortedError) and error.__cause__:
-                own = _guard.original(error.__cause__)
+                own = _abort_on_error.original(error.__cause__)
                 if isinstance(own, StatelessError):
                     raise own from None
             raise
@@ -189,7 +191,7 @@ class ActorGroup(Sequence[Any]):
 
         It goes for all of its members, and a call that still waits in it fails.
         """
-        _connections.end(c for c in _connections.involving(self) if name in (None, c.name))
+        _driver_groups.end(c for c in _driver_groups.involving(self) if name in (None, c.name))
 
     def replace(self, rank: int, actor: Any = None) -> None:
         """Disconnect `rank`'s groups, kill its actor, and put `actor` in its place.
@@ -202,7 +204,7 @@ class ActorGroup(Sequence[Any]):
             _checked([*self, actor])
         elif seat.placement is None:
             raise ValueError("create() did not make this actor, so pass its replacement")
-        _connections.end(_connections.involving([old]))
+        _driver_groups.end(_driver_groups.involving([old]))
         _placement.kill([old])
         if actor is None and seat.placement:
             actor = seat.placement.fill(seat.bundle)
@@ -213,7 +215,7 @@ class ActorGroup(Sequence[Any]):
         """Disconnect and kill the actors. A placement group of `create`'s goes with its last."""
         seats = [seat for seat in self._seats if not seat.terminated]
         actors = [seat.actor for seat in seats]
-        _connections.end(_connections.involving(actors))
+        _driver_groups.end(_driver_groups.involving(actors))
         if ray.is_initialized():
             _placement.kill(actors)
             for seat in seats:
@@ -271,7 +273,7 @@ class ActorGroup(Sequence[Any]):
                 )
 
         # Joining waits for the peers, so it must not cross another thread's collective.
-        refs = _connections.in_one_order(_connections.involving(actors.values()), send, check)
+        refs = _driver_groups.in_one_order(_driver_groups.involving(actors.values()), send, check)
         return GroupCall(name, actors, refs).result(limit)
 
 

@@ -12,9 +12,9 @@ from typing import Any
 import ray
 from ray.exceptions import RayActorError, RayTaskError
 
-from stateless_pg._group import threads
-from stateless_pg._group.cause import describe_exception, name_ranks
-from stateless_pg._group.deadline import SLICE, Deadline
+from stateless_pg._core.deadline import SLICE, Deadline
+from stateless_pg._core.text import describe_exception, name_ranks
+from stateless_pg._os import threads
 from stateless_pg.errors import (
     AbortedError,
     ClosedError,
@@ -22,9 +22,9 @@ from stateless_pg.errors import (
     PeerLostError,
     StatelessError,
 )
-from stateless_pg.integrations.ray import _connections, _guard
-from stateless_pg.integrations.ray._connections import PATIENCE, Connection
-from stateless_pg.integrations.ray._guard import Method, Traits, original
+from stateless_pg.integrations.ray import _abort_on_error, _driver_groups
+from stateless_pg.integrations.ray._abort_on_error import Method, Traits, original
+from stateless_pg.integrations.ray._driver_groups import PATIENCE, Connection
 
 
 def start(
@@ -35,7 +35,7 @@ def start(
         raise TypeError(f"method must be a method's name or a function, not {method!r}")
     name = method if isinstance(method, str) else getattr(method, "__name__", "a function")
     # Taken now: a straggler's failure must not break a group that has been rebuilt since.
-    at_stake = {rank: _connections.involving([actor]) for rank, actor in actors.items()}
+    at_stake = {rank: _driver_groups.involving([actor]) for rank, actor in actors.items()}
     calls = [_bind(actor, method, at_stake[rank], args, kwargs) for rank, actor in actors.items()]
 
     def send() -> GroupCall:
@@ -52,7 +52,7 @@ def start(
             raise
         return GroupCall(name, actors, refs, at_stake)
 
-    return _connections.in_one_order(itertools.chain(*at_stake.values()), send)
+    return _driver_groups.in_one_order(itertools.chain(*at_stake.values()), send)
 
 
 def _bind(
@@ -71,11 +71,11 @@ def _bind(
         traits = known[0].get(method, traits)
     if traits.signature:
         traits.signature.bind(*args, **kwargs)
-    in_order = _guard.keeps_order(actor, traits)
+    in_order = _abort_on_error.keeps_order(actor, traits)
 
     def send() -> Any:
         tickets = [each.ticket(actor, in_order) for each in at_stake]
-        ref = _guard.send(actor, method, traits, tickets, args, kwargs)
+        ref = _abort_on_error.send(actor, method, traits, tickets, args, kwargs)
         for connection, ticket in zip(at_stake, tickets, strict=True):
             connection.note_sent(actor, ticket)
         return ref
@@ -154,7 +154,7 @@ class GroupCall:
     def _note_failure(self, rank: int, error: BaseException) -> None:
         """End the peers' waits, unless the actor's abort or its lifelines have done so."""
         self._failures.append((rank, error))
-        if _guard.has_aborted(error):
+        if _abort_on_error.has_aborted(error):
             return
         for connection in self._at_stake.get(rank, ()):
             connection.note_missed(self._actors[rank])  # one that Ray cannot reach may yet be alive

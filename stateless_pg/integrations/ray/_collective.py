@@ -19,12 +19,12 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from stateless_pg._comm import cuda
-from stateless_pg._group import arguments
-from stateless_pg._group.cause import describe_exception
-from stateless_pg._group.deadline import Deadline
-from stateless_pg._group.reductions import Op
-from stateless_pg.integrations.ray import _meeting, _node, _ray_checks, _venue
-from stateless_pg.integrations.ray._venue import Place
+from stateless_pg._core import arguments
+from stateless_pg._core.deadline import Deadline
+from stateless_pg._core.reduce_op import Op
+from stateless_pg._core.text import describe_exception
+from stateless_pg.integrations.ray import _node, _ray_checks, _rendezvous, _server
+from stateless_pg.integrations.ray._server import Place
 
 NAME = "STATELESS_PG"
 
@@ -88,8 +88,8 @@ class CollectiveGroup(BaseGroup):
         device = _node.choose_device(None)
         # As with Ray's own backends, jobs in different namespaces may each have a "default".
         key = f"collective/{ray.get_runtime_context().namespace}/{group_name}"
-        self._group = _meeting.meet(key, place, Deadline(_SECONDS), _SECONDS)
-        self._comm = _venue.communicator_owning(self._group, device)
+        self._group = _rendezvous.meet(key, place, Deadline(_SECONDS), _SECONDS)
+        self._comm = _server.communicator_owning(self._group, device)
 
     @classmethod
     def backend(cls) -> str:

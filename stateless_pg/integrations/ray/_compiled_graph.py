@@ -19,21 +19,14 @@ from torch import Tensor
 
 from stateless_pg._comm import cuda
 from stateless_pg._comm.communicator import PyNcclCommunicator
-from stateless_pg._group import arguments
-from stateless_pg._group.deadline import Deadline, Timeout, to_seconds
+from stateless_pg._core import arguments
+from stateless_pg._core.deadline import Deadline, Timeout, to_seconds
 from stateless_pg._group.process_group import StatelessProcessGroup
 from stateless_pg.errors import ClosedError, StatelessError
-from stateless_pg.integrations.ray import (
-    _graph_tasks,
-    _guard,
-    _meeting,
-    _node,
-    _surroundings,
-    _venue,
-)
+from stateless_pg.integrations.ray import _abort_on_error, _graph_tasks, _node, _rendezvous, _server
 from stateless_pg.integrations.ray._actor_group import ActorGroup
 from stateless_pg.integrations.ray._collective import reduction
-from stateless_pg.integrations.ray._venue import Place
+from stateless_pg.integrations.ray._server import Place
 
 _SECONDS_TO_DESTROY = 15.0
 
@@ -51,7 +44,7 @@ class CompiledGraphCommunicator(Communicator):
 
     def __init__(self, actors: Iterable[Any], *, timeout: Timeout = 300) -> None:
         group = ActorGroup(actors, timeout=timeout)
-        locations = group._ask("CompiledGraphCommunicator()", _surroundings.locate)
+        locations = group._ask("CompiledGraphCommunicator()", _node.locate)
         self._on_gpus = all(location.gpus for location in locations)
         self._actors = list(group)
         self._seconds = to_seconds(timeout)
@@ -69,8 +62,8 @@ class CompiledGraphCommunicator(Communicator):
         place = Place(self._name, size, arguments.rank(rank, size))
         device = _node.choose_device(None if self._on_gpus else "cpu")
         _graph_tasks.report_to(CompiledGraphCommunicator)
-        group = _meeting.meet(self._name, place, Deadline(self._seconds), self._seconds)
-        self._comm = _venue.communicator_owning(group, device)
+        group = _rendezvous.meet(self._name, place, Deadline(self._seconds), self._seconds)
+        self._comm = _server.communicator_owning(group, device)
         with _lock:
             _initialized.append(self)
         if self._on_gpus:
@@ -155,7 +148,7 @@ class CompiledGraphCommunicator(Communicator):
         with self._using() as comm:
             if error := self._roll_call(comm, None):
                 # The driver sees only the first of a step's errors, so each must be the real one.
-                raise _guard.original(error) from error
+                raise _abort_on_error.original(error) from error
             yield comm
             comm.synchronize()
 

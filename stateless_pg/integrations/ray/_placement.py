@@ -15,7 +15,7 @@ from ray.exceptions import ActorDiedError, PendingCallsLimitExceeded
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from stateless_pg._group.deadline import SLICE, Deadline
+from stateless_pg._core.deadline import SLICE, Deadline
 from stateless_pg.errors import GroupTimeoutError
 
 #: As `ray.remote` calls them, and as a bundle does.

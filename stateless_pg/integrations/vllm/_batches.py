@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from stateless_pg._comm import elements, tensors
 from stateless_pg._comm.cuda import Gpu
+from stateless_pg._comm.plan import dtypes, tensors
 from stateless_pg._weights import extra_state, wrappers
 from stateless_pg._weights.copying import as_bytes
-from stateless_pg._weights.description import Listing, form_of
 from stateless_pg._weights.draw import Draw
+from stateless_pg._weights.manifest import Listing, form_of
 from stateless_pg._weights.source import Pairs
 from stateless_pg.integrations.vllm._layout import ALIGNMENT, Layout
 
@@ -41,7 +41,7 @@ class Batch:
 
     def announce(self, name: str, tensor: Tensor) -> None:
         self.names.append(name)
-        self.dtype_names.append(elements.name_of(tensor.dtype))
+        self.dtype_names.append(dtypes.name_of(tensor.dtype))
         self.shapes.append(list(tensor.shape))
         self.nbytes += tensor.nbytes
 

@@ -10,24 +10,24 @@ from typing import Literal, NoReturn
 
 from torch.nn import Module
 
-from stateless_pg._comm import startup
-from stateless_pg._comm.startup import Device, LibraryPath, Setup
-from stateless_pg._group import arguments, process
-from stateless_pg._group.address import parse_host, parse_port
-from stateless_pg._group.call import Call
-from stateless_pg._group.cause import Cause, Failure
-from stateless_pg._group.deadline import SLICE, Deadline, Timeout, to_seconds
-from stateless_pg._group.member import FORKED
-from stateless_pg._weights.description import Opening
+from stateless_pg._comm.setup import connect
+from stateless_pg._comm.setup.connect import Device, LibraryPath, Setup
+from stateless_pg._core import arguments
+from stateless_pg._core.call import Call
+from stateless_pg._core.deadline import SLICE, Deadline, Timeout, to_seconds
+from stateless_pg._core.failure import FORKED, Cause, Failure
+from stateless_pg._os import lifetime
+from stateless_pg._os.address import parse_host, parse_port
 from stateless_pg._weights.draw import Draw
+from stateless_pg._weights.manifest import Opening
+from stateless_pg._weights.progress import Tally
 from stateless_pg._weights.source import Source
 from stateless_pg._weights.summary import Summary, Version, check_version
-from stateless_pg._weights.tally import Tally
+from stateless_pg.integrations._http.client import Server
 from stateless_pg.integrations.vllm._batches import Batch, batches, checked
-from stateless_pg.integrations.vllm._channel import Channel, StoreAddress
 from stateless_pg.integrations.vllm._connect import DEFAULT_SECONDS
-from stateless_pg.integrations.vllm._http import Server
 from stateless_pg.integrations.vllm._layout import ALIGNMENT
+from stateless_pg.integrations.vllm._workers import Channel, StoreAddress
 
 _log = logging.getLogger("stateless_pg.vllm")
 _CLOSED = Cause("closed", "the client was closed in this process; make a new one")
@@ -67,11 +67,11 @@ class WeightClient:
             raise TypeError(f"packed must be True, False or None, not {packed!r}")
         self._pause = pause
         self._store = _store_address(rendezvous, host, port, bind_host)
-        self._setup = Setup(startup.parse_device(device), library_path, to_seconds(timeout))
+        self._setup = Setup(connect.parse_device(device), library_path, to_seconds(timeout))
         self._server = Server(url, api_key)
         self._channel = Channel(self._server, self._setup, packed)
         self._label = f"the vLLM server at {self._server.url}"
-        self._process = process.identity()
+        self._process = lifetime.identity()
         self._lock = threading.Lock()
         self._closed = False
         #: Whether the server still holds open an update that this client gave up on.
@@ -126,7 +126,7 @@ class WeightClient:
 
     def close(self) -> None:
         """Free the communicator here and in the workers. It ends another thread's push."""
-        if self._closed or self._process != process.identity():
+        if self._closed or self._process != lifetime.identity():
             return
         self._closed = True
         if not self._lock.acquire(False):  # the push closes the channel on its way out
@@ -157,7 +157,7 @@ class WeightClient:
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
-        if self._process != process.identity():
+        if self._process != lifetime.identity():
             raise Failure(FORKED)
         deadline = Deadline(self._setup.seconds)
         while not self._lock.acquire(timeout=SLICE):

@@ -8,19 +8,21 @@ from typing import Any, overload
 
 import torch
 
-from stateless_pg._comm import cuda, startup
+from stateless_pg._comm import cuda
 from stateless_pg._comm.communicator import PyNcclCommunicator
 from stateless_pg._comm.link import Link, refusal
-from stateless_pg._comm.startup import Device, LibraryPath, Setup
-from stateless_pg._group import arguments, sockets
-from stateless_pg._group.address import format_address, parse_host, parse_port
-from stateless_pg._group.call import Call
-from stateless_pg._group.cause import Failure
-from stateless_pg._group.deadline import Deadline, Timeout, to_seconds
-from stateless_pg._group.server import listen
+from stateless_pg._comm.setup import connect as starting
+from stateless_pg._comm.setup.connect import Device, LibraryPath, Setup
+from stateless_pg._core import arguments
+from stateless_pg._core.call import Call
+from stateless_pg._core.deadline import Deadline, Timeout, to_seconds
+from stateless_pg._core.failure import Failure
 from stateless_pg._nccl import abi
+from stateless_pg._os import sockets
+from stateless_pg._os.address import format_address, parse_host, parse_port
+from stateless_pg._os.listening import listen
 from stateless_pg.errors import StatelessError
-from stateless_pg.integrations.vllm import _store
+from stateless_pg.integrations.vllm import _id_store
 
 DEFAULT_SECONDS = 300.0
 
@@ -73,7 +75,7 @@ def connect(
     """
     size = arguments.world_size(world_size)
     rank = arguments.rank(rank, size)
-    setup = Setup(startup.parse_device(device), library_path, to_seconds(timeout))
+    setup = Setup(starting.parse_device(device), library_path, to_seconds(timeout))
     if unique_id is not None:
         if any(each is not None for each in (host, port, bind_host, listen_socket)):
             raise TypeError("give unique_id, or host and port, not both")
@@ -97,12 +99,12 @@ def connect(
     with Call("connect", link.label):
         made = new_id(setup, rank)
         if made is None:
-            return join(setup, link, _store.fetch(host, port, size, deadline))
+            return join(setup, link, _id_store.fetch(host, port, size, deadline))
         if listen_socket is None:
             listener = listen(bound, port, deadline)
         else:
             listener = sockets.adopt_listener(listen_socket)
-        with contextlib.closing(_store.Noticeboard(listener)) as board:
+        with contextlib.closing(_id_store.Noticeboard(listener)) as board:
             board.post(made, deadline)
             return join(setup, link, made)
 
@@ -110,16 +112,16 @@ def connect(
 def new_id(setup: Setup, rank: int) -> bytes | None:
     """An id for rank 0. On any rank, a missing library or GPU is found before a peer waits."""
     if setup.device.type == "cuda" and (
-        problem := startup.gpu_problem(cuda.Gpu(setup.device.index))
+        problem := starting.gpu_problem(cuda.Gpu(setup.device.index))
     ):
         raise refusal("nccl", problem, [rank])
-    library = startup.load_library(setup.device, setup.library_path)
+    library = starting.load_library(setup.device, setup.library_path)
     return None if rank else bytes(library.ncclGetUniqueId())
 
 
 def join(setup: Setup, link: Link, unique_id: bytes) -> PyNcclCommunicator:
     """From any thread, `link.line.fail` ends this wait, and later the communicator's."""
-    started = startup.start_alone(setup, link, abi.UniqueId.from_buffer_copy(unique_id))
+    started = starting.start_alone(setup, link, abi.UniqueId.from_buffer_copy(unique_id))
     comm = PyNcclCommunicator.__new__(PyNcclCommunicator)._begin(setup, None, *started)
     comm._plan.stock_peers = True
     try:

@@ -10,9 +10,8 @@ import ray
 import torch
 
 from stateless_pg import StatelessError
-from stateless_pg.integrations.ray import _venue, get_communicator, register_backend
-from tests.comm import cuda_stand_in
-from tests.support import DEADLINE
+from stateless_pg.integrations.ray import _server, get_communicator, register_backend
+from tests.support import DEADLINE, cuda_stand_in
 
 NODES = ["127.0.0.1", "127.0.0.2"]
 
@@ -141,7 +140,7 @@ def nccl_stand_in(actors):
             comm._owns_group = True
             return comm
 
-        actor.stand_in = mock.patch.object(_venue, "communicator_owning", communicator_owning)
+        actor.stand_in = mock.patch.object(_server, "communicator_owning", communicator_owning)
         actor.stand_in.start()
 
     on_ranks(actors, begin)

@@ -14,7 +14,7 @@ import ray
 from ray.cluster_utils import Cluster as RayCluster
 from ray.util import placement_group_table
 
-from stateless_pg._group import process
+from stateless_pg._os import lifetime
 from stateless_pg.integrations.ray import register_backend
 from tests.integrations.ray.actors import NODES, AsyncWorker, Worker, get, run
 from tests.support import eventually
@@ -23,7 +23,7 @@ from tests.support import eventually
 def _open_here(actor=None):
     """The package's groups, communicators, servers and threads in this process."""
     threads = [each.name for each in threading.enumerate() if each.name.startswith("stateless")]
-    return [type(each).__name__ for each in process.tracked()] + threads
+    return [type(each).__name__ for each in lifetime.tracked()] + threads
 
 
 def _living_actors():

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.namespaces import sealed
+from tests.support.namespaces import sealed
 
 ROOT = Path(__file__).parents[3]
 SECONDS = 100

@@ -25,7 +25,7 @@ def placement_groups():
 
 def stand_in_for_nvml(actor):
     """Four GPUs: the even ones are near the first allowed CPU, and the odd ones near the last."""
-    from tests.test_devices import ALLOWED, Card, Nvml
+    from tests.support.nvml import ALLOWED, Card, Nvml
 
     _gpus.pynvml = Nvml([Card(f"GPU-{i}", [ALLOWED[-(i % 2)]]) for i in range(4)])
 

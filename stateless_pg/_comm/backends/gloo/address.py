@@ -5,10 +5,10 @@ from __future__ import annotations
 import ipaddress
 import socket
 
-from stateless_pg._comm import agreement
 from stateless_pg._comm.link import Exchange
-from stateless_pg._group.address import resolve
-from stateless_pg._group.deadline import Deadline
+from stateless_pg._comm.setup import compatibility
+from stateless_pg._core.deadline import Deadline
+from stateless_pg._os.address import resolve
 
 _LOOPBACK = "127.0.0.1"
 _ANY_PORT = 9
@@ -20,7 +20,7 @@ def choose(landmark: str | None, exchange: Exchange, deadline: Deadline) -> str:
     Without a landmark it is the address of this host's name, or loopback if all ranks are here.
     """
     own = _toward(landmark or socket.gethostname(), deadline)
-    place = agreement.surroundings()["memory"]
+    place = compatibility.surroundings()["memory"]
     everyone = exchange([own, place], deadline)
     if landmark is None and all(where == place for _, where in everyone):
         return _LOOPBACK

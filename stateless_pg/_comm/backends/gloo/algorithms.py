@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from stateless_pg._comm.backends.gloo.channel import Channel
-from stateless_pg._comm.plan import Step
+from stateless_pg._comm.plan.steps import Step
 
 #: What a rank takes in before it asks for more. It bounds scratch memory, and the time to stop.
 ROUND_BYTES = 8 << 20

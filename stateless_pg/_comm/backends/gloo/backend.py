@@ -8,18 +8,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from stateless_pg._comm.backends.base import PATIENCE, Backend
+from stateless_pg._comm.backends.call_counts import EVERYONE, Ledger
 from stateless_pg._comm.backends.gloo import listeners
 from stateless_pg._comm.backends.gloo.algorithms import Algorithms, as_bytes, copy
 from stateless_pg._comm.backends.gloo.channel import Channel, sever
-from stateless_pg._comm.backends.gloo.dialer import Dialer, for_torch
-from stateless_pg._comm.backends.gloo.lane import TRANSFERS, Lane
-from stateless_pg._comm.backends.ledger import EVERYONE, Ledger
+from stateless_pg._comm.backends.gloo.connect import Dialer
+from stateless_pg._comm.backends.gloo.worker import TRANSFERS, Lane
 from stateless_pg._comm.link import Exchange, Link, NoLifeline
-from stateless_pg._comm.plan import Step
-from stateless_pg._group.cause import Cause, Failure, timed_out
-from stateless_pg._group.deadline import SLICE, Deadline
-from stateless_pg._group.event import Event
+from stateless_pg._comm.plan.steps import Step
+from stateless_pg._core.deadline import SLICE, Deadline, for_torch
+from stateless_pg._core.failure import Cause, Failure, timed_out
 from stateless_pg._nccl.library import NCCLLibrary
+from stateless_pg._os.threads import Event
 
 #: A lane's job, and the peer that it needs.
 _Key = tuple[str, int]

@@ -21,7 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stateless_pg._comm.backends.gloo.dialer import for_torch
+from stateless_pg._core.deadline import for_torch
 
 #: A rank, and the bytes to send to it or to fill from it.
 Transfer = tuple[int, Tensor]

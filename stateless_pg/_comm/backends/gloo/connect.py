@@ -1,0 +1,183 @@
+"""Makes a connected `ProcessGroupGloo`, under a deadline and with no shared store.
+
+Its constructor blocks, so it runs on a spare thread, against a store that is private to this rank.
+The caller's thread carries that store's keys to the other ranks, and can give up at any moment.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from torch._C._distributed_c10d import ProcessGroupGloo
+
+from stateless_pg._comm.backends.base import PATIENCE
+from stateless_pg._comm.backends.gloo import address, listeners
+from stateless_pg._comm.link import Exchange, Link, NoLifeline, refusal
+from stateless_pg._core.deadline import SLICE, Deadline, for_torch
+from stateless_pg._core.failure import Cause, Failure
+from stateless_pg._core.text import name_ranks
+from stateless_pg._os import threads
+from stateless_pg._os.threads import Event
+from stateless_pg._store.torch_store import Store
+
+_ADVICE = "the ranks must reach each other on any port, and GLOO_SOCKET_IFNAME picks the interface"
+
+
+class _Relay(Store):
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: dict[str, bytes] = {}
+        self.own: dict[str, bytes] = {}
+        self.wanted: str | None = None
+        self.cancelled = False
+        self.lock = threading.RLock()  # not taken through the condition, which Ctrl-C can jam
+        self.change = threading.Condition(self.lock)
+
+    def set(self, key: str, value: Any) -> None:
+        with self.lock:
+            self.values[key] = self.own[key] = bytes(value)
+            self.change.notify_all()
+
+    def get(self, key: str) -> bytes:
+        with self.lock:
+            self.wanted = key
+            self.change.notify_all()
+            self.change.wait_for(lambda: self.cancelled or key in self.values)
+            if self.cancelled:
+                raise RuntimeError("the attempt to connect was given up")
+            return self.values[key]
+
+    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
+        for key in keys:
+            self.get(key)
+
+    def address_of(self, rank: int) -> bytes:
+        found = [value for key, value in self.values.copy().items() if key.endswith(f"/{rank}")]
+        return found[0] if found else b""
+
+    def needs_others(self, rank: int) -> bool:
+        starved = self.wanted is not None and self.wanted not in self.values
+        return starved or bool(self.address_of(rank))
+
+
+class Dialer:
+    """`seconds` and `threads` are for the group's own collectives."""
+
+    def __init__(self, link: Link, seconds: float, threads: int) -> None:
+        #: The address that this rank reaches the others by.
+        self.ip: str | None = None
+        self._link = link
+        self._seconds = seconds
+        self._threads = threads
+        self._relay = _Relay()
+        self._done = Event()
+        self._made: list[ProcessGroupGloo] = []
+        self._problem: str | None = None
+
+    def dial(
+        self,
+        landmark: str | None,
+        exchange: Exchange,
+        deadline: Deadline,
+        trouble: Callable[[], Cause | None],
+    ) -> ProcessGroupGloo:
+        """Returns once every rank is connected. `trouble` says why they never will be."""
+        self.ip = address.choose(landmark, exchange, deadline)
+        thread = threads.Thread(target=self._construct, name="stateless-pg-gloo", daemon=True)
+        try:
+            thread.start()
+            self._carry_keys(exchange, deadline, trouble)
+            while not self._done.wait(SLICE):
+                self._check(deadline, trouble)
+            # Peers may be waiting for this rank to connect, and only a lifeline reaches them there.
+            if self._problem and not isinstance(self._link.line, NoLifeline):
+                self._link.line.wait(trouble, Deadline(PATIENCE).at)
+                raise Failure(trouble() or _blame({self._link.rank: self._problem}).cause)
+            _require_none(exchange(self._problem, deadline))
+            thread.join()
+            return self._made.pop()
+        except BaseException:
+            self._give_up(thread)
+            raise
+
+    def listeners(self) -> list[listeners.Listener]:
+        found = map(listeners.announced_in, self._relay.values.copy().values())
+        return [listener for listener in found if listener]
+
+    def _construct(self) -> None:
+        rank, size = self._link.rank, self._link.world_size
+        interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0].strip()
+        where = {"interface": interface} if interface else {"hostname": self.ip}
+        gloo: Any = ProcessGroupGloo
+        try:
+            options = gloo._Options()
+            options._devices = [gloo.create_device(**where, lazy_init=False)]
+            options._threads, options._timeout = self._threads, for_torch(self._seconds)
+            self._made.append(gloo(self._relay, rank, size, options))
+        except Exception as error:
+            self._problem = f"listening on {interface or self.ip}: {error}"
+        finally:
+            with self._relay.lock:
+                self._done.set()
+                self._relay.change.notify_all()
+
+    def _carry_keys(
+        self, exchange: Exchange, deadline: Deadline, trouble: Callable[[], Cause | None]
+    ) -> None:
+        """Some versions of Gloo read the ranks' host names before they publish an address."""
+        relay, link = self._relay, self._link
+
+        def ready() -> bool:
+            with relay.lock:
+                return relay.change.wait_for(
+                    lambda: self._done.is_set() or relay.needs_others(link.rank), SLICE
+                )
+
+        complete = False
+        while not complete:
+            while not ready():
+                self._check(deadline, trouble)
+            with relay.lock:
+                report = [relay.own.copy(), self._problem, bool(relay.address_of(link.rank))]
+            keys, problems, published = zip(*exchange(report, deadline), strict=True)
+            _require_none(list(problems))
+            complete = all(published) or link.world_size == 1
+            with relay.lock:
+                for own in keys:
+                    relay.values |= own
+                relay.change.notify_all()
+
+    def _check(self, deadline: Deadline, trouble: Callable[[], Cause | None]) -> None:
+        self._link.line.poll()
+        if cause := trouble():
+            raise Failure(cause)
+        if deadline.passed():
+            text = f"rank {self._link.rank} timed out after {deadline.seconds:g} s connecting Gloo"
+            raise refusal("timeout", f"{text} from {self.ip}; {_ADVICE}", [])
+
+    def _give_up(self, thread: threads.Thread) -> None:
+        with self._relay.lock:
+            self._relay.cancelled = True
+            self._relay.change.notify_all()
+        if thread.is_alive():
+            thread.join(SLICE / 5)
+        if thread.is_alive():
+            own = listeners.announced_in(self._relay.address_of(self._link.rank))
+            with listeners.standing_in_for_peers(own, self._link.world_size):
+                thread.join(2 * SLICE)
+        self._made.clear()
+
+
+def _require_none(problems: list[str | None]) -> None:
+    if found := {rank: problem for rank, problem in enumerate(problems) if problem}:
+        raise _blame(found)
+
+
+def _blame(problems: dict[int, str]) -> Failure:
+    ranks = list(problems)
+    text = f"Gloo could not connect on {name_ranks(ranks)}, {problems[ranks[0]]}; {_ADVICE}"
+    return refusal("rendezvous", text, ranks)

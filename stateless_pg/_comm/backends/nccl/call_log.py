@@ -1,0 +1,113 @@
+"""Has the coordinator compare the ranks' calls after they are made, as NCCL compares nothing.
+
+A call only adds a line here. The watchdog sends the lines off, and the coordinator answers with how
+many calls of each lane all ranks have made alike, or breaks the group.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections import Counter, defaultdict, deque
+from collections.abc import Mapping
+from time import monotonic
+
+from stateless_pg._comm.backends.call_counts import EVERYONE
+from stateless_pg._comm.link import Link
+from stateless_pg._comm.plan.steps import COLLECTIVES, Facts, Plan, describe, lane_of
+from stateless_pg._core import callers
+from stateless_pg._core.callers import Caller
+from stateless_pg._core.deadline import SLICE, Deadline
+
+#: So many descriptions fit in a frame, however long.
+_MOST_AT_ONCE = 2048
+_AWAITED_SECONDS = 2.0
+
+
+class CallLog:
+    def __init__(self, link: Link, channel: int) -> None:
+        self._line = link.line
+        self._rank = link.rank
+        self._channel = channel
+        self._heard = link.line.heard.setdefault(channel, {})
+        #: Each call's facts, thread and time, and `_exchanges` as it then was.
+        self._unsent: deque[tuple[Facts, Caller, float, int]] = deque()
+        #: How many collectives that are made of transfers there have been.
+        self._exchanges = 0
+        self._awaited = Deadline(0.0)
+        self._sending = threading.Lock()
+        self._sent: Counter[int] = Counter()
+        #: For each lane and thread, the count that covers that thread's calls, and the last's time.
+        self._latest: dict[tuple[int, Caller], tuple[int, float]] = {}
+
+    def add(self, facts: Facts) -> None:
+        self._unsent.append((facts, callers.current(), monotonic(), self._exchanges))
+
+    def add_plan(self, plan: Plan) -> None:
+        if not plan.composite:
+            self.add(plan.steps[0].facts)
+            return
+        self.add(plan.comparison().facts)
+        # These share NCCL's queues with the caller's transfers, so no pair may straddle one.
+        self._exchanges += plan.steps[0].name in ("send", "recv")
+
+    def publish(self) -> None:
+        # A finaliser can run in the middle of this, on the same thread.
+        if not self._sending.acquire(timeout=10 * SLICE):
+            return
+        try:
+            while self._unsent:
+                self._publish_some()
+        finally:
+            self._sending.release()
+
+    def counts(self) -> dict[int, int]:
+        """How many calls each lane has had."""
+        self.publish()
+        return dict(self._sent)
+
+    def unconfirmed(self, counts: Mapping[int, int]) -> set[int]:
+        """The peers, as the ledger names them, that have yet to be heard to match those calls."""
+        behind = (lane for lane, count in counts.items() if self._heard.get(lane, 0) < count)
+        return {EVERYONE if lane == COLLECTIVES else lane // 2 for lane in behind}
+
+    def ask(self) -> None:
+        """Have the peers that are behind report their calls promptly for a while."""
+        self._line.send(["say", self._channel, "asking"])
+
+    def is_awaited(self) -> bool:
+        if self._heard.pop("asked", 0):
+            self._awaited = Deadline(_AWAITED_SECONDS)
+        return not self._awaited.passed()
+
+    def doubtful_threads(self) -> list[tuple[Caller, float]]:
+        """Those that made a call which has not been confirmed, and when they last did."""
+        self.publish()
+        return [
+            (thread, when)
+            for (lane, thread), (count, when) in self._latest.copy().items()
+            if self._heard.get(lane, 0) < count
+        ]
+
+    def _publish_some(self) -> None:
+        lanes: defaultdict[int, list[str]] = defaultdict(list)
+        for _ in range(min(len(self._unsent), _MOST_AT_ONCE)):
+            facts, thread, when, exchanges = self._unsent.popleft()
+            lane = lane_of(facts[0], facts[4])
+            if lane != COLLECTIVES and facts[4] == self._rank:
+                continue
+            lanes[lane].append(_words(facts, exchanges * (lane != COLLECTIVES)))
+            self._sent[lane] += 1
+            self._latest[lane, thread] = self._sent[lane], when
+        for lane, calls in lanes.items():
+            table = {text: index for index, text in enumerate(dict.fromkeys(calls))}
+            self._line.send(["calls", self._channel, lane, list(table), [table[c] for c in calls]])
+
+
+@functools.lru_cache(maxsize=4096)
+def _words(facts: Facts, exchanges: int) -> str:
+    """The two ends of a transfer must come to the same."""
+    if facts[0] not in ("send", "recv"):
+        return describe(facts)
+    text = describe(("send or recv", *facts[1:]))
+    return f"{text} after {exchanges} of gather, scatter and all_to_all" if exchanges else text

@@ -1,0 +1,122 @@
+"""The short way for the usual call: plain tensors of a type that NCCL has, outside any group.
+
+At small sizes, Python and ctypes are nine tenths of a call. So a small extension module,
+csrc/python, checks such tensors and calls the function pointers that ctypes found. It declines,
+having done nothing, whatever it cannot see to be one valid step. The planner then takes the call,
+so it alone refuses calls and words the reasons, and it serves for all where the module is missing.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import importlib
+import sys
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import torch
+from torch.distributed import ReduceOp
+
+from stateless_pg._comm.backends.base import Backend
+from stateless_pg._comm.backends.library import FUNCTIONS, NativeBackend
+from stateless_pg._comm.backends.nccl.backend import NcclBackend
+from stateless_pg._comm.dispatch import Dispatcher
+from stateless_pg._core.call import public_error
+from stateless_pg._core.failure import Failure
+from stateless_pg._core.reduce_op import NAMES
+
+#: (kind, source, target, op, peer), with None for an op or peer that the kind does not take.
+#: Returns whether it made the call.
+Attempt = Callable[[int, object, object, object, object], bool]
+
+ALL_REDUCE, REDUCE, REDUCE_SCATTER, BROADCAST, ALL_GATHER, SEND, RECV = range(len(FUNCTIONS))
+
+_CALLS = tuple(FUNCTIONS)
+# Twice over in NCCL's order.
+_OPS = (
+    *(ReduceOp.SUM, ReduceOp.PRODUCT, ReduceOp.MAX, ReduceOp.MIN, ReduceOp.AVG),
+    *NAMES,
+)
+
+try:
+    trampoline: Any = importlib.import_module("stateless_pg._comm._trampoline")
+except ImportError:  # it is built only where Python's headers are installed
+    trampoline = None
+
+#: A quicker way to look at a tensor, in recent versions of torch.
+dlpack = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+
+
+def decline(kind: int, source: object, target: object, op: object, peer: object) -> bool:
+    return False
+
+
+def route(backend: Backend, calls: Dispatcher, device: torch.device) -> Attempt:
+    if trampoline is None or not isinstance(backend, NativeBackend):
+        return decline
+    on_gpu = backend if isinstance(backend, NcclBackend) else None
+    if on_gpu and (on_gpu.checks or backend.link.world_size == 1):
+        return decline
+
+    # The module holds the backend's lock around these three, as `Backend.guard` would.
+    def enqueue(
+        made: Any, kind: int, count: int, datatype: int, op: int, peer: int, call: bytes
+    ) -> None:
+        assert on_gpu
+        on_gpu.enqueue_one((_CALLS[kind], count, datatype, op, peer, None), made.launch, call)
+
+    def finish(kind: int, result: int) -> None:
+        backend.settle(_CALLS[kind], result, backend.obstacle)
+        if backend.overlap:
+            raise Failure(backend.overlap)
+        if backend.closed:
+            backend.release(clean=True)
+
+    def failed(kind: int, error: BaseException) -> NoReturn:
+        error = backend.fail(error)
+        if backend.closed:
+            backend.release(clean=True)
+        if isinstance(error, Failure):
+            error = public_error(error.cause, _CALLS[kind], backend.link.label)
+        raise error from None
+
+    def interrupted(kind: int, error: BaseException) -> NoReturn:
+        raise calls.public(_CALLS[kind], error)
+
+    blockers: list[tuple[object, str]] = [(backend, "closed"), (backend, "failure")]
+    blockers += [(calls, "suspended")]
+    blockers += [] if on_gpu else [(backend.line, "cause")]
+    terms = SimpleNamespace(
+        tensor_type=torch.Tensor,
+        parameter_type=torch.nn.Parameter,
+        sample=torch.empty(0, device="cpu"),
+        dlpack=dlpack,
+        natives=dict(backend.natives),
+        gpu=device.index if device.type == "cuda" else -1,
+        ops=_OPS,
+        rank=backend.link.rank,
+        world_size=backend.link.world_size,
+        cell=backend.handle.cell,
+        cell_address=ctypes.addressof(backend.handle.cell),
+        functions=tuple(ctypes.cast(backend.functions[c], ctypes.c_void_p).value for c in _CALLS),
+        blockers=tuple(
+            each for owner, name in blockers for each in (vars(owner), sys.intern(name))
+        ),
+        batches=calls.batches,
+        claims=backend.claims,
+        untold=calls.refusals.untold,
+        counters=(backend.express_lane, backend.calls, backend.last_thread),
+        thread_address=ctypes.addressof(backend.last_thread),
+        calls_address=ctypes.addressof(backend.calls),
+        lane_address=ctypes.addressof(backend.express_lane),
+        lifeline=-1 if on_gpu else backend.line.fileno(),  # on a GPU, the watchdog reads it
+        acquire=backend.lock.acquire,
+        lock=backend.lock,
+        enqueue=enqueue if on_gpu else None,
+        finish=finish,
+        failed=failed,
+        interrupted=interrupted,
+    )
+    attempt: Attempt = trampoline.Route(terms).attempt
+    return attempt

@@ -1,0 +1,1 @@
+"""Making a communicator: meeting, comparing the ranks, and connecting a backend."""

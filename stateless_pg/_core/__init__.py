@@ -1,0 +1,1 @@
+"""What every layer shares: failures, deadlines and checks on arguments. It opens nothing."""

@@ -1,0 +1,1 @@
+"""One member's side of a group."""

@@ -1,0 +1,300 @@
+"""Reaching a server, proving the token, and waiting there for a group to form."""
+
+from __future__ import annotations
+
+import contextlib
+import hmac
+import math
+import os
+import socket
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from stateless_pg._core.deadline import GRACE, SLICE, Deadline, WatchfulDeadline, seconds_from_env
+from stateless_pg._core.failure import EXITING, Cause, Failure, aborted, server_lost
+from stateless_pg._core.text import describe_exception
+from stateless_pg._group.client.lifeline import Lifeline, answer_slice
+from stateless_pg._group.protocol import auth, messages
+from stateless_pg._group.protocol.framing import Message
+from stateless_pg._group.protocol.messages import JOIN_REQUEST
+from stateless_pg._os import descriptors, lifetime, sockets
+from stateless_pg._os.address import Endpoint
+from stateless_pg._store.client import StoreClient
+
+#: Where to look now, and what to ask there. ConnectionError means "not yet"; a Failure is final.
+Locate = Callable[[], tuple[Sequence[Endpoint], Message]]
+
+#: One attempt to connect. The kernel's own lasts minutes, in which nothing else would be noticed.
+_CONNECT_SECONDS = 2.0
+_HUNG_UP = "the server hung up before the group formed"
+_GAVE_UP = Cause("closed", "the attempt to join was given up")
+
+
+class _ServerFull(Failure):
+    def __init__(self, limit: int) -> None:
+        super().__init__(descriptors.shortage("the server's", limit, 0))
+        self.limit = limit
+
+
+class _NoAnswer(ConnectionError):
+    pass
+
+
+class _Joiner:
+    """Withdraws at an exit, which a daemon thread's wait to join would otherwise hold up."""
+
+    def __init__(self, lifeline: Lifeline) -> None:
+        self._lifeline = lifeline
+
+    def disown(self) -> None:
+        """The socket is let go of by itself."""
+
+    def close_at_exit(self) -> None:
+        self._lifeline.close(EXITING, "exited")
+
+
+@dataclass
+class Entry:
+    """A place in a group that has formed."""
+
+    lifeline: Lifeline
+    client: StoreClient
+    endpoint: Endpoint
+    store_endpoint: Endpoint
+    terms: dict[str, Any]
+
+
+def join_request(
+    name: str, world_size: int, rank: int | None, deadline: Deadline, job: Mapping[str, str]
+) -> Message:
+    return ["join", name, world_size, rank, deadline.seconds, dict(job)]
+
+
+def enter(
+    locate: Locate,
+    token: bytes | None,
+    deadline: Deadline,
+    hosts: Sequence[int],
+    *,
+    patient: bool = True,
+) -> Entry:
+    """`hosts` is blamed if no server appears. Unless `patient`, it must be listening already."""
+    pause, deadline = 0.002, WatchfulDeadline(deadline)
+    request: Message = []
+    while True:
+        try:
+            if lifetime.has_left_behind():
+                raise Failure(EXITING)
+            endpoints, request = locate()
+            return _attempt(endpoints, request, token, deadline, hosts)
+        except _ServerFull as full:
+            raise Failure(
+                descriptors.shortage("the server's", full.limit, _need(request))
+            ) from None
+        except OSError as trouble:
+            if descriptors.ran_out(trouble):
+                raise Failure(descriptors.own_shortage(_need(request))) from None
+            if not sockets.is_network_trouble(trouble):
+                raise
+            if not patient and isinstance(trouble, ConnectionRefusedError):
+                raise Failure(server_lost("the server has closed", hosts)) from None
+            if deadline.passed():
+                if not patient:
+                    locate()  # which raises if the server has gone, as that is then the cause
+                text = f"timed out after {deadline.seconds:g} s: {explain(trouble)}"
+                cause = Cause("timeout", text, hosts)
+                if isinstance(trouble, ConnectionRefusedError | ConnectionResetError):
+                    cause = _own_fault(cause, deadline, request)
+                raise Failure(cause) from None
+        time.sleep(min(pause, deadline.remaining()))
+        pause = min(2 * pause, SLICE)
+
+
+def announce_rival(
+    endpoints: Sequence[Endpoint], name: str, token: bytes | None, seconds: float
+) -> bool:
+    """Fail the group `name` if it is forming where this rank 0 wanted to, and say if it was."""
+    deadline = Deadline(0.0)  # so that a silent program costs only the grace
+    with contextlib.suppress(Failure, OSError), contextlib.ExitStack() as cleanup:
+        connected, _ = connect(endpoints, deadline, GRACE)
+        lifeline, _ = greet(connected, token, deadline, cleanup)
+        lifeline.send(["rival", name, seconds])
+        return lifeline.answer(JOIN_REQUEST, Deadline(0.0)) is True
+    return False
+
+
+def _attempt(
+    endpoints: Sequence[Endpoint],
+    request: Message,
+    token: bytes | None,
+    deadline: WatchfulDeadline,
+    hosts: Sequence[int],
+) -> Entry:
+    with contextlib.ExitStack() as on_failure:
+        connected, endpoint = connect(endpoints, deadline, _CONNECT_SECONDS)
+        lifeline, store_port = greet(connected, token, deadline, on_failure)
+        # Before joining: once the group has formed, its host is free to exit.
+        store_endpoint = endpoint.with_port(store_port)
+        client = _open_store(store_endpoint, lifeline, deadline)
+        on_failure.callback(client.close)
+        joiner = _Joiner(lifeline)
+        on_failure.callback(lifetime.forget, joiner)  # for a Ctrl-C in the `finally`
+        try:
+            lifetime.track(joiner, lifetime.MEMBERS)
+            if lifetime.has_left_behind():
+                raise Failure(EXITING)
+            lifeline.send(request)
+            deadline.passed()  # to note any stop, as the wait below does not
+            terms = messages.terms(lifeline.answer(JOIN_REQUEST, deadline))
+        except Failure as failure:
+            if failure.cause is lifeline.lost is not EXITING and not lifeline.hosts:
+                raise ConnectionResetError(_HUNG_UP) from None
+            if failure.cause.kind == "timeout":
+                cause = failure.cause._replace(ranks=failure.cause.ranks or hosts)
+                raise Failure(_own_fault(cause, deadline, request)) from None
+            raise
+        except BaseException as error:
+            # The server adds the rank, which is another if the group has just formed.
+            lifeline.send(["fail", aborted(None, describe_exception(error)).to_wire()])
+            raise
+        finally:
+            deadline.excuse_gap()
+            lifetime.forget(joiner)
+        on_failure.pop_all()
+    lifeline.hosts = terms["hosts"]
+    if lifeline.lost and lifeline.cause is lifeline.lost is not EXITING:
+        lifeline.cause = lifeline.lost = lifeline.server_loss("has closed")
+    return Entry(lifeline, client, endpoint, store_endpoint, terms)
+
+
+def greet(
+    connected: sockets.Socket,
+    token: bytes | None,
+    deadline: Deadline,
+    cleanup: contextlib.ExitStack,
+) -> tuple[Lifeline, int]:
+    lifeline = Lifeline(connected)
+    cleanup.callback(lifeline.close, _GAVE_UP, "gave up")
+    keepalive = seconds_from_env("STATELESS_PG_KEEPALIVE", 30.0, least=5)
+    connected.keep_alive(keepalive)
+    nonce = auth.new_nonce()
+    match _next_mail(lifeline, deadline):
+        case ["challenge", bytes(challenge)]:
+            proof = auth.proof(token, "member", challenge, nonce)
+            lifeline.send(["hello", proof, nonce, _introduction(keepalive)])
+        case ["full", int(limit)]:
+            raise _ServerFull(limit)
+        case _:
+            raise _refused("the server's greeting is malformed")
+    match _next_mail(lifeline, deadline):
+        case ["denied", str(problem)]:
+            raise _refused(f"{problem}; give all the same token= or STATELESS_PG_TOKEN")
+        case ["welcome", bytes(proof), int(store_port)] if hmac.compare_digest(
+            proof, auth.proof(token, "server", challenge, nonce)
+        ):
+            if not 0 < store_port < 1 << 16:
+                raise _refused("the server's greeting is malformed")
+            return lifeline, store_port
+    raise _refused("the server could not prove that it has the token")
+
+
+def connect(
+    endpoints: Sequence[Endpoint], deadline: Deadline, seconds_each: float
+) -> tuple[sockets.Socket, Endpoint]:
+    troubles = []
+    for endpoint in map(Endpoint.reachable, endpoints):
+        turn = Deadline(seconds_each)
+
+        def check(turn: Deadline = turn, endpoint: Endpoint = endpoint) -> None:
+            if turn.passed() or deadline.out_of_grace():
+                raise ConnectionError(f"{endpoint} does not answer; check the address and firewall")
+
+        try:
+            return sockets.connect(endpoint, check), endpoint
+        except OSError as trouble:
+            if not sockets.is_network_trouble(trouble):
+                raise
+            troubles.append(trouble)
+    raise troubles[0]
+
+
+def _next_mail(lifeline: Lifeline, deadline: Deadline) -> Message:
+    lifeline.wait(lambda: lifeline.mail or deadline.passed(), deadline.at, answer_slice())
+    lifeline.wait(lambda: lifeline.mail or deadline.out_of_grace(), math.inf)
+    if lifeline.mail:
+        return lifeline.mail.pop(0)
+    if lifeline.protocol_error:
+        raise _refused(f"what listens on the port cannot be joined: {lifeline.protocol_error}")
+    if lifeline.lost:
+        raise ConnectionResetError("something accepts connections on the port, but closes them")
+    raise ConnectionError(
+        "something accepts connections on the port, but stays silent; "
+        "it is some other program, or the server's process is frozen"
+    )
+
+
+def _open_store(endpoint: Endpoint, lifeline: Lifeline, deadline: Deadline) -> StoreClient:
+    def check() -> None:
+        if lifeline.poll() or deadline.out_of_grace():
+            raise _NoAnswer("no answer")
+
+    try:
+        return StoreClient(endpoint, check)
+    except OSError as trouble:
+        if not sockets.is_network_trouble(trouble):
+            raise
+        text = (
+            f"the coordinator answers, but its store at {endpoint} does not ({trouble}); "
+            "behind a firewall or a port mapping, pin store_port and open that port too"
+        )
+        # A dropped lifeline says nothing here: a healthy server drops a joiner that takes so long.
+        if isinstance(trouble, _NoAnswer):
+            raise ConnectionError(text) from None
+        # A store that is out of descriptors hangs up, and the next attempt is told so.
+        unsure = isinstance(trouble, ConnectionResetError | BrokenPipeError) or deadline.passed()
+        # A server that is closing, and so may be replaced, drops the lifeline first.
+        if lifeline.await_cause(0 if unsure else GRACE):
+            raise ConnectionResetError(_HUNG_UP) from None
+        raise (ConnectionError(text) if unsure else _refused(text)) from None
+
+
+def _introduction(keepalive: float) -> dict[str, Any]:
+    host, boot = socket.gethostname(), ""
+    with contextlib.suppress(OSError):
+        boot = lifetime.boot_id()
+    return {
+        "host": host,
+        "pid": os.getpid(),
+        "machine": f"{host} {boot}",
+        "process": lifetime.identity(),
+        "keepalive": keepalive,
+    }
+
+
+def _own_fault(timeout: Cause, deadline: WatchfulDeadline, request: Message) -> Cause:
+    """A rank that was stopped finds the others gone, because they have given up on it."""
+    match request:
+        case ["join", _, _, int(rank), *_] if gap := deadline.overslept():
+            note = f"; but rank {rank} was itself stopped or held up for {gap:.1f} s of that time"
+            return Cause("timeout", timeout.text + note, (rank,))
+    return timeout
+
+
+def _need(request: Message) -> int:
+    """The most descriptors that the group which is asked for can take in one process."""
+    match request:
+        case ["join", _, int(size), *_]:
+            return descriptors.PER_MEMBER * size
+    return 0  # it is no larger than its parent, and the advice is at least twice the limit
+
+
+def explain(trouble: OSError) -> str:
+    if isinstance(trouble, ConnectionRefusedError):
+        return "nothing listens there; check that rank 0 or the server is up, and the address"
+    return str(trouble)
+
+
+def _refused(text: str) -> Failure:
+    return Failure(Cause("rendezvous", text))

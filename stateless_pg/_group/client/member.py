@@ -1,0 +1,394 @@
+"""One rank's side of a live group: moving encoded messages, failing, and leaving."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Protocol, TypeVar, cast
+
+from stateless_pg._core.call import Call
+from stateless_pg._core.deadline import GRACE, Deadline
+from stateless_pg._core.failure import (
+    CLOSED,
+    EXITING,
+    FORKED,
+    Cause,
+    Failure,
+    abort_reason,
+    aborted,
+    after_refusals,
+    overlapped,
+)
+from stateless_pg._core.text import describe_exception
+from stateless_pg._group.client.join import Entry
+from stateless_pg._group.client.lifeline import Answer
+from stateless_pg._group.client.object_store import Mailbox
+from stateless_pg._group.protocol import auth, framing
+from stateless_pg._group.protocol.messages import (
+    HANDED_BYTES,
+    MOST_UNREAD_BYTES,
+    USER_KEYS,
+    weight_of,
+)
+from stateless_pg._os import descriptors, lifetime
+from stateless_pg._os.sockets import Check, is_network_trouble
+from stateless_pg._store.client import Buffer
+from stateless_pg._store.torch_store import GroupStore, Store, open_client, stalled
+
+#: Up to this size, word that a value has been read can wait to go with the next call.
+_SMALL_BYTES = 1 << 16
+
+_T = TypeVar("_T")
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+class Dependent(Protocol):
+    """What must end with the group: a communicator."""
+
+    def close(self, cause: Cause, block: bool) -> None: ...
+
+    def check_outputs(self) -> None:
+        """Once closed: raise `Failure` if this thread has yet to hear that its calls failed."""
+
+
+class Member:
+    """Its methods raise `Failure`, after breaking the group where the contract says so."""
+
+    def __init__(
+        self, owner: object, entry: Entry, token: bytes | None, address: str, after_hosting: Check
+    ) -> None:
+        """It leaves when `owner` is collected. If it hosts the server, `after_hosting` follows."""
+        self._after_hosting = after_hosting
+        terms = entry.terms
+        self.rank: int = terms["rank"]
+        self.world_size: int = terms["world_size"]
+        self.id: str = terms["id"]
+        self.label = describe_group(terms["name"], address)
+        self.token = token
+        self.endpoint = entry.endpoint
+        self.lifeline = entry.lifeline
+        self.told = entry.lifeline.told
+        self.dependents: set[Dependent] = set()
+        self.mailbox = Mailbox(
+            entry.client, entry.store_endpoint, self.id, self.rank, auth.signing_key(token, self.id)
+        )
+        self._closing = threading.Lock()
+        #: Cleared once the store may hold keys of ours that the coordinator was not told of.
+        self.tidy = True
+        #: How many collectives it has begun, and how many it has refused since the last.
+        self.collectives = 0
+        self.refused = 0
+        self.last_thread = 0
+        #: The last collective, if this rank could not decode its result and so may try it again.
+        self.unreceived: str | None = None
+        #: Holds the id of the thread that is in a public collective. A dict is set in one step.
+        self.claim: dict[None, int] = {}
+        self._overlap: Cause | None = None
+        #: For each rank, at most how much of what was sent to it is unread.
+        self._unread: Counter[int] = Counter()
+        self._sent: Counter[int] = Counter()
+        self._received: Counter[int] = Counter()
+        self._collective_turn = threading.Lock()
+        self._turns = {("collective", 0): self._collective_turn}
+        # First, as what is tracked is not collected, and Ctrl-C may come in between.
+        weakref.finalize(owner, self.close, False, "dropped the group").atexit = False
+        lifetime.track(self, lifetime.MEMBERS)
+        if lifetime.has_left_behind():
+            self.close_at_exit()
+
+    @property
+    def cause(self) -> Cause | None:
+        return self.lifeline.cause
+
+    def check(self) -> None:
+        if self.lifeline.cause:
+            raise Failure(self.lifeline.cause)
+
+    @contextlib.contextmanager
+    def refusing(self) -> Iterator[None]:
+        """Around the checks of a collective. The next one shows the peers that this was skipped."""
+        try:
+            yield
+        except Exception:
+            self.refused += 1
+            raise
+
+    def collective(
+        self,
+        call: str,
+        deadline: Deadline,
+        messages: Mapping[str, Sequence[Buffer]],
+        writers: Sequence[int] = (),
+        slot: str = "",
+        crowd: int = 1,
+    ) -> dict[int, Buffer]:
+        """Write `messages` by slot, wait for every rank, and read what `writers` put in `slot`.
+
+        `crowd` is how many ranks write to the slot "".
+        """
+        line, turn = self.lifeline, self._collective_turn
+        if line.cause or not turn.acquire(False):
+            raise self.no_turn()
+        try:
+            if line.cause:  # the turn's last holder may have failed, and left its answer behind
+                raise Failure(line.cause)
+            self.collectives += 1
+            self.last_thread = threading.get_ident()
+            if self.refused or self.unreceived:
+                call = self._with_refusals(call)
+            reads = bool(writers)
+            if messages:
+                value = self._write_and_arrive(call, deadline, messages, reads, crowd)
+            else:
+                frame = _bare_arrival(call, reads)
+                if (value := line.meet(frame, deadline)) is False:
+                    value = line.meet(frame, deadline.overtime())
+            if self._overlap:
+                raise Failure(self._overlap)
+            if not writers:
+                return {}
+            slot = f"c{self.collectives}{slot}"
+            check = self._store_check(deadline, writing=False)
+            if value:
+                if type(value) is not bytes:
+                    raise Failure(line.server_loss("broke the protocol"))
+                return self.mailbox.open(slot, value, writers, self.rank, check)
+            received = self.mailbox.read(slot, writers, self.rank, check)
+            line.send(["read"], urgent=sum(map(len, received.values())) > _SMALL_BYTES)
+            return received
+        except BaseException as error:
+            raise self._break(error) from None
+        finally:
+            turn.release()
+
+    def no_turn(self) -> Failure:
+        if cause := self.lifeline.cause:
+            return Failure(cause)
+        self._overlap = overlapped(self.rank, "collective calls")
+        return Failure(self.lifeline.fail(self._overlap, patience=0))
+
+    def _with_refusals(self, call: str) -> str:
+        count = self.refused + (call == self.unreceived)
+        self.refused, self.unreceived = 0, None
+        return after_refusals(call, count) if count else call
+
+    def _write_and_arrive(
+        self,
+        call: str,
+        deadline: Deadline,
+        messages: Mapping[str, Sequence[Buffer]],
+        reads: bool,
+        crowd: int,
+    ) -> Answer:
+        stem, mailbox = f"c{self.collectives}", self.mailbox
+        check = self._store_check(deadline, writing=True)
+        in_step = False
+        try:
+            keys, posted = [stem], 0
+            if "" in messages:
+                posted = mailbox.post(stem, messages[""], HANDED_BYTES // crowd, check)
+            if not posted:
+                keys = mailbox.write({stem + name: m for name, m in messages.items()}, check)
+            value = self.lifeline.meet(
+                framing.frame(["arrive", call, reads, keys, posted]), deadline
+            )
+            if value is False:
+                mailbox.confirm_post(check)
+                again = framing.frame(["arrive", call, reads, keys, 0])
+                value = self.lifeline.meet(again, deadline.overtime())
+            in_step = True
+            return value
+        finally:
+            mailbox.end_post(in_step)
+
+    def send(self, parts: Sequence[Buffer], dst: int, deadline: Deadline) -> None:
+        turn = self._take_turn("send", dst, deadline)
+        written = False
+        try:
+            weight = weight_of(sum(map(len, parts)))
+            if self._unread[dst] and self._unread[dst] + weight > MOST_UNREAD_BYTES:
+                self.lifeline.request("room", deadline, dst, weight)
+            written = True
+            self._sent[dst] += 1
+            slot = f"m{self.rank}>{dst}#{self._sent[dst]}"
+            keys = self.mailbox.write({slot: parts}, self._store_check(deadline, writing=True))
+            unread = self.lifeline.request("send", deadline, dst, keys, weight)
+            self._unread[dst] = unread if type(unread) is int else MOST_UNREAD_BYTES
+        except BaseException as error:
+            # A departed receiver harms nobody else. Anything else leaves the message in doubt.
+            kind = error.cause.kind if isinstance(error, Failure) else None
+            if kind == "lost" or (kind == "timeout" and not written):
+                raise
+            raise self._break(error) from None
+        finally:
+            turn.release()
+
+    def receive(self, call: str, src: int, deadline: Deadline, use: Callable[[Buffer], _T]) -> _T:
+        """`use` of the next message from `src`, which stays the next unless `use` returns."""
+        turn = self._take_turn("receive", src, deadline)
+        try:
+            result = use(self._peek(call, src, deadline))
+            try:
+                self._received[src] += 1
+                self.lifeline.send(["took", src])
+            except BaseException as error:
+                raise self._break(error) from None
+            return result
+        finally:
+            turn.release()
+
+    def _peek(self, call: str, src: int, deadline: Deadline) -> Buffer:
+        try:
+            self.lifeline.request("recv", deadline, src, call)
+            slot = f"m{src}>{self.rank}#{self._received[src] + 1}"
+            check = self._store_check(deadline, writing=False)
+            return self.mailbox.read(slot, [src], None, check)[src]
+        except BaseException as error:
+            kind = error.cause.kind if isinstance(error, Failure) else None
+            if kind in ("lost", "timeout") or isinstance(error, MemoryError):
+                raise
+            raise self._break(error) from None
+
+    def open_store(self, seconds: float, deadline: Deadline, collective: bool) -> Store:
+        """torch's client, for keys of the caller's own. `seconds` is the timeout of its calls.
+
+        A broken group's store can still be opened, except as a step of a `collective`.
+        """
+        line, where = self.lifeline, self.mailbox.endpoint
+
+        def check() -> None:
+            cause = line.poll()
+            if cause and (collective or line.lost):
+                raise Failure(cause)
+            if deadline.out_of_grace():
+                what = f"rank {self.rank} could not open the store, whose server may be frozen"
+                raise stalled(deadline, what, sorted({self.rank, *line.hosts}))
+
+        try:
+            check()  # or torch would retry a dead server until its timeout, printing as it goes
+            self.tidy = False
+            client = open_client(where.numeric_host(), where.port, seconds, check)
+            return GroupStore(f"{self.id}/{USER_KEYS}", client, self._note_queue)
+        except Failure as failure:
+            if collective:
+                raise self._break(failure) from None
+            raise
+
+    def _note_queue(self, name: bytes) -> None:
+        if not self.lifeline.lost:  # as it is in a forked child, where no lock may be taken
+            self.lifeline.send(["queue", name])
+
+    def abort(self, reason: str) -> None:
+        if not self.lifeline.cause:
+            self.lifeline.fail(aborted(self.rank, reason), patience=0)
+        self.lifeline.told.note()
+
+    def close(
+        self, block: bool = True, how: str = "closed the group", cause: Cause = CLOSED
+    ) -> None:
+        if self._closing.acquire(False):
+            lifetime.see_through(lambda block: self._leave(block, how, cause), block)
+
+    def close_at_exit(self) -> None:
+        reason = abort_reason(sys.exc_info()[1] or getattr(sys, "last_value", None))
+        self.close(how=f"exited with {reason}" if reason else "exited", cause=EXITING)
+
+    def disown(self) -> None:
+        self.lifeline.cause = self.lifeline.lost = FORKED
+        self._closing.acquire(False)
+
+    def _leave(self, block: bool, how: str, cause: Cause) -> None:
+        try:
+            for dependent in list(self.dependents):
+                dependent.close(cause, block)
+        finally:
+            hosting = block and self.rank in self.lifeline.hosts
+            # First, so that no call can start to write once it has been found that none is.
+            broken, self.lifeline.cause = self.lifeline.cause, cause
+            busy = any(turn.locked() for turn in list(self._turns.values()))
+            if self.tidy and not busy and not broken:
+                self.lifeline.send(["tidy"], urgent=False)
+            self.mailbox.close()
+            lifetime.forget(self)
+            self.lifeline.close(cause, how, patience=GRACE if hosting else 0)
+        if hosting:
+            self._after_hosting()
+
+    def _take_turn(self, kind: str, rank: int, deadline: Deadline) -> threading.Lock:
+        if cause := self.lifeline.cause:
+            raise Failure(cause)
+        turn = self._turns.get((kind, rank)) or self._turns.setdefault(
+            (kind, rank), threading.Lock()
+        )
+        if not turn.acquire(False) and not deadline.acquire(turn):
+            text = f"timed out after {deadline.seconds:g} s behind another thread's {kind}"
+            raise Failure(Cause("timeout", text, (self.rank,)))
+        if self.lifeline.cause:
+            turn.release()
+            self.check()
+        return turn
+
+    def _break(self, error: BaseException) -> BaseException:
+        # The lifeline deals with its own socket's errors, so these are the store's.
+        if isinstance(error, OSError) and descriptors.ran_out(error):
+            whose = f"rank {self.rank}'s"
+            error = Failure(descriptors.shortage(whose, descriptors.limit(), 0, self.rank))
+        elif isinstance(error, OSError) and is_network_trouble(error):
+            text = f"rank {self.rank} lost its connection to the store: {error}"
+            cause = self.lifeline.await_cause(GRACE)
+            error = Failure(cause or Cause("lost", text, self.lifeline.hosts))
+        if isinstance(error, Failure):
+            # Whatever the coordinator could say, it has had its time to say.
+            return Failure(self.lifeline.fail(error.cause, patience=0))
+        self.abort(describe_exception(error))
+        return error
+
+    def _store_check(self, deadline: Deadline, writing: bool) -> Check:
+        def check() -> None:
+            # A read goes on in a broken group: its call may have returned on other ranks.
+            cause = self.lifeline.poll()
+            if cause and (writing or self.lifeline.lost):
+                raise Failure(cause)
+            if deadline.out_of_grace():
+                raise Failure(self.lifeline.silence(deadline))
+
+        return check
+
+
+@functools.lru_cache(maxsize=1024)
+def _bare_arrival(call: str, reads: bool) -> bytes:
+    return framing.frame(["arrive", call, reads, [], 0])
+
+
+def describe_group(name: str, address: str) -> str:
+    return f'group "{name}" ({address})' if name else f"group {address}"
+
+
+def collective(method: _Method) -> _Method:
+    """Marks a group's collective. If it raises before it has begun, the next one says so.
+
+    Two threads must not be in it at once, even while one is still encoding.
+    """
+
+    @functools.wraps(method)
+    def counted(self: Any, *arguments: Any, **options: Any) -> Any:
+        member: Member = self._member
+        begun, own = member.collectives, threading.get_ident()
+        try:
+            if member.claim.setdefault(None, own) != own:
+                with Call(method.__name__, member.label, member):
+                    raise member.no_turn()
+            return method(self, *arguments, **options)
+        except Exception:
+            member.refused += member.collectives == begun
+            raise
+        finally:
+            if member.claim.get(None) == own:
+                member.claim.clear()
+
+    return cast(_Method, counted)

@@ -1,6 +1,0 @@
-"""The coordinator's rules, as a state machine: messages in, effects out, no sockets or clock."""
-
-from stateless_pg._group.coordinator.dispatch import MAX_GROUPS, Coordinator
-from stateless_pg._group.coordinator.parties import Effects, Peer
-
-__all__ = ["MAX_GROUPS", "Coordinator", "Effects", "Peer"]

@@ -1,0 +1,1 @@
+"""What a member and the coordinator say to each other. docs/protocol.md describes it."""

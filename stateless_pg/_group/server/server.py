@@ -1,0 +1,307 @@
+"""A running server: a TCPStore and a coordinator on one thread, and when they stop."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import socket
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from stateless_pg._core.deadline import Deadline, seconds_from_env
+from stateless_pg._core.failure import EXITING, Failure
+from stateless_pg._group.server.event_loop import Switchboard
+from stateless_pg._os import descriptors, lifetime, sockets, threads
+from stateless_pg._os.address import Endpoint
+from stateless_pg._os.listening import listen_at
+from stateless_pg._os.threads import Event
+from stateless_pg._store.torch_store import StoreHost
+
+_SETTLE_SECONDS = 2.0
+_LINGER_SECONDS = 10.0
+#: A wait that the caller did not ask for is explained once it has lasted this long.
+_EXPLAIN_AFTER_SECONDS = 1.0
+_DESCRIPTORS_TO_START = 32
+_log = logging.getLogger("stateless_pg.server")
+
+
+class Hold:
+    """Keeps a server listening until it is released or collected, so Ctrl-C cannot strand one."""
+
+    def __init__(self, server: Server) -> None:
+        self.server = server
+        self.key = object()
+
+    def release(self) -> None:
+        self.server.drop(self.key)
+
+
+class Server:
+    """Runs while somebody holds it or a group uses it, then until its members need it no more.
+
+    Made and launched under the fork lock.
+    """
+
+    def __init__(
+        self, listener: sockets.Socket, store_port: int, token: bytes | None, embedded: bool
+    ) -> None:
+        with contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(listener)
+            #: How long an exit waits for those who still use it, and at most for a delivery.
+            self._linger = seconds_from_env("STATELESS_PG_LINGER", _LINGER_SECONDS, least=0)
+            self._longest_delivery = seconds_from_env("STATELESS_PG_LINGER", math.inf, least=0)
+            self._undelivered: list[tuple[str, float]] = []
+            self._serves_transfers = True
+            self.endpoint = listener.local
+            self.token = token
+            self.embedded = embedded
+            #: Why it could not run, if it could not.
+            self.error: Exception | None = None
+            self.store = StoreHost(listen_at([self.endpoint.with_port(store_port)], "store_port"))
+            on_failure.callback(self.store.close)
+            self._lock = threading.Lock()
+            self._holds: dict[object, weakref.ref[Hold]] = {}
+            self._listening = True
+            self._stopping = False
+            # Not Thread.join: before Python 3.13, a Ctrl-C in it marks a live thread as ended.
+            self._finished = Event()
+            self._settling: set[Event] = set()
+            self._commands: deque[Callable[[], object]] = deque()
+            #: Taken by whoever is to close it: its thread, or a launch that failed first.
+            self._duty = threading.Lock()
+            self._bell, self._clapper = map(on_failure.enter_context, socket.socketpair())
+            self._bell.setblocking(False)
+            self._clapper.setblocking(False)
+            self._board = Switchboard(listener, self.store, token, self._bell.fileno())
+            on_failure.pop_all()
+
+    def launch(self) -> Hold:
+        """Start its thread, and return the first hold."""
+        try:
+            hold = self.hold()
+            assert hold is not None
+            self._thread = threads.Thread(target=self._run, name="stateless-pg-server", daemon=True)
+            lifetime.track(self, lifetime.SERVERS)
+            self._thread.start()
+        except BaseException:
+            if self._duty.acquire(False):
+                self._end()
+            else:
+                self._post(self._holds.clear)
+            raise
+        return hold
+
+    def hold(self) -> Hold | None:
+        """Keep it listening, unless it has stopped already."""
+        with self._lock:
+            if not self._listening:
+                return None
+            hold = Hold(self)
+            key = hold.key
+            self._holds[key] = weakref.ref(hold, lambda _: self.drop(key))
+            return hold
+
+    def drop(self, key: object) -> None:
+        """Safe in a finaliser, as it takes no lock."""
+        self._post(lambda: self._holds.pop(key, None))
+        # Only now, as this cancels the hold's finaliser, in which a Ctrl-C would be lost.
+        self._holds.pop(key, None)
+
+    def settle(self) -> None:
+        """Wait until it has acted on what it was told, so that any port it gives up is free."""
+        deadline, seen = Deadline(_SETTLE_SECONDS), Event()
+        self._settling.add(seen)
+        try:
+            # Posted from a command, the second runs a turn later: after the decision to stop.
+            self._post(lambda: self._post(seen.set))
+            if not self._stopping:
+                seen.wait(deadline.remaining())
+        finally:
+            self._settling.discard(seen)
+        if self._stopping:
+            self.runs_for(deadline.remaining())
+
+    def await_delivery(self, deadline: Deadline) -> None:
+        """If only undelivered data keeps it up, give it its time to finish and free the store."""
+        if not self._listening:
+            self._serves_transfers = False
+            self._post(lambda: None)
+            self.runs_for(min(self._linger, deadline.remaining()))
+
+    def runs_for(self, seconds: float | None) -> bool:
+        """Wait that long for it to end, and say whether it is still running."""
+        if not self._finished.wait(seconds):
+            return True
+        if self._thread.is_alive():  # its launch may have failed
+            self._thread.join()
+        return False
+
+    def stop(self) -> None:
+        """End every group on it now."""
+        self._stopping = True
+        self._post(lambda: None)
+        # Unbounded, but short: the interpreter aborts if it exits with this thread inside torch.
+        # The thread may need the fork lock to get to its end, so its holder cannot wait for ever.
+        self.runs_for(_SETTLE_SECONDS if lifetime.holds_fork_lock() else None)
+
+    def close_at_exit(self) -> None:
+        self._post(self._holds.clear)
+        try:
+            self._outlast_users()
+        finally:
+            self.stop()
+
+    def _outlast_users(self) -> None:
+        began, explained = time.monotonic(), False
+        self._post(self._note_undelivered)
+        while self.runs_for(_EXPLAIN_AFTER_SECONDS / 10):
+            self._post(self._note_undelivered)
+            waited, readers = time.monotonic() - began, self._undelivered
+            owed = min(max((seconds for _, seconds in readers), default=0), self._longest_delivery)
+            who = ", ".join(who for who, _ in readers)
+            if waited >= max(self._linger, owed):
+                if readers:
+                    _log.warning(
+                        "exiting after %.0f s, so %s will not get what was sent", waited, who
+                    )
+                return
+            if readers and not explained and waited >= _EXPLAIN_AFTER_SECONDS:
+                explained = True
+                text = "this process holds the server, so it waits up to %g s to exit, until %s %s"
+                _log.warning(text, max(self._linger, owed), who, "can fetch what was sent")
+
+    def _note_undelivered(self) -> None:
+        self._undelivered = self._board.coordinator.undelivered()
+
+    def disown(self) -> None:
+        self._listening, self._stopping = False, True
+        self._holds.clear()
+        self._lock = threading.Lock()
+        self._finished = Event()
+        self._finished.set()
+        self.store.disown()
+        self._board.disown()
+        self._bell.close()
+        self._clapper.close()
+
+    def _post(self, command: Callable[[], object]) -> None:
+        self._commands.append(command)
+        with contextlib.suppress(OSError):  # it has stopped, or the bell is ringing already
+            self._clapper.send(b"!", socket.MSG_NOSIGNAL)
+
+    def _run(self) -> None:
+        if not self._duty.acquire(False):
+            return
+        try:
+            self.store.start()
+            while not self._stopping:
+                self._board.turn()
+                if self._commands:
+                    self._obey()
+                if self._board.changed or not self._listening:
+                    self._board.changed = False
+                    self._review()
+        except Exception as error:
+            _log.exception("the rendezvous server at %s failed", self.endpoint)
+            self.error = error
+        finally:
+            self._end()
+
+    def _end(self) -> None:
+        self._stopping = True
+        with self._lock:
+            self._listening = False
+        try:
+            self._holds.clear()
+            self._board.close()
+            self.store.close()
+            self._bell.close()
+            self._clapper.close()
+        finally:
+            lifetime.forget(self)
+            self._finished.set()
+            for seen in self._settling.copy():
+                seen.set()
+
+    def _obey(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._bell.recv(4096)
+        for _ in range(len(self._commands)):
+            self._commands.popleft()()
+        self._board.changed = True
+
+    def _review(self) -> None:
+        with self._lock:
+            if self._listening and not self._holds and not self._board.coordinator.in_use():
+                # Under the lock, so that whoever fails to hold it finds its port free.
+                self._board.stop_listening()
+                self._listening = False
+        if self._listening:
+            return
+        coordinator = self._board.coordinator
+        busy = coordinator.undelivered() or (self._serves_transfers and coordinator.has_transfers())
+        if not (busy or self._board.sending()):
+            self._stopping = True
+
+
+def start(
+    endpoints: Sequence[Endpoint],
+    store_port: int,
+    token: bytes | None,
+    deadline: Deadline,
+    embedded: bool,
+) -> Hold:
+    """A hold on a server. An embedded one that this process still runs there is used again."""
+    for server in _running():
+        if server.endpoint in endpoints or server.store.endpoint.port == store_port:
+            server.settle()  # it may be on its way out, since dropping a group does not wait
+
+    def reused() -> Hold | None:
+        for server in _running():
+            alike = server.token == token and store_port in (0, server.store.endpoint.port)
+            reusable = embedded and server.embedded and alike and server.endpoint in endpoints
+            if reusable and (hold := server.hold()):
+                return hold
+        return None
+
+    if old := reused():
+        return old
+    # Only now: one that could not be held has stopped listening, however lately.
+    for server in _running():
+        if server.store.endpoint.port == store_port:
+            server.await_delivery(deadline)
+    with lifetime.fork_lock:  # also makes two threads that start on one port find each other
+        if old := reused():
+            return old
+        if lifetime.has_left_behind():
+            raise Failure(EXITING)
+        _require_descriptors()
+        return Server(listen_at(endpoints, "port"), store_port, token, embedded).launch()
+
+
+def start_on(given: socket.socket, store_port: int, token: bytes | None) -> Hold:
+    """A hold on a new embedded server that takes over the caller's socket."""
+    with lifetime.fork_lock:
+        _require_descriptors()
+        return Server(sockets.adopt_listener(given), store_port, token, embedded=True).launch()
+
+
+def _require_descriptors() -> None:
+    """Asked first, as torch's server can abort the process if it runs out while it starts."""
+    if descriptors.free() < _DESCRIPTORS_TO_START:
+        raise Failure(descriptors.own_shortage())
+
+
+def wait_idle_at(endpoint: Endpoint) -> None:
+    """For this process's servers that a client of `endpoint` may have reached."""
+    for server in _running():
+        if server.endpoint.port == endpoint.port:
+            server.settle()
+
+
+def _running() -> list[Server]:
+    return [each for each in lifetime.tracked() if isinstance(each, Server)]

@@ -1,0 +1,1 @@
+"""Threads, sockets, forks and exits. Knows nothing of groups."""

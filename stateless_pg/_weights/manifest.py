@@ -1,0 +1,207 @@
+"""What a stream says of itself: names, shapes, dtypes, ties, and how its bytes are laid out."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import msgpack
+import torch
+
+from stateless_pg._core.unpack import require_items
+from stateless_pg._weights.extra_state import Encoded
+from stateless_pg._weights.summary import Version
+
+#: Each packed tensor starts at a multiple of this, and a bucket's size is one too.
+ALIGNMENT = 64
+MAX_BUCKET_BYTES = 1 << 32
+MAX_TENSOR_BYTES = 1 << 40
+MAX_DESCRIPTION_BYTES = 64 << 20
+
+_MAX_DIMENSIONS = 64
+_OBJECT = "object"
+_DTYPES = {
+    str(dtype).removeprefix("torch."): dtype
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype) and not str(dtype).startswith(("torch.qint", "torch.quint"))
+}
+
+
+class Malformed(Exception):
+    """Completes "the stream is malformed: "."""
+
+
+class Form(NamedTuple):
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    nbytes: int
+    #: Whether its bytes are those of an object.
+    encoded: bool = False
+
+    @property
+    def kind(self) -> str:
+        return _OBJECT if self.encoded else str(self.dtype).removeprefix("torch.")
+
+    def __str__(self) -> str:
+        return "an object" if self.encoded else f"{self.kind} {list(self.shape)}"
+
+
+@functools.lru_cache(maxsize=4096)
+def form_of(dtype: torch.dtype, shape: tuple[int, ...]) -> Form:
+    return Form(dtype, tuple(shape), math.prod(shape) * dtype.itemsize)
+
+
+def form_as_sent(tensor: torch.Tensor) -> Form:
+    form = form_of(tensor.dtype, tensor.shape)
+    return form._replace(encoded=True) if type(tensor) is Encoded else form
+
+
+def padded(nbytes: int) -> int:
+    return (nbytes + ALIGNMENT - 1) & -ALIGNMENT
+
+
+@dataclass
+class Listing:
+    """Tensors in the order sent. In columns, as a model has many names but few forms."""
+
+    names: list[str] = field(default_factory=list)
+    forms: list[Form] = field(default_factory=list)
+    #: For a tensor that is an earlier one under another name, the index of the first.
+    ties: dict[int, int] = field(default_factory=dict)
+    #: The names as the sender's `state_dict()` has them, if its wrappers change any.
+    wrapped: list[str] = field(default_factory=list)
+
+    def nbytes(self) -> int:
+        return sum(form.nbytes for form in self.forms) - sum(
+            self.forms[index].nbytes for index in self.ties
+        )
+
+
+class Opening(NamedTuple):
+    version: Version
+    bucket_bytes: int
+    #: A tensor of at least this size is not packed.
+    direct_bytes: int
+    #: None for a lazy source, whose batches each bring their own.
+    listing: Listing | None
+
+
+class Batch(NamedTuple):
+    """Where the data of some consecutive tensors goes. Tied and empty ones have none."""
+
+    #: The index of each tensor in the bucket, and its offset there.
+    packed: list[tuple[int, int]]
+    packed_bytes: int
+    #: Those that follow the bucket, each in pieces of `bucket_bytes`.
+    direct: list[int]
+    nbytes: int
+
+
+def lay_out(opening: Opening, listing: Listing, indices: Iterable[int]) -> Batch:
+    packed, direct, offset, total = [], [], 0, 0
+    forms, ties, direct_bytes = listing.forms, listing.ties, opening.direct_bytes
+    for index in indices:
+        nbytes = forms[index].nbytes
+        if not nbytes or index in ties:
+            continue
+        total += nbytes
+        if nbytes >= direct_bytes:
+            direct.append(index)
+        else:
+            packed.append((index, offset))
+            offset += padded(nbytes)
+    largest = max((forms[index].nbytes for index in direct), default=0)
+    if max(offset, total - largest) > opening.bucket_bytes:
+        raise Malformed("a batch overflows its bucket")
+    return Batch(packed, offset, direct, total)
+
+
+def encode_opening(opening: Opening) -> bytes:
+    return _pack([*opening[:3], opening.listing and _columns(opening.listing)])
+
+
+def encode_listing(listing: Listing) -> bytes:
+    return _pack(_columns(listing))
+
+
+def decode_opening(raw: bytes) -> Opening:
+    match _unpack(raw):
+        case [int() | str() | None as version, int(bucket), int(direct), columns] if (
+            0 < direct <= bucket <= MAX_BUCKET_BYTES and not bucket % ALIGNMENT
+        ):
+            return Opening(version, bucket, direct, None if columns is None else _listing(columns))
+    raise Malformed("its opening is not a version, two sizes and a listing")
+
+
+def decode_listing(raw: bytes) -> Listing:
+    return _listing(_unpack(raw))
+
+
+def _columns(listing: Listing) -> list[Any]:
+    numbers = {form: number for number, form in enumerate(dict.fromkeys(listing.forms))}
+    table = [[form.kind, form.shape] for form in numbers]
+    columns = [listing.names, [numbers[f] for f in listing.forms], table, [*listing.ties.items()]]
+    return [*columns, listing.wrapped] if listing.wrapped else columns
+
+
+def _listing(columns: Any) -> Listing:
+    match columns:
+        case [list(names), list(numbers), list(rows), list(pairs), *rest] if len(rest) < 2 and all(
+            isinstance(column, list) and len(column) == len(names) for column in (numbers, *rest)
+        ):
+            table = [_form(row) for row in rows]
+        case _:
+            raise Malformed("a listing does not have its columns")
+    for spelt in (names, *rest):
+        if set(map(type, spelt)) - {str} or len(set(spelt)) != len(spelt):
+            raise Malformed("a name is repeated, or is not a string")
+    if set(map(type, numbers)) - {int} or set(numbers).difference(range(len(table))):
+        raise Malformed("a tensor has no shape and dtype")
+    listing = Listing(names, [table[number] for number in numbers], {}, *rest)
+    for pair in pairs:
+        match pair:
+            case [int(index), int(first)] if (
+                0 <= first < index < len(names) and numbers[index] == numbers[first]
+            ):
+                listing.ties[index] = first
+            case _:
+                raise Malformed("a tensor is tied to one that is not before it, or not like it")
+    if not listing.ties.keys().isdisjoint(listing.ties.values()):
+        raise Malformed("a tensor is tied to one that has no data")
+    return listing
+
+
+def _form(row: object) -> Form:
+    match row:
+        case [kind, [size]] if kind == _OBJECT:
+            return _form(["uint8", [size]])._replace(encoded=True)
+        case [str(name), list(shape)] if len(shape) <= _MAX_DIMENSIONS and all(
+            type(size) is int and 0 <= size < 1 << 63 for size in shape
+        ):
+            if name not in _DTYPES:
+                raise Malformed(f"torch {torch.__version__} has no dtype {name[:40]!r}")
+            form = form_of(_DTYPES[name], tuple(shape))
+            if form.nbytes > MAX_TENSOR_BYTES:
+                raise Malformed(f"a tensor of {form} would take more than 1 TiB")
+            if math.prod(filter(None, shape)) >= 1 << 63:
+                raise Malformed("an empty tensor has sizes whose strides would overflow")
+            return form
+    raise Malformed("a shape or a dtype is not understood")
+
+
+def _pack(fields: list[Any]) -> bytes:
+    raw: bytes = msgpack.packb(fields, unicode_errors="surrogatepass")
+    if len(raw) > MAX_DESCRIPTION_BYTES:
+        raise ValueError("the names and shapes take more than 64 MiB; send the weights in parts")
+    return raw
+
+
+def _unpack(raw: bytes) -> object:
+    try:
+        require_items(raw)
+        return msgpack.unpackb(raw, unicode_errors="surrogatepass")
+    except (ValueError, TypeError, msgpack.UnpackException):
+        raise Malformed("its description is not MessagePack") from None

@@ -1,0 +1,1 @@
+"""What the clients of engines' servers share."""
