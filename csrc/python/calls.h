@@ -7,7 +7,7 @@
 
 namespace stateless {
 
-// In the order of FUNCTIONS in _comm/backends/native.py.
+// In the order of FUNCTIONS in _comm/backends/library.py.
 enum Kind { kAllReduce, kReduce, kReduceScatter, kBroadcast, kAllGather, kSend, kRecv, kKinds };
 
 struct Call {
@@ -19,7 +19,7 @@ struct Call {
   int op;
   int peer;
 
-  // As `lane_of` in _comm/plan.py.
+  // As `lane_of` in _comm/plan/steps.py.
   long lane() const { return kind < kSend ? -1 : 2L * peer + (kind == kRecv); }
 };
 

@@ -1,4 +1,4 @@
-// The short way from Python to a library with NCCL's ABI. _comm/express.py says how it is used.
+// The fast path from Python to a library with NCCL's ABI. _comm/fast_path.py says how it is used.
 #include <poll.h>
 #include <time.h>
 

@@ -15,7 +15,7 @@ from torch.distributed import ReduceOp
 from stateless_pg._comm import fast_path
 from stateless_pg._comm.backends.base import DESTROYED, Backend
 from stateless_pg._comm.backends.gloo.backend import GlooBackend
-from stateless_pg._comm.backends.library import NativeBackend
+from stateless_pg._comm.backends.library import LibraryBackend
 from stateless_pg._comm.backends.nccl.backend import NcclBackend
 from stateless_pg._comm.cuda import Stream
 from stateless_pg._comm.dispatch import Dispatcher
@@ -36,8 +36,8 @@ from stateless_pg._comm.setup.bootstrap import (
     TorchGroup,
     exchange_by,
     exchange_in_torch,
-    landmark_of,
     own_group,
+    rendezvous_host_of,
 )
 from stateless_pg._comm.setup.connect import Device, LibraryPath, Setup
 from stateless_pg._core import arguments
@@ -96,7 +96,7 @@ class PyNcclCommunicator:
         with Call("PyNcclCommunicator()", link.label):
             if setup.device.type == "cpu" or group.size() == 1:
                 started = connect.start(
-                    setup, link, exchange_in_torch(group), None, landmark_of(group)
+                    setup, link, exchange_in_torch(group), None, rendezvous_host_of(group)
                 )
                 self._begin(setup, group, *started)
                 return
@@ -109,10 +109,12 @@ class PyNcclCommunicator:
         self._group, self._owns_group = group, True
 
     def _start_in(self, group: StatelessProcessGroup, setup: Setup) -> None:
-        link, landmark = Link.of_group(group), group._member.endpoint.numeric_host()
+        link, rendezvous_host = Link.of_group(group), group._member.endpoint.numeric_host()
         with Call("PyNcclCommunicator()", link.label, group._member):
             self._begin(
-                setup, group, *connect.start(setup, link, exchange_in(group), group, landmark)
+                setup,
+                group,
+                *connect.start(setup, link, exchange_in(group), group, rendezvous_host),
             )
 
     @classmethod
@@ -152,7 +154,7 @@ class PyNcclCommunicator:
         self._library = library
         self._plan = Planner(self.rank, self.world_size, setup.device, backend.natives)
         self._calls = Dispatcher(backend, backend.gpu if isinstance(backend, NcclBackend) else None)
-        self._express = fast_path.route(backend, self._calls, setup.device)
+        self._fast_path = fast_path.route(backend, self._calls, setup.device)
         self._windows: dict[int, tuple[int | None, Tensor]] = {}
         self._owns_group = False
         weakref.finalize(self, backend.close, DESTROYED, False).atexit = False
@@ -186,7 +188,7 @@ class PyNcclCommunicator:
     @property
     def comm(self) -> int | None:
         """The address of the `ncclComm_t`, while there is one. Calls on it may return 7."""
-        return self._backend.handle.pointer if isinstance(self._backend, NativeBackend) else None
+        return self._backend.handle.pointer if isinstance(self._backend, LibraryBackend) else None
 
     def all_reduce(
         self,
@@ -210,7 +212,7 @@ class PyNcclCommunicator:
                 self._note_refusal(transfer=False)
                 raise
         result = tensor if out_tensor is None else out_tensor
-        if stream is not None or not self._express(ALL_REDUCE, tensor, result, op, None):
+        if stream is not None or not self._fast_path(ALL_REDUCE, tensor, result, op, None):
             self._calls.submit("all_reduce", stream, self._plan.all_reduce, tensor, out_tensor, op)
         return result  # type: ignore[return-value]
 
@@ -230,14 +232,14 @@ class PyNcclCommunicator:
 
     def broadcast(self, tensor: Tensor, src: int, stream: Stream | None = None) -> None:
         """Overwrite `tensor` with `src`'s."""
-        if stream is not None or not self._express(BROADCAST, tensor, tensor, None, src):
+        if stream is not None or not self._fast_path(BROADCAST, tensor, tensor, None, src):
             self._calls.submit("broadcast", stream, self._plan.broadcast, tensor, src)
 
     def all_gather(
         self, output_tensor: Tensor, input_tensor: Tensor, stream: Stream | None = None
     ) -> None:
         """Fill the output with every rank's input, in rank order."""
-        if stream is not None or not self._express(
+        if stream is not None or not self._fast_path(
             ALL_GATHER, input_tensor, output_tensor, None, None
         ):
             self._calls.submit(
@@ -264,7 +266,7 @@ class PyNcclCommunicator:
     ) -> None:
         """Reduce the inputs, and give each rank its equal share of the result."""
         given = output_tensor, input_tensor, op
-        if stream is not None or not self._express(
+        if stream is not None or not self._fast_path(
             REDUCE_SCATTER, input_tensor, output_tensor, op, None
         ):
             self._calls.submit("reduce_scatter", stream, self._plan.reduce_scatter, *given)
@@ -291,7 +293,7 @@ class PyNcclCommunicator:
     ) -> None:
         """Reduce the inputs into `root`'s output. The other ranks' output is ignored."""
         given = output_tensor, input_tensor, root, op
-        if stream is not None or not self._express(REDUCE, input_tensor, output_tensor, op, root):
+        if stream is not None or not self._fast_path(REDUCE, input_tensor, output_tensor, op, root):
             self._calls.submit("reduce", stream, self._plan.reduce, *given)
 
     def all_to_all(
@@ -326,12 +328,12 @@ class PyNcclCommunicator:
 
     def send(self, tensor: Tensor, dst: int, stream: Stream | None = None) -> None:
         """Send to `dst`'s next `recv`, which it may wait for. Group calls that cross."""
-        if stream is not None or not self._express(SEND, tensor, tensor, None, dst):
+        if stream is not None or not self._fast_path(SEND, tensor, tensor, None, dst):
             self._calls.submit("send", stream, self._plan.send, tensor, dst)
 
     def recv(self, tensor: Tensor, src: int, stream: Stream | None = None) -> None:
         """Overwrite `tensor` with `src`'s next `send`."""
-        if stream is not None or not self._express(RECV, tensor, tensor, None, src):
+        if stream is not None or not self._fast_path(RECV, tensor, tensor, None, src):
             self._calls.submit("recv", stream, self._plan.recv, tensor, src)
 
     def group_start(self) -> None:
@@ -374,7 +376,7 @@ class PyNcclCommunicator:
         exchange, deadline = exchange_by(self._stack), Deadline(setup.seconds)
         ranks = arguments.same_color(exchange(choice, deadline), self.rank)
         if isinstance(self._backend, GlooBackend):
-            return self._among(ranks, self._backend.dialer.ip) if ranks else None
+            return self._among(ranks, self._backend.connector.ip) if ranks else None
         made = self._library.ncclGetUniqueId() if ranks[:1] == [self.rank] else None
         ids = exchange(made, deadline)
         if not ranks:
@@ -487,7 +489,7 @@ class PyNcclCommunicator:
                 (self._backend.suspend if suspended else self._backend.resume)()
             self._calls.suspended = suspended
 
-    def _among(self: _C, ranks: list[int], landmark: str | None) -> _C:
+    def _among(self: _C, ranks: list[int], rendezvous_host: str | None) -> _C:
         """Gloo has no unique id, so the new communicator's ranks meet by messages on this one."""
 
         def stack(own: Tensor, deadline: Deadline) -> Tensor:
@@ -500,7 +502,7 @@ class PyNcclCommunicator:
 
         link = Link(ranks.index(self.rank), len(ranks), "a part of a torch group")
         with self._call("split"):
-            started = connect.start(self._setup, link, exchange_by(stack), None, landmark)
+            started = connect.start(self._setup, link, exchange_by(stack), None, rendezvous_host)
         return object.__new__(type(self))._begin(self._setup, None, *started)
 
     def _stack(self, own: Tensor, deadline: Deadline) -> Tensor:

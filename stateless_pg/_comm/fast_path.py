@@ -1,4 +1,4 @@
-"""The short way for the usual call: plain tensors of a type that NCCL has, outside any group.
+"""The fast path for the usual call: plain tensors of a type that NCCL has, outside any group.
 
 At small sizes, Python and ctypes are nine tenths of a call. So a small extension module,
 csrc/python, checks such tensors and calls the function pointers that ctypes found. It declines,
@@ -19,7 +19,7 @@ import torch
 from torch.distributed import ReduceOp
 
 from stateless_pg._comm.backends.base import Backend
-from stateless_pg._comm.backends.library import FUNCTIONS, NativeBackend
+from stateless_pg._comm.backends.library import FUNCTIONS, LibraryBackend
 from stateless_pg._comm.backends.nccl.backend import NcclBackend
 from stateless_pg._comm.dispatch import Dispatcher
 from stateless_pg._core.call import public_error
@@ -53,7 +53,7 @@ def decline(kind: int, source: object, target: object, op: object, peer: object)
 
 
 def route(backend: Backend, calls: Dispatcher, device: torch.device) -> Attempt:
-    if trampoline is None or not isinstance(backend, NativeBackend):
+    if trampoline is None or not isinstance(backend, LibraryBackend):
         return decline
     on_gpu = backend if isinstance(backend, NcclBackend) else None
     if on_gpu and (on_gpu.checks or backend.link.world_size == 1):
@@ -67,7 +67,7 @@ def route(backend: Backend, calls: Dispatcher, device: torch.device) -> Attempt:
         on_gpu.enqueue_one((_CALLS[kind], count, datatype, op, peer, None), made.launch, call)
 
     def finish(kind: int, result: int) -> None:
-        backend.settle(_CALLS[kind], result, backend.obstacle)
+        backend.wait_result(_CALLS[kind], result, backend.known_failure)
         if backend.overlap:
             raise Failure(backend.overlap)
         if backend.closed:
@@ -87,7 +87,7 @@ def route(backend: Backend, calls: Dispatcher, device: torch.device) -> Attempt:
     blockers: list[tuple[object, str]] = [(backend, "closed"), (backend, "failure")]
     blockers += [(calls, "suspended")]
     blockers += [] if on_gpu else [(backend.line, "cause")]
-    terms = SimpleNamespace(
+    fields = SimpleNamespace(
         tensor_type=torch.Tensor,
         parameter_type=torch.nn.Parameter,
         sample=torch.empty(0, device="cpu"),
@@ -106,10 +106,10 @@ def route(backend: Backend, calls: Dispatcher, device: torch.device) -> Attempt:
         batches=calls.batches,
         claims=backend.claims,
         untold=calls.refusals.untold,
-        counters=(backend.express_lane, backend.calls, backend.last_thread),
+        counters=(backend.fast_lane, backend.calls, backend.last_thread),
         thread_address=ctypes.addressof(backend.last_thread),
         calls_address=ctypes.addressof(backend.calls),
-        lane_address=ctypes.addressof(backend.express_lane),
+        lane_address=ctypes.addressof(backend.fast_lane),
         lifeline=-1 if on_gpu else backend.line.fileno(),  # on a GPU, the watchdog reads it
         acquire=backend.lock.acquire,
         lock=backend.lock,
@@ -118,5 +118,5 @@ def route(backend: Backend, calls: Dispatcher, device: torch.device) -> Attempt:
         failed=failed,
         interrupted=interrupted,
     )
-    attempt: Attempt = trampoline.Route(terms).attempt
+    attempt: Attempt = trampoline.Route(fields).attempt
     return attempt

@@ -16,7 +16,7 @@ from stateless_pg._core.deadline import Deadline, Timeout, to_seconds
 from stateless_pg._core.failure import Failure, abort_reason
 from stateless_pg._group import rendezvous
 from stateless_pg._group.client import join
-from stateless_pg._group.client.join import Entry
+from stateless_pg._group.client.join import Joined
 from stateless_pg._group.client.member import Member, collective, describe_group
 from stateless_pg._group.launchers import Launch, read_launch
 from stateless_pg._group.protocol import auth
@@ -80,10 +80,10 @@ class StatelessProcessGroup(StoreTensors):
         host = None if bind_host is None else parse_host(bind_host)
         secret, deadline = auth.find_token(token), Deadline(seconds)
         with Call("joining", "a group over a store"):
-            entry, address = rendezvous.through_store(
+            joined, address = rendezvous.through_store(
                 store, launch, host, parse_port(store_port), secret, deadline
             )
-        self._take_place(entry, address, secret, seconds, allow_pickle)
+        self._take_place(joined, address, secret, seconds, allow_pickle)
         # Nobody may come back to the store for another group until rank 0 has cleared the address.
         self._meet_or_close("joining", deadline, self)
 
@@ -142,16 +142,16 @@ class StatelessProcessGroup(StoreTensors):
         request = join.join_request("", launch.world_size, launch.rank, deadline, launch.job)
         with Call("create", describe_group("", format_address(host, port))):
             if launch.rank:
-                entry = rendezvous.by_address(host, port, request, secret, deadline)
+                joined = rendezvous.by_address(host, port, request, secret, deadline)
             else:
-                hold = (
+                ref = (
                     rendezvous.start_server(launch, bind, store_port, secret, deadline)
                     if given is None
                     else server.start_on(given, store_port, secret)
                 )
-                entry = rendezvous.as_host(hold, request, deadline)
-        address = format_address(host, port or entry.endpoint.port)
-        return cls.__new__(cls)._take_place(entry, address, secret, seconds, allow_pickle)
+                joined = rendezvous.as_host(ref, request, deadline)
+        address = format_address(host, port or joined.endpoint.port)
+        return cls.__new__(cls)._take_place(joined, address, secret, seconds, allow_pickle)
 
     @classmethod
     def join(
@@ -177,8 +177,8 @@ class StatelessProcessGroup(StoreTensors):
         secret, deadline = auth.find_token(token), Deadline(to_seconds(timeout))
         request = join.join_request(name, size, rank, deadline, {})
         with Call("join", describe_group(name, address)):
-            entry = rendezvous.by_address(host, port, request, secret, deadline)
-        return cls.__new__(cls)._take_place(entry, address, secret, deadline.seconds, allow_pickle)
+            joined = rendezvous.by_address(host, port, request, secret, deadline)
+        return cls.__new__(cls)._take_place(joined, address, secret, deadline.seconds, allow_pickle)
 
     @classmethod
     def from_env(
@@ -202,16 +202,16 @@ class StatelessProcessGroup(StoreTensors):
         return group
 
     def _take_place(
-        self: _G, entry: Entry, address: str, token: bytes | None, seconds: float, pickles: bool
+        self: _G, joined: Joined, address: str, token: bytes | None, seconds: float, pickles: bool
     ) -> _G:
         self._member = Member(
-            self, entry, token, address, partial(server.wait_idle_at, entry.endpoint)
+            self, joined, token, address, partial(server.wait_idle_at, joined.endpoint)
         )
         self._address = address
         self._timeout = seconds
         self._allow_pickle = bool(pickles)
-        self._local_rank: int = entry.terms["local_rank"]
-        self._parent_ranks: list[int] | None = entry.terms["parent_ranks"]
+        self._local_rank: int = joined.membership["local_rank"]
+        self._parent_ranks: list[int] | None = joined.membership["parent_ranks"]
         self._store = None
         return self
 
@@ -272,7 +272,7 @@ class StatelessProcessGroup(StoreTensors):
         with self._call(call):
             if dst != self.rank:
                 self._member.collective(
-                    call, deadline, {"": self._encode(obj)}, crowd=self.world_size
+                    call, deadline, {"": self._encode(obj)}, writer_count=self.world_size
                 )
                 return None
             others = [rank for rank in range(self.world_size) if rank != dst]
@@ -472,9 +472,9 @@ class StatelessProcessGroup(StoreTensors):
     def _derive(self: _G, kind: str, deadline: Deadline, *fields: Any) -> _G:
         member = self._member
         request: Message = [kind, member.id, member.rank, *fields]
-        entry = rendezvous.from_parent(member, request, deadline)
-        entry.lifeline.told = member.lifeline.told
+        joined = rendezvous.from_parent(member, request, deadline)
+        joined.lifeline.told = member.lifeline.told
         new = object.__new__(type(self))
         return new._take_place(
-            entry, self._address, member.token, self._timeout, self._allow_pickle
+            joined, self._address, member.token, self._timeout, self._allow_pickle
         )

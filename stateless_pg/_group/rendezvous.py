@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from stateless_pg._core.deadline import Deadline
 from stateless_pg._core.failure import Cause, Failure
 from stateless_pg._group.client import join
-from stateless_pg._group.client.join import Entry
+from stateless_pg._group.client.join import Joined
 from stateless_pg._group.client.member import Member
 from stateless_pg._group.launchers import Launch
 from stateless_pg._group.protocol.framing import Message
@@ -26,7 +26,7 @@ _BESIDE_THE_STORE = "0.0.0.0"
 
 def by_address(
     host: str, port: int, request: Message, token: bytes | None, deadline: Deadline
-) -> Entry:
+) -> Joined:
     name = request[1]
     known: list[Endpoint] = []
 
@@ -44,7 +44,7 @@ def by_address(
 
 def start_server(
     launch: Launch, bind_host: str | None, store_port: int, token: bytes | None, deadline: Deadline
-) -> server.Hold:
+) -> server.ServerRef:
     """Rank 0's, at the address that the other ranks were given."""
     if bind_host or launch.world_size == 1 or launch.one_host:
         endpoints = listening.look_up(bind_host or launch.host, launch.port, deadline)
@@ -57,9 +57,9 @@ def start_server(
         raise
 
 
-def as_host(hold: server.Hold, request: Message, deadline: Deadline) -> Entry:
-    """Join through this process's own server, and give up the hold on it."""
-    running = hold.server
+def as_host(ref: server.ServerRef, request: Message, deadline: Deadline) -> Joined:
+    """Join through this process's own server, and release the reference to it."""
+    running = ref.server
 
     def locate() -> tuple[Sequence[Endpoint], Message]:
         if running.error:
@@ -67,21 +67,21 @@ def as_host(hold: server.Hold, request: Message, deadline: Deadline) -> Entry:
         return [running.endpoint], request
 
     try:
-        entry = join.enter(locate, running.token, deadline, hosts=(0,))
+        joined = join.enter(locate, running.token, deadline, hosts=(0,))
     except BaseException as error:
-        hold.release()
+        ref.release()
         cause = error.cause if isinstance(error, Failure) else None
         timeout = cause if cause and cause.kind == "timeout" else None
         if timeout and not running.store.started:
             raise stalled(deadline, "the store did not start", [0]) from None
-        running.settle()
+        running.wait_idle()
         # Many systems resolve their own name to a loopback address.
         if timeout and running.endpoint.is_loopback:
             advice = f"; if some are on other hosts, pass bind_host, as {running.endpoint} is local"
             raise Failure(timeout._replace(text=timeout.text + advice)) from None
         raise
-    hold.release()
-    return entry
+    ref.release()
+    return joined
 
 
 def through_store(
@@ -91,7 +91,7 @@ def through_store(
     store_port: int,
     token: bytes | None,
     deadline: Deadline,
-) -> tuple[Entry, str]:
+) -> tuple[Joined, str]:
     """Rank 0 starts a server and publishes its address in the caller's store."""
 
     def request(name: str) -> Message:
@@ -103,8 +103,8 @@ def through_store(
         endpoints = listening.look_up(host, 0, deadline)
         if launch.one_host is False and not bind_host and endpoints[0].is_loopback:
             raise listening.only_local(launch.host, endpoints[0])
-        hold = server.start(endpoints, store_port, token, deadline, embedded=True)
-        endpoint = hold.server.endpoint
+        ref = server.start(endpoints, store_port, token, deadline, embedded=True)
+        endpoint = ref.server.endpoint
         try:
             with _as_rendezvous_failure():
                 shown = _wildcard_as(store, deadline) if endpoint.is_wildcard else host
@@ -112,10 +112,10 @@ def through_store(
                 _refuse_rival(store, token, deadline)
                 store.set(ADDRESS_KEY, f"{name} {address} {lifetime.network()}")
         except BaseException:
-            hold.release()
+            ref.release()
             raise
         try:
-            return as_host(hold, request(name), deadline), address
+            return as_host(ref, request(name), deadline), address
         finally:
             # Emptied rather than deleted: a reader then never finds it gone, and waits in `get`.
             with contextlib.suppress(RuntimeError):
@@ -142,7 +142,7 @@ def through_store(
     return join.enter(locate, token, deadline, hosts=(0,)), found
 
 
-def from_parent(parent: Member, request: Message, deadline: Deadline) -> Entry:
+def from_parent(parent: Member, request: Message, deadline: Deadline) -> Joined:
     def locate() -> tuple[Sequence[Endpoint], Message]:
         parent.lifeline.poll()
         if parent.lifeline.lost:

@@ -97,7 +97,7 @@ def tracked() -> list[Resource]:
     return list(_open.copy())
 
 
-def see_through(closing: Callable[[bool], None], block: bool) -> None:
+def finish_closing(closing: Callable[[bool], None], block: bool) -> None:
     """Run `closing(block)`. If Ctrl-C cuts it short, run it again without blocking, then raise.
 
     Nobody closes a thing twice, so what was left open would stay so, with its peers waiting.

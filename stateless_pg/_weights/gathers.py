@@ -12,7 +12,7 @@ import weakref
 from typing import NamedTuple
 
 from stateless_pg._comm.communicator import PyNcclCommunicator
-from stateless_pg._weights import circles
+from stateless_pg._weights import live_groups
 
 _ALONE = (
     "the last push failed with a source that gathers from other ranks, and those have not been "
@@ -23,7 +23,7 @@ _ALONE = (
 
 
 class _Mark(NamedTuple):
-    """Where a circle stood when a push failed."""
+    """Where a group stood when a push failed."""
 
     calls: int
     gathered: bool
@@ -36,7 +36,7 @@ _receivers: collections.deque[str] = collections.deque(maxlen=64)
 
 
 def note_receivers(comm: PyNcclCommunicator) -> None:
-    _receivers.extend(circles.labels_of(comm).difference(_receivers.copy()))
+    _receivers.extend(live_groups.labels_of(comm).difference(_receivers.copy()))
 
 
 class Meter:
@@ -44,8 +44,8 @@ class Meter:
 
     def __init__(self, comm: PyNcclCommunicator) -> None:
         # The receivers may be threads of this process.
-        own = set(filter(circles.names_a_group, circles.labels_of(comm)))
-        self._circles = [each for each in circles.live() if each.label not in own]
+        own = set(filter(live_groups.names_a_group, live_groups.labels_of(comm)))
+        self._groups = [each for each in live_groups.live() if each.label not in own]
         self.gathered: set[object] = set()
 
     def __enter__(self) -> None:
@@ -53,19 +53,19 @@ class Meter:
 
     def __exit__(self, *exc_info: object) -> None:
         if (after := self._read()) != self._before:
-            moves = zip(self._circles, self._before, after, strict=True)
+            moves = zip(self._groups, self._before, after, strict=True)
             moved = [each for each, old, new in moves if old != new]
             own = threading.get_ident()
             self.gathered.update(each.owner for each in moved if each.thread() == own)
 
     def note_failure(self) -> None:
         _marks.clear()
-        for each in self._circles:
+        for each in self._groups:
             mark = _Mark(each.calls(), each.owner in self.gathered)
             _marks.setdefault(each.owner, {})[each.device] = mark
 
     def _read(self) -> list[int]:
-        return [each.calls() for each in self._circles]
+        return [each.calls() for each in self._groups]
 
 
 def refuse_a_lone_retry() -> None:
@@ -76,7 +76,7 @@ def refuse_a_lone_retry() -> None:
     """
     marked = [
         (each, mark)
-        for each in (circles.live() if _marks else ())
+        for each in (live_groups.live() if _marks else ())
         if (mark := _marks.get(each.owner, {}).get(each.device))
     ]
     trainers = max((each.size for each, mark in marked if mark.gathered), default=0)
@@ -91,4 +91,4 @@ def refuse_a_lone_retry() -> None:
 
 
 def _may_be_the_receivers(label: str) -> bool:
-    return any(circles.are_family(label, each) for each in _receivers.copy())
+    return any(live_groups.are_family(label, each) for each in _receivers.copy())

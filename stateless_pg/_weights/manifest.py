@@ -34,7 +34,7 @@ class Malformed(Exception):
     """Completes "the stream is malformed: "."""
 
 
-class Form(NamedTuple):
+class TensorMeta(NamedTuple):
     dtype: torch.dtype
     shape: tuple[int, ...]
     nbytes: int
@@ -50,13 +50,13 @@ class Form(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def form_of(dtype: torch.dtype, shape: tuple[int, ...]) -> Form:
-    return Form(dtype, tuple(shape), math.prod(shape) * dtype.itemsize)
+def meta_of(dtype: torch.dtype, shape: tuple[int, ...]) -> TensorMeta:
+    return TensorMeta(dtype, tuple(shape), math.prod(shape) * dtype.itemsize)
 
 
-def form_as_sent(tensor: torch.Tensor) -> Form:
-    form = form_of(tensor.dtype, tensor.shape)
-    return form._replace(encoded=True) if type(tensor) is Encoded else form
+def meta_as_sent(tensor: torch.Tensor) -> TensorMeta:
+    meta = meta_of(tensor.dtype, tensor.shape)
+    return meta._replace(encoded=True) if type(tensor) is Encoded else meta
 
 
 def padded(nbytes: int) -> int:
@@ -64,29 +64,29 @@ def padded(nbytes: int) -> int:
 
 
 @dataclass
-class Listing:
-    """Tensors in the order sent. In columns, as a model has many names but few forms."""
+class Manifest:
+    """Tensors in the order sent. In columns, as a model has many names but few shapes."""
 
     names: list[str] = field(default_factory=list)
-    forms: list[Form] = field(default_factory=list)
+    metas: list[TensorMeta] = field(default_factory=list)
     #: For a tensor that is an earlier one under another name, the index of the first.
     ties: dict[int, int] = field(default_factory=dict)
     #: The names as the sender's `state_dict()` has them, if its wrappers change any.
     wrapped: list[str] = field(default_factory=list)
 
     def nbytes(self) -> int:
-        return sum(form.nbytes for form in self.forms) - sum(
-            self.forms[index].nbytes for index in self.ties
+        return sum(meta.nbytes for meta in self.metas) - sum(
+            self.metas[index].nbytes for index in self.ties
         )
 
 
-class Opening(NamedTuple):
+class Header(NamedTuple):
     version: Version
     bucket_bytes: int
     #: A tensor of at least this size is not packed.
     direct_bytes: int
     #: None for a lazy source, whose batches each bring their own.
-    listing: Listing | None
+    manifest: Manifest | None
 
 
 class Batch(NamedTuple):
@@ -100,11 +100,11 @@ class Batch(NamedTuple):
     nbytes: int
 
 
-def lay_out(opening: Opening, listing: Listing, indices: Iterable[int]) -> Batch:
+def lay_out(header: Header, manifest: Manifest, indices: Iterable[int]) -> Batch:
     packed, direct, offset, total = [], [], 0, 0
-    forms, ties, direct_bytes = listing.forms, listing.ties, opening.direct_bytes
+    metas, ties, direct_bytes = manifest.metas, manifest.ties, header.direct_bytes
     for index in indices:
-        nbytes = forms[index].nbytes
+        nbytes = metas[index].nbytes
         if not nbytes or index in ties:
             continue
         total += nbytes
@@ -113,46 +113,51 @@ def lay_out(opening: Opening, listing: Listing, indices: Iterable[int]) -> Batch
         else:
             packed.append((index, offset))
             offset += padded(nbytes)
-    largest = max((forms[index].nbytes for index in direct), default=0)
-    if max(offset, total - largest) > opening.bucket_bytes:
+    largest = max((metas[index].nbytes for index in direct), default=0)
+    if max(offset, total - largest) > header.bucket_bytes:
         raise Malformed("a batch overflows its bucket")
     return Batch(packed, offset, direct, total)
 
 
-def encode_opening(opening: Opening) -> bytes:
-    return _pack([*opening[:3], opening.listing and _columns(opening.listing)])
+def encode_header(header: Header) -> bytes:
+    return _pack([*header[:3], header.manifest and _columns(header.manifest)])
 
 
-def encode_listing(listing: Listing) -> bytes:
-    return _pack(_columns(listing))
+def encode_manifest(manifest: Manifest) -> bytes:
+    return _pack(_columns(manifest))
 
 
-def decode_opening(raw: bytes) -> Opening:
+def decode_header(raw: bytes) -> Header:
     match _unpack(raw):
         case [int() | str() | None as version, int(bucket), int(direct), columns] if (
             0 < direct <= bucket <= MAX_BUCKET_BYTES and not bucket % ALIGNMENT
         ):
-            return Opening(version, bucket, direct, None if columns is None else _listing(columns))
+            return Header(version, bucket, direct, None if columns is None else _manifest(columns))
     raise Malformed("its opening is not a version, two sizes and a listing")
 
 
-def decode_listing(raw: bytes) -> Listing:
-    return _listing(_unpack(raw))
+def decode_manifest(raw: bytes) -> Manifest:
+    return _manifest(_unpack(raw))
 
 
-def _columns(listing: Listing) -> list[Any]:
-    numbers = {form: number for number, form in enumerate(dict.fromkeys(listing.forms))}
-    table = [[form.kind, form.shape] for form in numbers]
-    columns = [listing.names, [numbers[f] for f in listing.forms], table, [*listing.ties.items()]]
-    return [*columns, listing.wrapped] if listing.wrapped else columns
+def _columns(manifest: Manifest) -> list[Any]:
+    numbers = {meta: number for number, meta in enumerate(dict.fromkeys(manifest.metas))}
+    table = [[meta.kind, meta.shape] for meta in numbers]
+    columns = [
+        manifest.names,
+        [numbers[f] for f in manifest.metas],
+        table,
+        [*manifest.ties.items()],
+    ]
+    return [*columns, manifest.wrapped] if manifest.wrapped else columns
 
 
-def _listing(columns: Any) -> Listing:
+def _manifest(columns: Any) -> Manifest:
     match columns:
         case [list(names), list(numbers), list(rows), list(pairs), *rest] if len(rest) < 2 and all(
             isinstance(column, list) and len(column) == len(names) for column in (numbers, *rest)
         ):
-            table = [_form(row) for row in rows]
+            table = [_meta(row) for row in rows]
         case _:
             raise Malformed("a listing does not have its columns")
     for spelt in (names, *rest):
@@ -160,35 +165,35 @@ def _listing(columns: Any) -> Listing:
             raise Malformed("a name is repeated, or is not a string")
     if set(map(type, numbers)) - {int} or set(numbers).difference(range(len(table))):
         raise Malformed("a tensor has no shape and dtype")
-    listing = Listing(names, [table[number] for number in numbers], {}, *rest)
+    manifest = Manifest(names, [table[number] for number in numbers], {}, *rest)
     for pair in pairs:
         match pair:
             case [int(index), int(first)] if (
                 0 <= first < index < len(names) and numbers[index] == numbers[first]
             ):
-                listing.ties[index] = first
+                manifest.ties[index] = first
             case _:
                 raise Malformed("a tensor is tied to one that is not before it, or not like it")
-    if not listing.ties.keys().isdisjoint(listing.ties.values()):
+    if not manifest.ties.keys().isdisjoint(manifest.ties.values()):
         raise Malformed("a tensor is tied to one that has no data")
-    return listing
+    return manifest
 
 
-def _form(row: object) -> Form:
+def _meta(row: object) -> TensorMeta:
     match row:
         case [kind, [size]] if kind == _OBJECT:
-            return _form(["uint8", [size]])._replace(encoded=True)
+            return _meta(["uint8", [size]])._replace(encoded=True)
         case [str(name), list(shape)] if len(shape) <= _MAX_DIMENSIONS and all(
             type(size) is int and 0 <= size < 1 << 63 for size in shape
         ):
             if name not in _DTYPES:
                 raise Malformed(f"torch {torch.__version__} has no dtype {name[:40]!r}")
-            form = form_of(_DTYPES[name], tuple(shape))
-            if form.nbytes > MAX_TENSOR_BYTES:
-                raise Malformed(f"a tensor of {form} would take more than 1 TiB")
+            meta = meta_of(_DTYPES[name], tuple(shape))
+            if meta.nbytes > MAX_TENSOR_BYTES:
+                raise Malformed(f"a tensor of {meta} would take more than 1 TiB")
             if math.prod(filter(None, shape)) >= 1 << 63:
                 raise Malformed("an empty tensor has sizes whose strides would overflow")
-            return form
+            return meta
     raise Malformed("a shape or a dtype is not understood")
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from stateless_pg._weights import wrappers
 from stateless_pg._weights.inventory import Inventory
-from stateless_pg._weights.manifest import Listing
+from stateless_pg._weights.manifest import Manifest
 from stateless_pg.errors import MismatchError
 
 UNKNOWN_NAMES = "the target has no"
@@ -24,12 +24,12 @@ class Matcher:
         wrapped = {key: name for key, name in inventory.wrapped.items() if name in plain}
         self._spellings = [plain, wrapped] if wrapped else [plain]
 
-    def match(self, listing: Listing) -> list[str | None] | None:
+    def match(self, manifest: Manifest) -> list[str | None] | None:
         """By the spellings that fit the most names. None if those disagree."""
         readings = [
             (spelling, [spelling.get(name) for name in sent])
             for spelling in self._spellings
-            for sent in (listing.names, listing.wrapped)
+            for sent in (manifest.names, manifest.wrapped)
             if sent
         ]
         if not readings:

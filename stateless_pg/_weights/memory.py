@@ -9,7 +9,7 @@ import os
 import torch
 from torch import Tensor
 
-from stateless_pg._weights.manifest import Form, Listing
+from stateless_pg._weights.manifest import Manifest, TensorMeta
 
 _HUGE_FROM_BYTES = 4 << 20
 #: Much of a tensor of these sizes lies in small pages, which one call can fault in together.
@@ -20,20 +20,20 @@ _madvise = ctypes.CDLL(None).madvise
 _madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
-def too_large(listing: Listing, device: torch.device) -> str | None:
+def too_large(manifest: Manifest, device: torch.device) -> str | None:
     """A GPU refuses what it cannot hold, but Linux may promise it and then kill the process."""
     most = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
-    for name, form in zip(listing.names, listing.forms, strict=True):
-        if form.nbytes > most and device.type == "cpu":
-            return f"{name!r}, {form}, is larger than the host's memory"
+    for name, meta in zip(manifest.names, manifest.metas, strict=True):
+        if meta.nbytes > most and device.type == "cpu":
+            return f"{name!r}, {meta}, is larger than the host's memory"
     return None
 
 
-def empty(form: Form, device: torch.device) -> Tensor:
-    tensor = torch.empty(size=form.shape, dtype=form.dtype, device=device)
-    if form.nbytes >= _HUGE_FROM_BYTES and tensor.is_cpu:
+def empty(meta: TensorMeta, device: torch.device) -> Tensor:
+    tensor = torch.empty(size=meta.shape, dtype=meta.dtype, device=device)
+    if meta.nbytes >= _HUGE_FROM_BYTES and tensor.is_cpu:
         _advise(tensor, mmap.MADV_HUGEPAGE)
-    if form.nbytes in _POPULATED_BYTES and tensor.is_cpu:
+    if meta.nbytes in _POPULATED_BYTES and tensor.is_cpu:
         _advise(tensor, _MADV_POPULATE_WRITE)
     return tensor
 
@@ -49,6 +49,6 @@ def zeros(nbytes: int, device: torch.device) -> Tensor:
 
 def _advise(tensor: Tensor, advice: int) -> None:
     """A kernel that does not know the advice refuses it, and nothing is lost."""
-    lead = -tensor.data_ptr() % mmap.PAGESIZE
-    length = (tensor.nbytes - lead) & -mmap.PAGESIZE
-    _madvise(tensor.data_ptr() + lead, length, advice)
+    announce_root = -tensor.data_ptr() % mmap.PAGESIZE
+    length = (tensor.nbytes - announce_root) & -mmap.PAGESIZE
+    _madvise(tensor.data_ptr() + announce_root, length, advice)

@@ -6,16 +6,16 @@ from collections.abc import Iterable
 from time import monotonic
 from typing import Any
 
-from stateless_pg._weights.manifest import Opening
+from stateless_pg._weights.manifest import Header
 from stateless_pg._weights.summary import Summary
 
 
-class Tally:
+class Progress:
     """Its clock starts when it is made."""
 
-    def __init__(self, opening: Opening, call: str, progress: bool) -> None:
+    def __init__(self, header: Header, call: str, progress: bool) -> None:
         self.tensors = 0
-        self._version = opening.version
+        self._version = header.version
         self._bytes = 0
         self._began = monotonic()
         self._bar: Any = None
@@ -25,7 +25,7 @@ class Tally:
             class Bar(tqdm):  # type: ignore[type-arg]
                 monitor_interval = 0  # tqdm's monitor is a thread that outlives the bar
 
-            total = opening.listing.nbytes() if opening.listing else None
+            total = header.manifest.nbytes() if header.manifest else None
             self._bar = Bar(desc=call, total=total, unit="B", unit_scale=True, miniters=1)
 
     def moved(self, nbytes: int) -> None:

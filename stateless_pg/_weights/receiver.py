@@ -9,60 +9,67 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from stateless_pg._comm.plan.tensors import is_plain
-from stateless_pg._weights import copying, extra_state, manifest
-from stateless_pg._weights.manifest import Batch, Listing, Malformed
-from stateless_pg._weights.progress import Tally, outcome
-from stateless_pg._weights.rounds import Say, Session
+from stateless_pg._weights import copying, extra_state
+from stateless_pg._weights.manifest import (
+    Batch,
+    Malformed,
+    Manifest,
+    decode_header,
+    decode_manifest,
+    lay_out,
+)
+from stateless_pg._weights.progress import Progress, outcome
+from stateless_pg._weights.rounds import Rounds, Status
 from stateless_pg._weights.summary import Summary
 
-#: Looks at a listing, which is the whole stream's if the flag is set, and says what is wrong.
-Judge = Callable[[Listing, bool], str | None]
+#: Looks at a manifest, which is the whole stream's if the flag is set, and says what is wrong.
+Judge = Callable[[Manifest, bool], str | None]
 
 
 class Receiver:
-    def __init__(self, session: Session, judge: Judge, progress: bool, wanted: int = 0) -> None:
+    def __init__(self, rounds: Rounds, judge: Judge, progress: bool, wanted: int = 0) -> None:
         """Waits for the transfer to begin. `wanted` is how many tensors a strict target needs."""
-        self.listing = Listing()
-        self._session = session
-        self._pipe = session.pipe
+        self.manifest = Manifest()
+        self._rounds = rounds
+        self._transport = rounds.transport
         self._judge = judge
         self._next = 0
         self._batch = Batch([], 0, [], 0)
         self._seen: set[str] = set()
-        message = session.open(None)
+        message = rounds.open(None)
         with self._parsing():
-            if message.say != Say.OPEN:
+            if message.status != Status.OPEN:
                 raise Malformed("it has no opening")
-            self.opening = manifest.decode_opening(message.text)
-        self.tally = Tally(self.opening, session.call, progress)
+            self.header = decode_header(message.text)
+        self.tracker = Progress(self.header, rounds.call, progress)
         try:
-            if self.opening.listing:
-                self._admit(self.opening.listing, whole=True)
+            if self.header.manifest:
+                self._admit(self.header.manifest, whole=True)
             else:
-                session.round(tensors=wanted)
+                rounds.round(tensors=wanted)
         except BaseException:
-            self.tally.close()
+            self.tracker.close()
             raise
 
     def next_batch(self) -> range | None:
-        """Its indices in `listing`, or None at the end. `fill` must follow."""
-        say, count, text = self._session.round()
-        lazy = self.opening.listing is None
+        """Its indices in `manifest`, or None at the end. `fill` must follow."""
+        status, count, text = self._rounds.round()
+        lazy = self.header.manifest is None
         with self._parsing():
-            if say == Say.BATCH and lazy:
-                listing = manifest.decode_listing(text)
-                if listing.ties or not self._seen.isdisjoint(listing.names):
+            if status == Status.BATCH and lazy:
+                manifest = decode_manifest(text)
+                if manifest.ties or not self._seen.isdisjoint(manifest.names):
                     raise Malformed("a batch repeats or ties a name")
-                self._seen.update(listing.names)
-                self._admit(listing, whole=False)
-            left = len(self.listing.names) - self._next
-            if say == Say.END and not left:
+                self._seen.update(manifest.names)
+                self._admit(manifest, whole=False)
+            left = len(self.manifest.names) - self._next
+            if status == Status.END and not left:
                 return None
-            if say != Say.BATCH or not 0 < count <= left or (lazy and count != left):
+            if status != Status.BATCH or not 0 < count <= left or (lazy and count != left):
                 raise Malformed("its batches do not add up to its listing")
             indices = range(self._next, self._next + count)
-            self._batch = manifest.lay_out(self.opening, self.listing, indices)
-        self._session.between = False
+            self._batch = lay_out(self.header, self.manifest, indices)
+        self._rounds.between = False
         self._next += count
         return indices
 
@@ -78,7 +85,7 @@ class Receiver:
         Returns those of `expected` whose data differs from the tensor given there. Those in
         `checksums` get their data added to that.
         """
-        batch, forms, differing = self._batch, self.listing.forms, []
+        batch, metas, differing = self._batch, self.manifest.metas, []
 
         def examine(index: int, piece: Tensor, start: int) -> None:
             if index in expected and not copying.holds(piece, expected[index], start):
@@ -86,26 +93,26 @@ class Receiver:
             if index in checksums:
                 checksums[index] = copying.checksum(piece, checksums[index])
 
-        with self._session.moving():
+        with self._rounds.moving():
             if batch.packed:
-                bucket = self._pipe.buffer(batch.packed_bytes)
-                self._pipe.receive(bucket)
+                bucket = self._transport.buffer(batch.packed_bytes)
+                self._transport.receive(bucket)
                 copying.unpack(bucket, [(rooms[i], at) for i, at in batch.packed if i in rooms])
                 for index, at in batch.packed:
                     if index in expected or index in checksums:
-                        examine(index, bucket[at : at + forms[index].nbytes], 0)
-                self.tally.moved(batch.nbytes - sum(forms[i].nbytes for i in batch.direct))
+                        examine(index, bucket[at : at + metas[index].nbytes], 0)
+                self.tracker.moved(batch.nbytes - sum(metas[i].nbytes for i in batch.direct))
                 del bucket  # so that it is freed if a larger buffer replaces it
             for index in batch.direct:
-                for piece, start in self._fill_direct(forms[index].nbytes, rooms.get(index)):
+                for piece, start in self._fill_direct(metas[index].nbytes, rooms.get(index)):
                     examine(index, piece, start)
-        self.tally.tensors += len(indices)
+        self.tracker.tensors += len(indices)
         return differing
 
     def pieces_of(self, tensor: Tensor) -> Iterator[tuple[Tensor, int]]:
         """Its bytes, a bucket at a time, each with its offset."""
         for start, size in self._pieces(tensor.nbytes):
-            piece = self._pipe.buffer(size)
+            piece = self._transport.buffer(size)
             copying.read(piece, tensor, start)
             yield piece, start
 
@@ -117,35 +124,35 @@ class Receiver:
         self.refuse(problem)
 
     def refuse(self, problem: str, written: bool = True) -> NoReturn:
-        self._session.refuse(f"{problem}. {outcome(self.tally.tensors if written else 0)}")
+        self._rounds.refuse(f"{problem}. {outcome(self.tracker.tensors if written else 0)}")
 
     def commit(self, dropped: Iterable[str] = (), left_alone: Iterable[str] = ()) -> Summary:
         """Say that this rank has everything, and hear that every other has."""
-        self._session.round()
-        self._session.close()
-        return self.tally.close(dropped, left_alone)
+        self._rounds.round()
+        self._rounds.close()
+        return self.tracker.close(dropped, left_alone)
 
-    def _admit(self, listing: Listing, whole: bool) -> None:
-        if problem := self._judge(listing, whole):
+    def _admit(self, manifest: Manifest, whole: bool) -> None:
+        if problem := self._judge(manifest, whole):
             self.refuse(problem)
-        self._session.round()
-        self.listing, self._next = listing, 0
+        self._rounds.round()
+        self.manifest, self._next = manifest, 0
 
     def _fill_direct(self, nbytes: int, room: Tensor | None) -> Iterator[tuple[Tensor, int]]:
         """Gives each piece once it has arrived, with its offset."""
         flat = None
-        if room is not None and room.device == self._session.comm.device and is_plain(room):
+        if room is not None and room.device == self._rounds.comm.device and is_plain(room):
             flat = copying.as_bytes(room)
         for start, size in self._pieces(nbytes):
-            piece = self._pipe.buffer(size) if flat is None else flat[start : start + size]
-            self._pipe.receive(piece)
+            piece = self._transport.buffer(size) if flat is None else flat[start : start + size]
+            self._transport.receive(piece)
             if room is not None and flat is None:
                 copying.write(piece, room, start)
-            self.tally.moved(size)
+            self.tracker.moved(size)
             yield piece, start
 
     def _pieces(self, nbytes: int) -> Iterator[tuple[int, int]]:
-        step = self.opening.bucket_bytes
+        step = self.header.bucket_bytes
         return ((start, min(step, nbytes - start)) for start in range(0, nbytes, step))
 
     @contextlib.contextmanager
@@ -156,4 +163,4 @@ class Receiver:
             problem = str(error)
         else:
             return
-        self._session.corrupt(problem, self._session.src)
+        self._rounds.corrupt(problem, self._rounds.src)

@@ -17,17 +17,17 @@ from stateless_pg._core import arguments
 from stateless_pg._core.failure import Cause, aborted
 from stateless_pg._core.text import clip, name_ranks, printable
 from stateless_pg._weights.manifest import MAX_DESCRIPTION_BYTES
-from stateless_pg._weights.transport import pipe_for
+from stateless_pg._weights.transport import transport_for
 from stateless_pg.errors import StatelessError
 
 MAGIC = b"SPGWGHTS"
 FORMAT = 2
 
 #: Every format keeps this size and the first two fields, so that any two can tell they differ.
-_CARD = struct.Struct("<8s7Q")
+_ROUND_HEADER = struct.Struct("<8s7Q")
 
 
-class Say(enum.IntEnum):
+class Status(enum.IntEnum):
     READY = 0
     OPEN = 1
     BATCH = 2
@@ -36,12 +36,12 @@ class Say(enum.IntEnum):
     FAIL = 5
 
 
-class Card(NamedTuple):
+class RoundHeader(NamedTuple):
     magic: bytes
     format: int
     round: int
     src: int
-    say: int
+    status: int
     tensors: int
     text_bytes: int
     reserved: int = 0
@@ -50,12 +50,12 @@ class Card(NamedTuple):
 class Message(NamedTuple):
     """What the sender said in a round."""
 
-    say: int
+    status: int
     tensors: int
     text: bytes
 
 
-class Session:
+class Rounds:
     def __init__(self, comm: PyNcclCommunicator, call: str, src: int | None) -> None:
         """`src` is None on the sender."""
         if not isinstance(comm, PyNcclCommunicator):
@@ -70,7 +70,7 @@ class Session:
             raise comm._backend.closed.error(call, comm._backend.link.label)
         self.comm = comm
         self.call = call
-        self.pipe = pipe_for(comm, self.src)
+        self.transport = transport_for(comm, self.src)
         #: Whether the peers expect nothing more of this rank.
         self.over = False
         self._backend = comm._backend
@@ -88,19 +88,19 @@ class Session:
     def open(self, text: bytes | None) -> Message:
         """The first round. Receivers, which have no `text`, wait for it as long as it takes."""
         if text is not None:
-            self._backend.lead()
-            return self.round(Say.OPEN, 0, text)
-        with self._doing(), self._backend.following(self.src):
-            cards = self._show(Say.READY, 0, 0)
-        return self._conclude(cards, b"")
+            self._backend.announce_root()
+            return self.round(Status.OPEN, 0, text)
+        with self._doing(), self._backend.awaiting_root(self.src):
+            headers = self._show(Status.READY, 0, 0)
+        return self._conclude(headers, b"")
 
-    def round(self, say: Say = Say.READY, tensors: int = 0, text: bytes = b"") -> Message:
+    def round(self, status: Status = Status.READY, tensors: int = 0, text: bytes = b"") -> Message:
         """Raises on every rank if any refuses or fails."""
-        return self._conclude(self._show(say, tensors, len(text)), text)
+        return self._conclude(self._show(status, tensors, len(text)), text)
 
     def refuse(self, why: str) -> NoReturn:
         """In the next round. The ranks stay in step, so the communicator stays usable."""
-        self.round(Say.REFUSE, 0, clip(why).encode())
+        self.round(Status.REFUSE, 0, clip(why).encode())
         raise AssertionError("a refusal ends its round")
 
     def withdraw(self, why: str) -> None:
@@ -127,7 +127,7 @@ class Session:
                 and not (self.over or backend.lock.locked())
             ):
                 with contextlib.suppress(StatelessError):
-                    self.round(Say.FAIL, 0, clip(reason).encode())
+                    self.round(Status.FAIL, 0, clip(reason).encode())
         finally:
             if not self.over:
                 self.comm.abort(reason)
@@ -136,7 +136,7 @@ class Session:
 
     def close(self) -> None:
         self.over = True
-        self.pipe.release()
+        self.transport.release()
 
     @contextlib.contextmanager
     def moving(self) -> Iterator[None]:
@@ -161,58 +161,62 @@ class Session:
         finally:
             self._backend.doing = None
 
-    def _show(self, say: Say, tensors: int, text_bytes: int) -> list[Card]:
+    def _show(self, status: Status, tensors: int, text_bytes: int) -> list[RoundHeader]:
         comm = self.comm
-        own = _CARD.pack(*Card(MAGIC, FORMAT, self._rounds, self.src, say, tensors, text_bytes))
+        own = _ROUND_HEADER.pack(
+            *RoundHeader(MAGIC, FORMAT, self._rounds, self.src, status, tensors, text_bytes)
+        )
         self._rounds += 1
-        with self.moving(), self.pipe.control():
-            cards = self._blank(_CARD.size * comm.world_size)
-            comm.all_gather(cards, self._on_device(own))
-            self.pipe.settle()
-            return [Card(*fields) for fields in _CARD.iter_unpack(_on_host(cards))]
+        with self.moving(), self.transport.control():
+            headers = self._blank(_ROUND_HEADER.size * comm.world_size)
+            comm.all_gather(headers, self._on_device(own))
+            self.transport.synchronize()
+            return [RoundHeader(*fields) for fields in _ROUND_HEADER.iter_unpack(_on_host(headers))]
 
-    def _conclude(self, cards: Sequence[Card], text: bytes) -> Message:
-        """Every rank has the same cards, and so comes to the same conclusion."""
-        self._compare(cards)
-        if failed := [rank for rank, card in enumerate(cards) if card.say == Say.FAIL]:
-            self._break(aborted(failed[0], self._hear_reason(cards, failed[0], text)))
-        if ranks := [rank for rank, card in enumerate(cards) if card.say == Say.REFUSE]:
-            why = self._hear_reason(cards, ranks[0], text)
+    def _conclude(self, headers: Sequence[RoundHeader], text: bytes) -> Message:
+        """Every rank has the same headers, and so comes to the same conclusion."""
+        self._compare(headers)
+        if failed := [rank for rank, header in enumerate(headers) if header.status == Status.FAIL]:
+            self._break(aborted(failed[0], self._hear_reason(headers, failed[0], text)))
+        if ranks := [rank for rank, header in enumerate(headers) if header.status == Status.REFUSE]:
+            why = self._hear_reason(headers, ranks[0], text)
             whose = f"On rank {ranks[0]}, " if len(ranks) > 1 else "There, "
             self._disagree(f"{name_ranks(ranks)} refused the weights. {whose}{why}", ranks)
-        self.wanted = max((card.tensors for card in cards if card.say == Say.READY), default=0)
-        card = cards[self.src]
-        return Message(card.say, card.tensors, self._hear(card, self.src, text))
+        self.wanted = max(
+            (header.tensors for header in headers if header.status == Status.READY), default=0
+        )
+        header = headers[self.src]
+        return Message(header.status, header.tensors, self._hear(header, self.src, text))
 
-    def _compare(self, cards: Sequence[Card]) -> None:
-        for rank, card in enumerate(cards):
-            if card.magic != MAGIC or card.text_bytes > MAX_DESCRIPTION_BYTES:
+    def _compare(self, headers: Sequence[RoundHeader]) -> None:
+        for rank, header in enumerate(headers):
+            if header.magic != MAGIC or header.text_bytes > MAX_DESCRIPTION_BYTES:
                 self.corrupt("it is no transfer of weights; the ranks' calls must agree", rank)
-        for rank, card in enumerate(cards):
-            if card.format != cards[0].format:
-                text = f"rank 0 speaks format {cards[0].format} and rank {rank} {card.format}"
+        for rank, header in enumerate(headers):
+            if header.format != headers[0].format:
+                text = f"rank 0 speaks format {headers[0].format} and rank {rank} {header.format}"
                 self._disagree(f"{text}; install one version of stateless-pg on both", [0, rank])
-        if len({card.round for card in cards}) > 1:
-            ranks = [rank for rank, card in enumerate(cards) if not card.round]
+        if len({header.round for header in headers}) > 1:
+            ranks = [rank for rank, header in enumerate(headers) if not header.round]
             text = f"{name_ranks(ranks)} began another transfer without finishing this one"
             self._break(Cause("mismatch", text, ranks))
-        for rank, card in enumerate(cards):
-            if card.src != cards[0].src:
-                text = f"{_role(0, cards[0])} but {_role(rank, card)}; one rank sends to all others"
-                self._disagree(text, [0, rank])
+        for rank, header in enumerate(headers):
+            if header.src != headers[0].src:
+                text = f"{_role(0, headers[0])} but {_role(rank, header)}"
+                self._disagree(f"{text}; one rank sends to all others", [0, rank])
 
-    def _hear(self, card: Card, speaker: int, own: bytes) -> bytes:
-        if not card.text_bytes:
+    def _hear(self, header: RoundHeader, speaker: int, own: bytes) -> bytes:
+        if not header.text_bytes:
             return b""
         speaking = speaker == self.comm.rank
-        with self.moving(), self.pipe.control():
-            text = self._on_device(own) if speaking else self._blank(card.text_bytes)
+        with self.moving(), self.transport.control():
+            text = self._on_device(own) if speaking else self._blank(header.text_bytes)
             self.comm.broadcast(text, speaker)
-            self.pipe.settle()
+            self.transport.synchronize()
             return own if speaking else _on_host(text)
 
-    def _hear_reason(self, cards: Sequence[Card], speaker: int, own: bytes) -> str:
-        return printable(clip(self._hear(cards[speaker], speaker, own).decode(errors="replace")))
+    def _hear_reason(self, headers: Sequence[RoundHeader], speaker: int, own: bytes) -> str:
+        return printable(clip(self._hear(headers[speaker], speaker, own).decode(errors="replace")))
 
     def _disagree(self, text: str, ranks: list[int]) -> NoReturn:
         self.close()
@@ -235,5 +239,5 @@ def _on_host(flat: Tensor) -> bytes:
     return flat.cpu().numpy().tobytes()
 
 
-def _role(rank: int, card: Card) -> str:
-    return f"rank {rank} sends" if card.src == rank else f"rank {rank} receives from {card.src}"
+def _role(rank: int, header: RoundHeader) -> str:
+    return f"rank {rank} sends" if header.src == rank else f"rank {rank} receives from {header.src}"

@@ -10,11 +10,21 @@ from stateless_pg._comm.communicator import PyNcclCommunicator
 from stateless_pg._comm.plan.tensors import is_plain
 from stateless_pg._core import arguments
 from stateless_pg._core.text import describe_exception
-from stateless_pg._weights import aliases, copying, manifest, source
-from stateless_pg._weights.draw import Draw
-from stateless_pg._weights.manifest import Listing, Opening, form_as_sent, padded
-from stateless_pg._weights.progress import Tally, outcome
-from stateless_pg._weights.rounds import Say, Session
+from stateless_pg._weights import aliases, copying, source
+from stateless_pg._weights.manifest import (
+    ALIGNMENT,
+    MAX_BUCKET_BYTES,
+    Header,
+    Manifest,
+    encode_header,
+    encode_manifest,
+    lay_out,
+    meta_as_sent,
+    padded,
+)
+from stateless_pg._weights.progress import Progress, outcome
+from stateless_pg._weights.rounds import Rounds, Status
+from stateless_pg._weights.source_pass import SourcePass
 from stateless_pg._weights.summary import Summary, Version, check_version
 
 #: For each backend, a bucket's default size, and the size from which a tensor goes by itself
@@ -39,151 +49,153 @@ def send_weights(
     may reuse or free a tensor as soon as it is resumed. A source that may be only the rest of an
     iterator is refused, unless `partial`. `version` is a label for the receivers.
     """
-    session = Session(comm, "send_weights", None)
+    rounds = Rounds(comm, "send_weights", None)
     terms = check_version(version), *_sizes(comm.backend, bucket_bytes)
-    draw = Draw(named_tensors, comm, None, partial)
-    listing, tensors = (None, []) if draw.listed is None else _list(draw.listed, draw.wrapped)
-    opening = Opening(*terms, listing)
-    text = manifest.encode_opening(opening)
+    source_pass = SourcePass(named_tensors, comm, None, partial)
+    manifest, tensors = (
+        (None, []) if source_pass.listed is None else _list(source_pass.listed, source_pass.wrapped)
+    )
+    header = Header(*terms, manifest)
+    text = encode_header(header)
     sender = None
     try:
-        if listing is None:
-            session.check()  # so that a group which broke earlier costs the source nothing
-            draw.look_ahead()
-        session.open(text)
-        sender = _Sender(session, opening, progress)
-        session.round()  # the receivers' verdict on the opening
-        if listing is None:
-            draw.enough = session.wanted or draw.enough
-            sender.send_lazily(draw)
+        if manifest is None:
+            rounds.check()  # so that a group which broke earlier costs the source nothing
+            source_pass.look_ahead()
+        rounds.open(text)
+        sender = _Sender(rounds, header, progress)
+        rounds.round()  # the receivers' verdict on the header
+        if manifest is None:
+            source_pass.enough = rounds.wanted or source_pass.enough
+            sender.send_lazily(source_pass)
         else:
-            sender.send_listed(listing, tensors)
-        session.round(Say.END)
-        session.round()  # each receiver has done with all of it
+            sender.send_listed(manifest, tensors)
+        rounds.round(Status.END)
+        rounds.round()  # each receiver has done with all of it
     except BaseException as error:
         try:
-            _tell(session, sender, error, draw.refused)
+            _tell(rounds, sender, error, source_pass.refused)
         finally:
-            draw.failed(error)
+            source_pass.failed(error)
         raise
-    session.close()
-    draw.succeeded()
-    return sender.tally.close()
+    rounds.close()
+    source_pass.succeeded()
+    return sender.tracker.close()
 
 
-def _tell(session: Session, sender: _Sender | None, error: BaseException, refused: bool) -> None:
-    arrived = sender.tally.close().tensors if sender else 0
+def _tell(rounds: Rounds, sender: _Sender | None, error: BaseException, refused: bool) -> None:
+    arrived = sender.tracker.close().tensors if sender else 0
     if refused:
-        session.withdraw(f"{error}. {outcome(arrived)}")
+        rounds.withdraw(f"{error}. {outcome(arrived)}")
     else:
         place = "" if sender is None or sender.last is None else f" after {sender.last!r}"
-        session.give_up(f"send_weights failed{place}: {describe_exception(error)}", error)
+        rounds.give_up(f"send_weights failed{place}: {describe_exception(error)}", error)
 
 
 class _Sender:
-    def __init__(self, session: Session, opening: Opening, progress: bool) -> None:
-        self.tally = Tally(opening, session.call, progress)
+    def __init__(self, rounds: Rounds, header: Header, progress: bool) -> None:
+        self.tracker = Progress(header, rounds.call, progress)
         self.last: str | None = None
-        self._session = session
-        self._pipe = session.pipe
-        self._opening = opening
+        self._rounds = rounds
+        self._transport = rounds.transport
+        self._header = header
 
-    def send_listed(self, listing: Listing, tensors: Sequence[Tensor]) -> None:
-        for indices in _batches(listing, self._opening.bucket_bytes):
-            batch = manifest.lay_out(self._opening, listing, indices)
-            bucket = self._pipe.buffer(batch.packed_bytes)
+    def send_listed(self, manifest: Manifest, tensors: Sequence[Tensor]) -> None:
+        for indices in _batches(manifest, self._header.bucket_bytes):
+            batch = lay_out(self._header, manifest, indices)
+            bucket = self._transport.buffer(batch.packed_bytes)
             copying.pack(bucket, [(tensors[index], offset) for index, offset in batch.packed])
-            self._session.round(Say.BATCH, len(indices))
-            packed_bytes = batch.nbytes - sum(listing.forms[i].nbytes for i in batch.direct)
+            self._rounds.round(Status.BATCH, len(indices))
+            packed_bytes = batch.nbytes - sum(manifest.metas[i].nbytes for i in batch.direct)
             self._send_data(bucket, packed_bytes, [tensors[index] for index in batch.direct])
-            self.tally.tensors += len(indices)
-            self.last = listing.names[indices[-1]]
+            self.tracker.tensors += len(indices)
+            self.last = manifest.names[indices[-1]]
             del bucket  # so that it is freed if a larger buffer replaces it
 
     def send_lazily(self, pairs: Iterator[tuple[str, Tensor]]) -> None:
         """Each tensor is packed or sent, and let go of, before the source is resumed."""
-        _, bucket_bytes, direct_bytes, _ = self._opening
-        listing, bucket, used = Listing(), None, 0
+        _, bucket_bytes, direct_bytes, _ = self._header
+        manifest, bucket, used = Manifest(), None, 0
         for name, tensor in pairs:
-            form = form_as_sent(tensor)
-            direct = form.nbytes >= direct_bytes
-            size = 0 if direct else padded(form.nbytes)
-            if used + size > bucket_bytes or len(listing.names) == _MOST_IN_A_BATCH:
-                self._send_described(listing, bucket, used, [])
-                listing, bucket, used = Listing(), None, 0
-            listing.names.append(name)
-            listing.forms.append(form)
+            meta = meta_as_sent(tensor)
+            direct = meta.nbytes >= direct_bytes
+            size = 0 if direct else padded(meta.nbytes)
+            if used + size > bucket_bytes or len(manifest.names) == _MOST_IN_A_BATCH:
+                self._send_described(manifest, bucket, used, [])
+                manifest, bucket, used = Manifest(), None, 0
+            manifest.names.append(name)
+            manifest.metas.append(meta)
             if direct:
-                self._send_described(listing, bucket, used, [tensor])
-                with self._session.moving():
-                    self._pipe.settle()
-                listing, bucket, used = Listing(), None, 0
+                self._send_described(manifest, bucket, used, [tensor])
+                with self._rounds.moving():
+                    self._transport.synchronize()
+                manifest, bucket, used = Manifest(), None, 0
             elif size:
-                bucket = self._pipe.buffer(bucket_bytes) if bucket is None else bucket
-                self._pipe.follow_stream()
+                bucket = self._transport.buffer(bucket_bytes) if bucket is None else bucket
+                self._transport.follow_stream()
                 copying.pack(bucket, [(tensor, used)])
                 used += size
             self.last = name
             del tensor
-        if listing.names:
-            self._send_described(listing, bucket, used, [])
+        if manifest.names:
+            self._send_described(manifest, bucket, used, [])
 
     def _send_described(
-        self, listing: Listing, bucket: Tensor | None, used: int, direct: list[Tensor]
+        self, manifest: Manifest, bucket: Tensor | None, used: int, direct: list[Tensor]
     ) -> None:
-        self._session.round(Say.BATCH, len(listing.names), manifest.encode_listing(listing))
-        self._session.round()  # the receivers' verdict on the listing
-        packed_bytes = listing.nbytes() - sum(tensor.nbytes for tensor in direct)
+        self._rounds.round(Status.BATCH, len(manifest.names), encode_manifest(manifest))
+        self._rounds.round()  # the receivers' verdict on the manifest
+        packed_bytes = manifest.nbytes() - sum(tensor.nbytes for tensor in direct)
         self._send_data(None if bucket is None else bucket[:used], packed_bytes, direct)
-        self.tally.tensors += len(listing.names)
+        self.tracker.tensors += len(manifest.names)
 
     def _send_data(self, bucket: Tensor | None, packed_bytes: int, direct: list[Tensor]) -> None:
-        with self._session.moving():
+        with self._rounds.moving():
             if bucket is not None and len(bucket):
-                self._pipe.send_buffer(bucket)
-                self.tally.moved(packed_bytes)
+                self._transport.send_buffer(bucket)
+                self.tracker.moved(packed_bytes)
             for tensor in direct:
                 self._send_direct(tensor)
 
     def _send_direct(self, tensor: Tensor) -> None:
-        pipe, step = self._pipe, self._opening.bucket_bytes
-        usable = tensor.device == self._session.comm.device and is_plain(tensor)
+        transport, step = self._transport, self._header.bucket_bytes
+        usable = tensor.device == self._rounds.comm.device and is_plain(tensor)
         flat = copying.as_bytes(tensor) if usable else None
         for start in range(0, tensor.nbytes, step):
             size = min(step, tensor.nbytes - start)
             if flat is None:
-                piece = pipe.buffer(size)
+                piece = transport.buffer(size)
                 copying.read(piece, tensor, start)
-                pipe.send_buffer(piece)
+                transport.send_buffer(piece)
             else:
-                pipe.send(flat[start : start + size])
-            self.tally.moved(size)
+                transport.send(flat[start : start + size])
+            self.tracker.moved(size)
 
 
-def _list(named: dict[str, Tensor], wrapped: list[str]) -> tuple[Listing, list[Tensor]]:
+def _list(named: dict[str, Tensor], wrapped: list[str]) -> tuple[Manifest, list[Tensor]]:
     tensors = list(named.values())
-    forms = [form_as_sent(tensor) for tensor in tensors]
-    return Listing(list(named), forms, aliases.find_ties(tensors), wrapped), tensors
+    metas = [meta_as_sent(tensor) for tensor in tensors]
+    return Manifest(list(named), metas, aliases.find_ties(tensors), wrapped), tensors
 
 
-def _batches(listing: Listing, bucket_bytes: int) -> Iterator[range]:
+def _batches(manifest: Manifest, bucket_bytes: int) -> Iterator[range]:
     """As many tensors as fit in a bucket, packed or not, or else one."""
     start = used = 0
-    for index, form in enumerate(listing.forms):
-        size = 0 if index in listing.ties else padded(form.nbytes)
+    for index, meta in enumerate(manifest.metas):
+        size = 0 if index in manifest.ties else padded(meta.nbytes)
         if size and used and used + size > bucket_bytes:
             yield range(start, index)
             start, used = index, 0
         used += size
-    if listing.forms:
-        yield range(start, len(listing.forms))
+    if manifest.metas:
+        yield range(start, len(manifest.metas))
 
 
 def _sizes(backend: str, bucket_bytes: int | None) -> tuple[int, int]:
     bucket, direct = _SIZES[backend]
     if bucket_bytes is not None:
         bucket = arguments.integer(bucket_bytes, "bucket_bytes")
-        if not manifest.ALIGNMENT <= bucket <= manifest.MAX_BUCKET_BYTES:
+        if not ALIGNMENT <= bucket <= MAX_BUCKET_BYTES:
             raise ValueError(f"bucket_bytes must be from 64 bytes to 4 GiB, not {bucket}")
-        bucket -= bucket % manifest.ALIGNMENT
+        bucket -= bucket % ALIGNMENT
     return bucket, min(direct, bucket)

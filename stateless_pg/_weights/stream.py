@@ -13,7 +13,7 @@ from stateless_pg._core.failure import abort_reason
 from stateless_pg._core.text import describe_exception
 from stateless_pg._weights import memory
 from stateless_pg._weights.receiver import Receiver
-from stateless_pg._weights.rounds import Session
+from stateless_pg._weights.rounds import Rounds
 from stateless_pg._weights.summary import Summary, Version
 
 
@@ -22,12 +22,12 @@ def recv_weights(comm: PyNcclCommunicator, src: int = 0, *, progress: bool = Fal
 
     Use it as `with recv_weights(comm) as weights:`, so that the sender hears of any exception.
     """
-    session = Session(comm, "recv_weights", src)
+    rounds = Rounds(comm, "recv_weights", src)
     try:
-        receiver = Receiver(session, lambda got, _: memory.too_large(got, comm.device), progress)
-        return WeightStream(session, receiver)
+        receiver = Receiver(rounds, lambda got, _: memory.too_large(got, comm.device), progress)
+        return WeightStream(rounds, receiver)
     except BaseException as error:
-        session.give_up(f"recv_weights failed: {describe_exception(error)}", error)
+        rounds.give_up(f"recv_weights failed: {describe_exception(error)}", error)
         raise
 
 
@@ -39,12 +39,12 @@ class WeightStream:
     The sender is told of success at the end of the `with` block, or without one, of the iteration.
     """
 
-    def __init__(self, session: Session, receiver: Receiver) -> None:
-        self._session = session
+    def __init__(self, rounds: Rounds, receiver: Receiver) -> None:
+        self._rounds = rounds
         self._receiver = receiver
         self._ready: deque[tuple[str, Tensor]] = deque()
         #: For each tensor that comes again under other names, the index of the last of them.
-        self._last_tie = {first: index for index, first in sorted(receiver.listing.ties.items())}
+        self._last_tie = {first: index for index, first in sorted(receiver.manifest.ties.items())}
         self._tied: dict[int, Tensor] = {}
         self._name: str | None = None
         self._in_block = False
@@ -55,7 +55,7 @@ class WeightStream:
     @property
     def version(self) -> Version:
         """The sender's label for these weights."""
-        return self._receiver.opening.version
+        return self._receiver.header.version
 
     @property
     def summary(self) -> Summary | None:
@@ -70,7 +70,7 @@ class WeightStream:
             self._advance(commit=not self._in_block)
             if not self._ready:
                 raise StopIteration
-        self._session.pipe.follow_stream()
+        self._rounds.transport.follow_stream()
         pair = self._ready.popleft()
         self._name = pair[0]
         return pair
@@ -120,20 +120,20 @@ class WeightStream:
         indices = self._receiver.next_batch()
         if indices is None:
             return False
-        listing, device = self._receiver.listing, self._session.comm.device
+        manifest, device = self._receiver.manifest, self._rounds.comm.device
         rooms, pairs = {}, []
         for index in indices:
-            if (first := listing.ties.get(index)) is not None:
+            if (first := manifest.ties.get(index)) is not None:
                 last = self._last_tie[first] == index
                 tensor = self._tied.pop(first) if last else self._tied[first]
             else:
-                tensor = rooms[index] = memory.empty(listing.forms[index], device)
+                tensor = rooms[index] = memory.empty(manifest.metas[index], device)
                 if index in self._last_tie:
                     self._tied[index] = tensor
-            pairs.append((listing.names[index], tensor))
+            pairs.append((manifest.names[index], tensor))
         self._receiver.fill(indices, rooms, {}, {})
         self._ready.extend(
-            (name, self._receiver.decode(name, tensor) if listing.forms[index].encoded else tensor)
+            (name, self._receiver.decode(name, tensor) if manifest.metas[index].encoded else tensor)
             for index, (name, tensor) in zip(indices, pairs, strict=True)
         )
         return True
@@ -147,8 +147,8 @@ class WeightStream:
         """Does nothing to a transfer that is over."""
         self._ready.clear()
         self._tied.clear()
-        self._receiver.tally.close()
-        failure = self._session.give_up(f"recv_weights {what}", error)
+        self._receiver.tracker.close()
+        failure = self._rounds.give_up(f"recv_weights {what}", error)
         if self._summary is None and self._error is None:
             self._error = failure
         return failure

@@ -12,9 +12,9 @@ from torch.nn import Module
 from stateless_pg._comm.communicator import PyNcclCommunicator
 from stateless_pg._core.text import describe_exception
 from stateless_pg._weights import aliases, copying, inventory, matching, memory, wrappers
-from stateless_pg._weights.manifest import Listing, form_of
+from stateless_pg._weights.manifest import Manifest, meta_of
 from stateless_pg._weights.receiver import Receiver
-from stateless_pg._weights.rounds import Session
+from stateless_pg._weights.rounds import Rounds
 from stateless_pg._weights.summary import Summary, some
 
 _AMBIGUOUS = (
@@ -38,20 +38,20 @@ def recv_weights_into(
     Shapes and dtypes must be the sender's. So must the set of names, unless `strict` is False.
     Then the summary says which were dropped and which left alone, and at least one must fit.
     """
-    session = Session(comm, "recv_weights_into", src)
+    rounds = Rounds(comm, "recv_weights_into", src)
     target = _Target(inventory.of(module_or_state_dict), strict, comm.device)
     receiver = None
     try:
-        receiver = Receiver(session, target.judge, progress, target.wanted())
+        receiver = Receiver(rounds, target.judge, progress, target.wanted())
         while (indices := receiver.next_batch()) is not None:
             target.fill(receiver, indices)
         target.finish(receiver)
         return receiver.commit(target.dropped, target.left_alone())
     except BaseException as error:
         place = "" if target.current is None else f" in the batch that starts at {target.current!r}"
-        session.give_up(f"recv_weights_into failed{place}: {describe_exception(error)}", error)
+        rounds.give_up(f"recv_weights_into failed{place}: {describe_exception(error)}", error)
         if receiver:
-            receiver.tally.close()
+            receiver.tracker.close()
         raise
 
 
@@ -79,7 +79,7 @@ class _Target:
         self._checksums: dict[str, int] = {}
         #: For each slot, the sender's name that fills it.
         self._fillers: dict[str, str] = {}
-        # By index in the current listing: where data is written, and what it must equal because
+        # By index in the current manifest: where data is written, and what it must equal because
         # its slot is filled under another name.
         self._takers: dict[int, str] = {}
         self._rooms: dict[int, Tensor] = {}
@@ -87,33 +87,33 @@ class _Target:
         #: Names that the sender has tied and the target has not, each with the one that gets data.
         self._copies: list[tuple[str, str]] = []
 
-    def judge(self, listing: Listing, whole: bool) -> str | None:
-        """Plan where the listing's data goes, and say what does not fit."""
-        if (names := self._matcher.match(listing)) is None:
+    def judge(self, manifest: Manifest, whole: bool) -> str | None:
+        """Plan where the manifest's data goes, and say what does not fit."""
+        if (names := self._matcher.match(manifest)) is None:
             return _AMBIGUOUS
         if not self._strict:  # a cache of another size is the target's own
             shapes = self._inventory.transient
             names = [
-                None if name in shapes and shapes[name] != form.shape else name
-                for name, form in zip(names, listing.forms, strict=True)
+                None if name in shapes and shapes[name] != meta.shape else name
+                for name, meta in zip(names, manifest.metas, strict=True)
             ]
         self._sent.update(name for name in names if name is not None)
         unknown, unlike = [], []
         takers: dict[int, str] = {}
         setters = self._inventory.setters
-        for index, (name, form) in enumerate(zip(names, listing.forms, strict=True)):
+        for index, (name, meta) in enumerate(zip(names, manifest.metas, strict=True)):
             if name in setters:
-                self._named[name] = memory.empty(form, setters[name][1] or self._device)
-                if form.encoded:
+                self._named[name] = memory.empty(meta, setters[name][1] or self._device)
+                if meta.encoded:
                     self._encoded.add(name)
             if name is None:
-                unknown.append(listing.names[index])
+                unknown.append(manifest.names[index])
             elif (tensor := self._named.get(name)) is None:
                 unlike.append(self._inventory.unwritable[name])
-            elif (own := form_of(tensor.dtype, tensor.shape)) != form and name not in setters:
-                unlike.append(f"{name!r} is {own} but is sent as {form}")
+            elif (own := meta_of(tensor.dtype, tensor.shape)) != meta and name not in setters:
+                unlike.append(f"{name!r} is {own} but is sent as {meta}")
             else:
-                taker = takers.setdefault(listing.ties.get(index, index), name)
+                taker = takers.setdefault(manifest.ties.get(index, index), name)
                 if taker != name and self._slot(taker) != self._slot(name):
                     self._copies.append((name, taker))
         self._takers, self._rooms, self._expected = takers, {}, {}
@@ -138,7 +138,7 @@ class _Target:
         return self._unsent() + [name for name in self._inventory.skipped if name not in self._sent]
 
     def fill(self, receiver: Receiver, indices: range) -> None:
-        names = receiver.listing.names
+        names = receiver.manifest.names
         self.current = names[indices[0]]
         written = [index for index in indices if index in self._rooms]
         # So that a backward pass through the old values raises, as after any write in place.
@@ -149,7 +149,7 @@ class _Target:
         self._checksums |= {self._takers[index]: value for index, value in checksums.items()}
 
     def finish(self, receiver: Receiver) -> None:
-        if receiver.opening.listing is None and (problems := self._shortfall()):
+        if receiver.header.manifest is None and (problems := self._shortfall()):
             receiver.refuse("; ".join(problems), written=bool(self._sent))
         for name, origin in self._copies:
             self._copy(receiver, name, origin)

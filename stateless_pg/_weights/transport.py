@@ -13,7 +13,7 @@ from stateless_pg._comm.cuda import Gpu
 from stateless_pg._weights import memory
 
 
-class Pipe:
+class BroadcastTransport:
     """On the CPU a call is done when it returns, so one buffer serves."""
 
     def __init__(self, comm: PyNcclCommunicator, src: int) -> None:
@@ -32,7 +32,7 @@ class Pipe:
         return whole[:nbytes]
 
     def send(self, flat: Tensor) -> None:
-        """The memory is in use until `settle`."""
+        """The memory is in use until `synchronize`."""
         self._comm.broadcast(flat, self._src)
 
     def send_buffer(self, flat: Tensor) -> None:
@@ -41,9 +41,9 @@ class Pipe:
 
     def receive(self, flat: Tensor) -> None:
         self.send(flat)
-        self.settle()
+        self.synchronize()
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         """Wait for the transfers, and raise if one failed."""
 
     def follow_stream(self) -> None:
@@ -58,7 +58,7 @@ class Pipe:
         self._buffers = [None] * len(self._buffers)
 
 
-class CudaPipe(Pipe):
+class CudaTransport(BroadcastTransport):
     """Copies run on the caller's stream, behind whatever made the tensors. Transfers run beside it.
 
     One buffer at most is in flight, so the other can be packed meanwhile. The host does the waiting
@@ -78,11 +78,11 @@ class CudaPipe(Pipe):
         self._comm.broadcast(flat, self._src, self._side)
 
     def send_buffer(self, flat: Tensor) -> None:
-        self.settle()
+        self.synchronize()
         self.send(flat)
         self._buffers.reverse()
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         self._comm.synchronize()
 
     def follow_stream(self) -> None:
@@ -92,7 +92,7 @@ class CudaPipe(Pipe):
 
     @contextlib.contextmanager
     def control(self) -> Iterator[None]:
-        self.settle()  # or the copy of a message to the device would block inside CUDA
+        self.synchronize()  # or the copy of a message to the device would block inside CUDA
         self._follow_copies()
         with self._gpu.using(self._side):
             yield
@@ -102,6 +102,10 @@ class CudaPipe(Pipe):
         self._side.wait_stream(self._copying)
 
 
-def pipe_for(comm: PyNcclCommunicator, src: int) -> Pipe:
+def transport_for(comm: PyNcclCommunicator, src: int) -> BroadcastTransport:
     backend = comm._backend
-    return CudaPipe(comm, src, backend.gpu) if isinstance(backend, NcclBackend) else Pipe(comm, src)
+    return (
+        CudaTransport(comm, src, backend.gpu)
+        if isinstance(backend, NcclBackend)
+        else BroadcastTransport(comm, src)
+    )

@@ -12,7 +12,7 @@ from torch._C import _distributed_c10d as c10d
 from torch.distributed import ProcessGroup
 
 from stateless_pg._comm import cuda, made_groups
-from stateless_pg._comm.backends.gloo.connect import Dialer
+from stateless_pg._comm.backends.gloo.connect import Connector
 from stateless_pg._comm.link import Exchange, Link, refusal
 from stateless_pg._core.call import Call
 from stateless_pg._core.deadline import Deadline, Timeout, for_torch, to_seconds
@@ -160,11 +160,11 @@ def _agree(backend: str, exchange: Exchange, deadline: Deadline) -> str:
     return str(cards[0][0])
 
 
-def _gloo(link: Link, landmark: str, exchange: Exchange, deadline: Deadline) -> c10d.Backend:
+def _gloo(link: Link, rendezvous_host: str, exchange: Exchange, deadline: Deadline) -> c10d.Backend:
     link.line.send(["watch"])
-    dialer = Dialer(link, deadline.seconds, _GLOO_THREADS)
+    connector = Connector(link, deadline.seconds, _GLOO_THREADS)
     try:
-        return dialer.dial(landmark, exchange, deadline, link.departure)
+        return connector.connect(rendezvous_host, exchange, deadline, link.departure)
     except Failure as failure:
         raise Failure(link.line.fail(failure.cause, 0)) from None
     finally:

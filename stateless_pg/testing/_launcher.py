@@ -88,8 +88,8 @@ def run_ranks(
             cleanup.callback(ranks[-1].end)
         # Here rather than in rank 0, so that any rank may end first; and only now, as forking is
         # safest before there are threads.
-        hold = server.start_on(listener, 0, token)
-        cleanup.callback(hold.server.stop)
+        ref = server.start_on(listener, 0, token)
+        cleanup.callback(ref.server.stop)
         return _collect(ranks, deadline, Lookout(address))
 
 

@@ -9,7 +9,7 @@ import pytest
 from stateless_pg import PyNcclCommunicator, StatelessProcessGroup
 from stateless_pg._comm.plan.refusals import Refusals
 from stateless_pg._group.client.member import Member
-from stateless_pg._group.client.object_store import Mailbox
+from stateless_pg._group.client.object_store import ObjectStore
 from stateless_pg._group.server.coordinator.group import Group as Rules
 from stateless_pg._store.torch_store import StoreHost
 from tests.chaos import conductor, oracle, processes
@@ -82,7 +82,7 @@ SABOTAGE = {
     "blame": (_blame_rank_0, KILL, "had done no such thing"),
     "delay": (_tell_late, KILL, "late news"),
     "sockets": (
-        _replace(Mailbox, "close", lambda self, kept=[]: kept.append(self)),
+        _replace(ObjectStore, "close", lambda self, kept=[]: kept.append(self)),
         QUIET,
         "'descriptors'",
     ),

@@ -292,7 +292,7 @@ def test_a_collective_while_another_thread_synchronizes_its_own_is_refused(group
         gpu.stuck = True
         with ThreadPoolExecutor(1) as pool:
             first = pool.submit(caught, lambda: (comm.all_reduce(ones()), comm.synchronize()))
-            eventually(lambda: comm._backend.pending.unfinished() and comm._backend.claims)
+            eventually(lambda: comm._backend.in_flight.unfinished() and comm._backend.claims)
             for outcome in (caught(comm.all_reduce, ones()), first.result()):
                 expect(outcome, MismatchError, [0], "two threads")
     group.barrier()
@@ -377,7 +377,7 @@ def test_what_cannot_work_is_refused_by_name_on_every_rank(group, monkeypatch, c
 
 @pytest.mark.ranks(2)
 def test_a_communicator_of_a_torch_group_is_protected_too(group, monkeypatch):
-    def start(setup, link, exchange, ours, landmark):
+    def start(setup, link, exchange, ours, rendezvous_host):
         setup.device, (made, _) = torch.device("cpu"), connect(ours, noted=False, blind=True)
         kept.append(made)
         return made._backend, made.nccl

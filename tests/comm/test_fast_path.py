@@ -33,6 +33,6 @@ def test_ranks_without_a_shortcut_pass_every_check(group, lacking, ranks):
     if group.rank in ranks:
         setattr(fast_path, lacking, None)
     with PyNcclCommunicator(group, "cpu") as comm:
-        assert (comm._express is fast_path.decline) == (fast_path.trampoline is None)
+        assert (comm._fast_path is fast_path.decline) == (fast_path.trampoline is None)
         for check in CHECKS:
             check(comm)

@@ -91,7 +91,7 @@ def test_ctrl_c_just_as_a_group_has_formed_names_the_rank_in_the_new_group(crowd
             return group.close()
         if rank == 0:
             return caught(lambda: form().barrier())
-        messages.terms = interrupted
+        messages.membership = interrupted
         return caught(form)
 
     told, _, stopped = results(crowd.ranks(job, 3))

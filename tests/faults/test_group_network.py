@@ -95,7 +95,7 @@ def test_the_store_probes_its_connections_so_that_a_vanished_members_are_freed(p
         return {row[5][:2] for row in rows if row[3] == "01" and row[1].endswith(store_port)}
 
     with create(port, 0, 1) as group:
-        store_port = f":{group._member.mailbox.endpoint.port:04X}"
+        store_port = f":{group._member.object_store.endpoint.port:04X}"
         eventually(lambda: timers() == {"02"})  # the kernel's number for a keepalive timer
 
 

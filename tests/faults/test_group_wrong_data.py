@@ -101,7 +101,7 @@ def test_a_message_that_nobody_took_does_not_reach_the_next_group(crowd, port):
 
 
 def test_a_pinned_store_port_is_awaited_if_its_server_stops_just_as_it_is_wanted(port, monkeypatch):
-    def hold_too_late(server, hold=Server.hold):
+    def hold_too_late(server, hold=Server.acquire):
         while kept:
             kept.pop()
             eventually(lambda: not server._listening)
@@ -113,7 +113,7 @@ def test_a_pinned_store_port_is_awaited_if_its_server_stops_just_as_it_is_wanted
 
     kept, store_port = [], get_open_port()
     kept.append(create(port, 0, 1, store_port=store_port))
-    monkeypatch.setattr(Server, "hold", hold_too_late)
+    monkeypatch.setattr(Server, "acquire", hold_too_late)
     monkeypatch.setattr(StoreHost, "close", close_slowly)
     with create(port, 0, 1, store_port=store_port) as group:
         assert group.all_gather_obj("new") == ["new"]

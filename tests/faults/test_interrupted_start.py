@@ -14,7 +14,7 @@ from torch.distributed import HashStore
 
 import stateless_pg
 from stateless_pg import RendezvousServer, StatelessProcessGroup
-from stateless_pg._group.server.server import Hold, Server
+from stateless_pg._group.server.server import Server, ServerRef
 from stateless_pg._os import lifetime, threads
 from tests.support import HOST, eventually, holdings
 from tests.support.groups import create, fails, is_listening
@@ -104,10 +104,10 @@ def test_ctrl_c_as_a_failed_start_lets_go_of_its_server_still_frees_the_port(cro
         original(hold)
 
     def job():
-        Hold.release = release
+        ServerRef.release = release
         fails(KeyboardInterrupt, create, port, 0, 2, timeout=0.2)
         gc.collect()
         return eventually(lambda: not lifetime.tracked())
 
-    post, original = Server._post, Hold.release
+    post, original = Server._post, ServerRef.release
     assert crowd.start(job).result()

@@ -19,7 +19,7 @@ from stateless_pg import (
 )
 from stateless_pg import _codec as codec
 from stateless_pg._group.client import member
-from stateless_pg._group.client.object_store import Mailbox
+from stateless_pg._group.client.object_store import ObjectStore
 from stateless_pg._group.server import server
 from stateless_pg._group.server.coordinator import queues
 from tests.support import await_parent, caught, eventually, results, tell
@@ -30,7 +30,7 @@ from tests.support.groups import await_call, create, expect, fails, idle, join, 
 def test_an_exit_waits_for_a_busy_receiver_and_says_why(crowd, port, capfd, monkeypatch, call):
     monkeypatch.setattr(server, "_LINGER_SECONDS", 0.05)
     monkeypatch.setattr(server, "_EXPLAIN_AFTER_SECONDS", 0.3)
-    value, read = np.arange(100_000), Mailbox.read
+    value, read = np.arange(100_000), ObjectStore.read
 
     def job(rank):
         logging.getLogger().handlers.clear()  # pytest's
@@ -38,7 +38,7 @@ def test_an_exit_waits_for_a_busy_receiver_and_says_why(crowd, port, capfd, monk
         if rank == 0:
             group.send_obj(value, 1) if call == "send_obj" else group.broadcast_obj(value, 0)
             return None
-        Mailbox.read = lambda *given: await_parent() or read(*given)
+        ObjectStore.read = lambda *given: await_parent() or read(*given)
         return group.recv_obj(0) if call == "send_obj" else group.broadcast_obj(None, 0)
 
     sender, receiver = crowd.ranks(job, 2)
@@ -96,7 +96,7 @@ def test_a_receive_that_raises_leaves_the_message_for_the_next(group):
         out_of_memory_once(codec, "decode")
         fails(MemoryError, group.recv_obj, 0)
         assert group.recv_obj(0) == "second"
-        out_of_memory_once(Mailbox, "_read_chunks")
+        out_of_memory_once(ObjectStore, "_read_chunks")
         fails(MemoryError, group.recv_obj, 0)
         assert group.recv_obj(0) == bytes(1 << 20)
         fails(ValueError, group.recv, torch.zeros(1).expand(4), 0)

@@ -9,7 +9,7 @@ import pytest
 from stateless_pg import GroupTimeoutError, PeerLostError
 from stateless_pg._core.deadline import GRACE
 from stateless_pg._group.client import join as joining
-from stateless_pg._group.client.object_store import Mailbox
+from stateless_pg._group.client.object_store import ObjectStore
 from tests.support import await_parent, caught, results, tell
 from tests.support.groups import await_sleep, create, expect, freeze, idle, join, serve
 
@@ -35,7 +35,7 @@ def test_a_server_reads_every_arrival_before_it_says_who_was_late(crowd):
         assert not {1, 2} & set(outcome.error.ranks)
 
 
-@pytest.mark.parametrize("place", [(Mailbox, "_read_chunks"), (joining, "greet")])
+@pytest.mark.parametrize("place", [(ObjectStore, "_read_chunks"), (joining, "greet")])
 def test_a_member_that_overslept_does_not_blame_the_server(crowd, place):
     def stop_first(*arguments):
         setattr(*place, original)

@@ -4,8 +4,17 @@ import contextlib
 
 import torch
 
-from stateless_pg._weights import manifest
-from stateless_pg._weights.manifest import Listing, Malformed, Opening, form_of
+from stateless_pg._weights.manifest import (
+    Header,
+    Malformed,
+    Manifest,
+    decode_header,
+    decode_manifest,
+    encode_header,
+    encode_manifest,
+    lay_out,
+    meta_of,
+)
 from stateless_pg.integrations.vllm import _pickled_id
 
 from .oracle import Target
@@ -21,25 +30,25 @@ def run(data):
         return
     with contextlib.suppress(Malformed):
         if kind == _LISTING:
-            opening = Opening(None, 1 << 20, 1 << 10, manifest.decode_listing(raw))
+            header = Header(None, 1 << 20, 1 << 10, decode_manifest(raw))
         else:
-            opening = manifest.decode_opening(raw)
-        if listing := opening.listing:
-            batch = manifest.lay_out(opening, listing, range(len(listing.names)))
-            assert batch.nbytes == listing.nbytes()
-            for form in set(listing.forms):  # the receiver will make one of each
+            header = decode_header(raw)
+        if manifest := header.manifest:
+            batch = lay_out(header, manifest, range(len(manifest.names)))
+            assert batch.nbytes == manifest.nbytes()
+            for form in set(manifest.metas):  # the receiver will make one of each
                 torch.empty(form.shape, dtype=form.dtype, device="meta")
 
 
 def seeds():
-    matrix, empty = form_of(torch.bfloat16, (4, 3)), form_of(torch.int64, (2, 0, 3))
-    forms = [matrix, form_of(torch.float32, ()), matrix, empty, form_of(torch.uint8, (5000,))]
-    listing = Listing(list("abcde"), forms, {2: 0})
+    matrix, empty = meta_of(torch.bfloat16, (4, 3)), meta_of(torch.int64, (2, 0, 3))
+    metas = [matrix, meta_of(torch.float32, ()), matrix, empty, meta_of(torch.uint8, (5000,))]
+    manifest = Manifest(list("abcde"), metas, {2: 0})
     return [
-        _OPENING + manifest.encode_opening(Opening("v1", 4096, 1024, listing)),
-        _OPENING + manifest.encode_opening(Opening(7, 64, 64, None)),
-        _LISTING + manifest.encode_listing(listing),
-        _LISTING + manifest.encode_listing(Listing(["a"], [matrix], {}, ["module.a"])),
+        _OPENING + encode_header(Header("v1", 4096, 1024, manifest)),
+        _OPENING + encode_header(Header(7, 64, 64, None)),
+        _LISTING + encode_manifest(manifest),
+        _LISTING + encode_manifest(Manifest(["a"], [matrix], {}, ["module.a"])),
         _ID + _pickled_id.write(bytes(range(128))),
     ]
 

@@ -4,7 +4,7 @@ import functools
 import struct
 
 from stateless_pg._core.failure import Failure
-from stateless_pg._group.client.object_store import Mailbox
+from stateless_pg._group.client.object_store import ObjectStore
 from stateless_pg._store.client import ValueSizeError
 from tests.support.objects import pack
 
@@ -38,7 +38,7 @@ def _go_on():
 
 def _mailbox(options, store, rank):
     # A key for each set of options, as what is signed under one is a forgery under another.
-    return Mailbox(store, None, "id", rank, bytes([options]) if options & _SIGNED else None)
+    return ObjectStore(store, None, "id", rank, bytes([options]) if options & _SIGNED else None)
 
 
 @functools.cache

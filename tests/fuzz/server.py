@@ -8,7 +8,7 @@ import socket
 import types
 
 from stateless_pg._group.protocol import auth, framing
-from stateless_pg._group.server.event_loop import Switchboard
+from stateless_pg._group.server.event_loop import EventLoop
 
 from . import conversations, object_store, script
 from .conversations import GROUP_ID, NONCE, PROOF, WITH_TOKEN
@@ -80,8 +80,8 @@ class Bench:
         self.clients = {}
         self._token = token
         self._listener = _Listener()
-        self._bell = os.eventfd(1)  # rings for ever, so that a turn never waits
-        self._board = Switchboard(self._listener, _Store(), token, self._bell)
+        self._wakeup_read = os.eventfd(1)  # rings for ever, so that a turn never waits
+        self._loop = EventLoop(self._listener, _Store(), token, self._wakeup_read)
 
     def play(self, steps):
         for who, data in script.pieces(each._replace(who=each.who % _PEERS) for each in steps):
@@ -103,14 +103,14 @@ class Bench:
             if client.heard[-1] == ["ok", 0, None]:
                 self.hang_up("status")
                 return [fields for kind, fields, *_ in client.heard if kind in ("group", "member")]
-            self._board.turn()
+            self._loop.turn()
         raise AssertionError(f"the server does not answer: {client.heard}")
 
     def hang_up(self, who):
         if client := self.clients.pop(who, None):
             client.listen()
             client.socket.close()
-            self._board.turn()
+            self._loop.turn()
 
     def group_id(self):
         for client in self.clients.values():
@@ -121,8 +121,8 @@ class Bench:
         return next((terms["id"] for terms in reversed(told) if terms), GROUP_ID)
 
     def close(self):
-        self._board.close()
-        os.close(self._bell)
+        self._loop.close()
+        os.close(self._wakeup_read)
         for client in self.clients.values():
             client.listen()
             client.socket.close()
@@ -130,7 +130,7 @@ class Bench:
     def _send(self, who, data):
         if who not in self.clients:
             self.clients[who] = _Client(self._listener.connect())
-            self._board.turn()
+            self._loop.turn()
         client = self.clients[who]
         if GROUP_ID.encode() in data:
             data = data.replace(GROUP_ID.encode(), self.group_id().encode())
@@ -139,7 +139,7 @@ class Bench:
             data = data.replace(PROOF, auth.proof(self._token, "member", client.heard[0][1], NONCE))
         with contextlib.suppress(BrokenPipeError):
             client.socket.sendall(data)
-        self._board.turn()
+        self._loop.turn()
 
 
 def bench_for(steps):

@@ -9,7 +9,7 @@ import pytest
 
 from stateless_pg import StatelessProcessGroup
 from stateless_pg._core.failure import Failure
-from stateless_pg._group.client.object_store import Mailbox
+from stateless_pg._group.client.object_store import ObjectStore
 from stateless_pg._group.protocol import framing
 
 from . import member, object_store, script, server
@@ -69,7 +69,7 @@ def test_a_record_s_forged_size_claims_no_memory():
 @pytest.mark.parametrize("chunks", [1, 2, 3, 17, 33])
 def test_a_body_arrives_whole_however_often_its_memory_grows(chunks):
     body = bytes(range(251)) * ((chunks << 21) // 251)
-    box = Mailbox(store := object_store.Store(), None, "id", 1, None)
+    box = ObjectStore(store := object_store.Store(), None, "id", 1, None)
     box.write({"slot": [body]}, lambda: None)
     assert bytes(box.open("slot", store["id/slot"], [1], None, lambda: None)[1]) == body
     del store[f"id/slot/1.{chunks - 1}"]

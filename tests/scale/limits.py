@@ -115,7 +115,7 @@ def _drained_server(size, left):
                 tell()
                 if raised := await_parent():
                     break
-                server._server.settle()
+                server._server.wait_idle()
                 lowest = _take_all()[:left]
             _allow(raised)
             idle(server)

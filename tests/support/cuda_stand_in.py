@@ -10,7 +10,7 @@ import torch
 from stateless_pg import NCCLLibrary, PyNcclCommunicator, host_library_path
 from stateless_pg._comm import fast_path
 from stateless_pg._comm.backends.nccl.backend import NcclBackend
-from stateless_pg._comm.backends.nccl.call_checks import Checks
+from stateless_pg._comm.backends.nccl.call_checks import CallChecks
 from stateless_pg._comm.link import Link
 from stateless_pg._comm.setup.connect import Setup
 from stateless_pg._core.deadline import Deadline
@@ -134,7 +134,7 @@ def connect(group, seconds=30.0, check=False, noted=True, blind=False, version=N
     unique_id, channel = group.broadcast_obj((library.ncclGetUniqueId(), secrets.randbits(62)), 0)
     backend = NcclBackend(Link.of_group(group), seconds, library, gpu, channel, blocking=True)
     backend.connect(unique_id, Deadline(30))
-    backend.checks = Checks(group, Deadline(30)) if check else None
+    backend.checks = CallChecks(group, Deadline(30)) if check else None
     setup = Setup(torch.device("cpu"), None, seconds)
     comm = PyNcclCommunicator.__new__(PyNcclCommunicator)._begin(setup, group, backend, library)
     group.barrier()

@@ -120,7 +120,7 @@ def test_an_idle_receiver_has_enqueued_nothing(group):
         else:
             assert len(dict(recv_weights(comm))) == 12
             assert enqueued[0] > group.recv_obj(0)
-    assert not backend.pending.unfinished()
+    assert not backend.in_flight.unfinished()
 
 
 @pytest.mark.ranks(2)

@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stateless_pg import MismatchError, StatelessError
-from stateless_pg._weights import manifest, rounds
-from stateless_pg._weights.rounds import Say, Session
+from stateless_pg._weights import rounds
+from stateless_pg._weights.manifest import Malformed, decode_header, encode_header
+from stateless_pg._weights.rounds import Rounds, Status
 from stateless_pg.weights import recv_weights, recv_weights_into, send_weights
 from tests.support import caught
 from tests.support.weights import assert_same, connect, layers, lazily, noise, push_works
@@ -237,9 +238,7 @@ def test_a_bad_argument_raises_on_its_rank_alone_and_sends_nothing(group):
     assert push_works(comm)
 
 
-def opening(
-    names=("a",), numbers=(0,), table=(("int8", [4]),), ties=(), sizes=(64, 64), wrapped=()
-):
+def header(names=("a",), numbers=(0,), table=(("int8", [4]),), ties=(), sizes=(64, 64), wrapped=()):
     return msgpack.packb([None, *sizes, [names, numbers, table, ties, *wrapped]])
 
 
@@ -247,43 +246,43 @@ MALFORMED = [
     b"",
     b"\xdd\x7f\xff\xff\xff",
     b"\x91" * 5000,
-    opening() + b"\0",
-    opening(sizes=(1 << 60, 64)),
-    opening(sizes=(100, 64)),
-    opening(sizes=(64, 0)),
-    opening(names=[1]),
-    opening(names=["a", "a"], numbers=[0, 0]),
-    opening(numbers=[-1]),
-    opening(numbers=[]),
-    opening(table=[["Tensor", [1]]]),
-    opening(table=[["qint8", [1]]]),
-    opening(table=[["object", [1, 1]]]),
-    opening(table=[["object", [-1]]]),
-    opening(table=[["int8", [-1]]]),
-    opening(table=[["int8", [1 << 40, 1 << 40]]]),
-    opening(table=[["int8", [0, 1 << 62, 1 << 62]]]),
-    opening(ties=[[0, 0]]),
-    *(opening(wrapped=more) for more in ([[]], [[1]], ["a"], [["a"], ["a"]])),
-    opening(["a", "b"], [0, 0], wrapped=[["c", "c"]]),
-    opening(["a", "b"], [0, 1], [["int8", [1]], ["int8", [2]]], [[1, 0]]),
-    opening(["a", "b", "c"], [0, 0, 0], ties=[[1, 0], [2, 1]]),
+    header() + b"\0",
+    header(sizes=(1 << 60, 64)),
+    header(sizes=(100, 64)),
+    header(sizes=(64, 0)),
+    header(names=[1]),
+    header(names=["a", "a"], numbers=[0, 0]),
+    header(numbers=[-1]),
+    header(numbers=[]),
+    header(table=[["Tensor", [1]]]),
+    header(table=[["qint8", [1]]]),
+    header(table=[["object", [1, 1]]]),
+    header(table=[["object", [-1]]]),
+    header(table=[["int8", [-1]]]),
+    header(table=[["int8", [1 << 40, 1 << 40]]]),
+    header(table=[["int8", [0, 1 << 62, 1 << 62]]]),
+    header(ties=[[0, 0]]),
+    *(header(wrapped=more) for more in ([[]], [[1]], ["a"], [["a"], ["a"]])),
+    header(["a", "b"], [0, 0], wrapped=[["c", "c"]]),
+    header(["a", "b"], [0, 1], [["int8", [1]], ["int8", [2]]], [[1, 0]]),
+    header(["a", "b", "c"], [0, 0, 0], ties=[[1, 0], [2, 1]]),
 ]
 
 
 def test_a_malformed_description_is_refused():
-    assert manifest.decode_opening(opening()).listing.forms == [(torch.int8, (4,), 4, False)]
+    assert decode_header(header()).manifest.metas == [(torch.int8, (4,), 4, False)]
     for raw in MALFORMED:
-        with pytest.raises(manifest.Malformed):
-            manifest.decode_opening(raw)
+        with pytest.raises(Malformed):
+            decode_header(raw)
 
 
-@given(st.integers(0, len(opening()) - 1), st.binary(max_size=5))
+@given(st.integers(0, len(header()) - 1), st.binary(max_size=5))
 def test_a_damaged_description_is_refused_or_is_one_that_could_be_sent(at, damage):
     try:
-        decoded = manifest.decode_opening(opening()[:at] + damage + opening()[at + 1 :])
-    except manifest.Malformed:
+        decoded = decode_header(header()[:at] + damage + header()[at + 1 :])
+    except Malformed:
         return
-    assert manifest.decode_opening(manifest.encode_opening(decoded)) == decoded
+    assert decode_header(encode_header(decoded)) == decoded
 
 
 @pytest.mark.ranks(2)
@@ -299,17 +298,17 @@ def test_a_tensor_that_the_host_cannot_hold_is_refused_before_any_is_allocated(g
 
 @pytest.mark.ranks(2)
 def test_a_malformed_stream_gets_our_error_on_both_sides(group):
-    two = opening(["a", "b"], [0, 0])
+    two = header(["a", "b"], [0, 0])
     for text, then, complaint in [
         (b"\xc1", [], "is not MessagePack"),
-        (two, [(Say.READY,), (Say.BATCH, 3)], "do not add up"),
-        (two, [(Say.READY,), (Say.END,)], "do not add up"),
-        (two, [(Say.READY,), (Say.BATCH, 2)], "overflows its bucket"),
+        (two, [(Status.READY,), (Status.BATCH, 3)], "do not add up"),
+        (two, [(Status.READY,), (Status.END,)], "do not add up"),
+        (two, [(Status.READY,), (Status.BATCH, 2)], "overflows its bucket"),
         (None, [], "no transfer of weights"),
     ]:
         comm = connect(group, "shm")
         if comm.rank == 0:
-            sender = Session(comm, "send_weights", None)
+            sender = Rounds(comm, "send_weights", None)
             if text is None:
                 comm.all_gather(torch.empty(128, dtype=torch.uint8), torch.ones(64).byte())
             else:

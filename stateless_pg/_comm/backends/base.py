@@ -26,7 +26,7 @@ DESTROYED = Cause("closed", "the communicator was destroyed in this process; mak
 #: How long a rank that has failed waits to hear whether another's cause came first.
 PATIENCE = 0.5
 _REPORT_AFTER_SECONDS = 1.0
-#: In `Backend.express_lane`, when no call is being made the short way.
+#: In `Backend.fast_lane`, when no call is on the fast path.
 _NO_LANE = -2
 
 _T = TypeVar("_T")
@@ -49,8 +49,8 @@ class Backend(abc.ABC):
         self.lock = threading.Lock()
         #: The lanes on which some thread is making a call, or waiting its turn to.
         self.claims: dict[int, int] = {}
-        #: The same for the short way, which takes `_NO_LANE` in it as word of an overlap.
-        self.express_lane = ctypes.c_long(_NO_LANE)
+        #: The same for the fast path, which takes `_NO_LANE` in it as word of an overlap.
+        self.fast_lane = ctypes.c_long(_NO_LANE)
         #: How many calls have been begun, either way, and the id of the last one's thread.
         self.calls = ctypes.c_long(0)
         self.last_thread = ctypes.c_ulong(0)
@@ -59,7 +59,7 @@ class Backend(abc.ABC):
         #: The user's call, where the communicator's own are only its steps.
         self.doing: str | None = None
         #: While this rank has not arrived, the pending call's clock stands still.
-        self.leader: int | None = None
+        self.awaited_root: int | None = None
         link.dependents.add(self)
         lifetime.track(self, lifetime.MEMBERS)
         self.line.send(["watch"])
@@ -87,7 +87,7 @@ class Backend(abc.ABC):
         new = [lane for lane in lanes if claims.get(lane) != own]
         try:
             for lane in new:
-                if claims.setdefault(lane, own) != own or lane == self.express_lane.value:
+                if claims.setdefault(lane, own) != own or lane == self.fast_lane.value:
                     raise self._overlap_on(lane)
             yield
         finally:
@@ -101,7 +101,7 @@ class Backend(abc.ABC):
         calls = ("sends to one rank", "receives from one rank")[lane % 2]
         cause = overlapped(self.link.rank, "collective calls" if lane == COLLECTIVES else calls)
         self.overlap = self.failure or self.line.cause or cause
-        self.express_lane.value = _NO_LANE
+        self.fast_lane.value = _NO_LANE
         self._give_up(cause)
         return Failure(self.overlap)
 
@@ -148,20 +148,20 @@ class Backend(abc.ABC):
     def deregister_window(self, window: int | None) -> None:
         self.guard(_nothing)
 
-    def lead(self) -> None:
-        """Before the collective that the other ranks make under `following`."""
+    def announce_root(self) -> None:
+        """Before the collective that the other ranks make under `awaiting_root`."""
         return
 
     @contextlib.contextmanager
-    def following(self, leader: int) -> Iterator[None]:
-        """Around a collective that `leader` may make at any time. The timeout starts then."""
-        self.leader = leader
+    def awaiting_root(self, root: int) -> Iterator[None]:
+        """Around a collective that `root` may make at any time. The timeout starts then."""
+        self.awaited_root = root
         try:
             yield
         finally:
-            self.leader = None
+            self.awaited_root = None
 
-    def obstacle(self) -> Cause | None:
+    def known_failure(self) -> Cause | None:
         """Why no call can be made. It takes in any news, so that the answer is not down to luck."""
         return self.closed or self.failure or self.line.poll()
 
@@ -191,7 +191,7 @@ class Backend(abc.ABC):
 
     def _as_one_call(self, work: Callable[..., _T], arguments: Sequence[Any]) -> _T:
         try:
-            if cause := self.obstacle():
+            if cause := self.known_failure():
                 raise Failure(cause)
             return work(*arguments)
         except BaseException as error:
@@ -217,10 +217,10 @@ class Backend(abc.ABC):
         self,
         call: str,
         finished: Callable[[], bool],
-        trouble: Callable[[], Cause | None],
+        peer_failure: Callable[[], Cause | None],
         deadline: Deadline,
     ) -> None:
-        """Until `finished`, which may block for a slice. `trouble` says why it never will."""
+        """Until `finished`, which may block for a slice. `peer_failure` says why it never will."""
         started = checked = monotonic()
         reported = False
         try:
@@ -230,8 +230,8 @@ class Backend(abc.ABC):
                     continue
                 checked = now
                 self.line.poll()
-                cause = self.closed or trouble()
-                if self.leader is not None and self.leader in self.awaited():
+                cause = self.closed or peer_failure()
+                if self.awaited_root is not None and self.awaited_root in self.awaited():
                     deadline = Deadline(deadline.seconds)
                 # One more look: a call that has returned on some rank can always finish here.
                 if cause or deadline.passed():
@@ -265,7 +265,7 @@ class Backend(abc.ABC):
     def close(self, cause: Cause, block: bool) -> None:
         if not self.closed:
             self.closed = cause
-            lifetime.see_through(self._let_go, block)
+            lifetime.finish_closing(self._let_go, block)
 
     def check_outputs(self) -> None:
         """On the CPU a call's own error has said all."""

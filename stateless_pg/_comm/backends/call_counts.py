@@ -16,19 +16,19 @@ from stateless_pg._core.failure import Cause, timed_out
 EVERYONE = -1
 
 
-class Ledger:
-    def __init__(self, link: Link, channel: int) -> None:
+class CallCounts:
+    def __init__(self, link: Link, comm_id: int) -> None:
         self._link = link
         self._line = link.line
-        self._channel = channel
+        self._comm_id = comm_id
         self.collectives = 0
         self._published = 0
         self._sent = [0] * link.world_size
         self._received = [0] * link.world_size
-        self._line.retired[channel] = {}
+        self._line.retired[comm_id] = {}
         # The coordinator passes any channel's counts on to the peers. A twin of the channel carries
         # the count of a rank that is about to lead a collective.
-        self._twin = ~channel
+        self._twin = ~comm_id
         self._line.retired[self._twin] = {}
 
     def count(self, step: str, peer: int) -> int:
@@ -42,35 +42,35 @@ class Ledger:
     def publish(self) -> None:
         if self._published != self.collectives:
             self._published = self.collectives
-            self._line.send(["mark", self._channel, self._published])
+            self._line.send(["mark", self._comm_id, self._published])
 
     def retire(self) -> None:
-        self._line.send(["retire", self._channel, self.collectives, self._sent, self._received])
+        self._line.send(["retire", self._comm_id, self.collectives, self._sent, self._received])
 
-    def lead(self) -> None:
+    def announce_root(self) -> None:
         self._line.send(["retire", self._twin, self.collectives + 1, self._sent, self._received])
 
-    def may_follow(self, leader: int) -> bool:
-        """Whether `leader` is making the next collective, or `trouble` will say why it cannot."""
+    def root_is_ready(self, root: int) -> bool:
+        """Whether `root` makes the next collective, or `peer_failure` will say why it cannot."""
         line = self._line
-        led = line.retired.get(self._twin, {}).get(leader, [0])[0]
+        led = line.retired.get(self._twin, {}).get(root, [0])[0]
         return bool(
-            led > self.collectives or line.cause or line.left or line.retired.get(self._channel)
+            led > self.collectives or line.cause or line.left or line.retired.get(self._comm_id)
         )
 
     def forget(self) -> None:
-        self._line.retired.pop(self._channel, None)
+        self._line.retired.pop(self._comm_id, None)
         self._line.retired.pop(self._twin, None)
-        self._line.heard.pop(self._channel, None)
+        self._line.heard.pop(self._comm_id, None)
 
     def leavers(self) -> set[int]:
         """The ranks that have destroyed the communicator."""
-        return set(self._line.retired.get(self._channel, ()))
+        return set(self._line.retired.get(self._comm_id, ()))
 
-    def trouble(self, peers: Set[int]) -> Cause | None:
+    def peer_failure(self, peers: Set[int]) -> Cause | None:
         """Why the calls counted so far cannot all finish, given pending work that needs `peers`."""
         line = self._line
-        retired = line.retired.get(self._channel)
+        retired = line.retired.get(self._comm_id)
         if not (line.cause or line.left or retired):
             return None
         retired = retired or {}
@@ -95,7 +95,7 @@ class Ledger:
         """For a collective the coordinator names the missing, from the published counts."""
         if EVERYONE in peers:
             self.publish()
-            self._line.send(["stalled", self._channel, collectives, call, seconds])
+            self._line.send(["stalled", self._comm_id, collectives, call, seconds])
             if cause := self._line.await_cause(PATIENCE / 2):
                 return cause
         missing = self._line.hosts if EVERYONE in peers else sorted(peers)

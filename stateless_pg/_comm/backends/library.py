@@ -25,7 +25,7 @@ FUNCTIONS = {
 }
 
 
-class NativeBackend(Backend):
+class LibraryBackend(Backend):
     def __init__(self, link: Link, seconds: float, library: NCCLLibrary) -> None:
         self.handle = Handle(library, link.world_size)
         self.bind = library._bind
@@ -47,11 +47,11 @@ class NativeBackend(Backend):
     def issue(self, step: Step, stream: int | None) -> int:
         return int(self.functions[step.name](*_arguments(step), self.handle.pointer, stream))
 
-    def settle(
+    def wait_result(
         self,
         call: str,
         result: int,
-        trouble: Callable[[], Cause | None],
+        peer_failure: Callable[[], Cause | None],
         deadline: Deadline | None = None,
     ) -> None:
         """See a library call through: poll while it is in progress, and raise if it failed."""
@@ -62,7 +62,7 @@ class NativeBackend(Backend):
             return result != IN_PROGRESS
 
         if result == IN_PROGRESS:
-            self.wait(call, finished, trouble, deadline or Deadline(self.seconds))
+            self.wait(call, finished, peer_failure, deadline or Deadline(self.seconds))
         if result:
             raise Failure(self.explain(call, result))
 

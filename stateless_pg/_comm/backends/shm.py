@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from time import monotonic
 
 from stateless_pg._comm.backends.base import PATIENCE
-from stateless_pg._comm.backends.library import NativeBackend
+from stateless_pg._comm.backends.library import LibraryBackend
 from stateless_pg._comm.plan.steps import Step
 from stateless_pg._core.deadline import Deadline
 from stateless_pg._core.failure import Cause, aborted, timed_out
@@ -16,25 +16,25 @@ from stateless_pg._nccl.abi import Diagnosis, UniqueId
 _NEWS_SECONDS = 0.1
 
 
-class ShmBackend(NativeBackend):
+class ShmBackend(LibraryBackend):
     name = "shm"
 
     def connect(self, unique_id: UniqueId, deadline: Deadline) -> None:
         def init() -> None:
             result = self.handle.init(unique_id, self.link.rank)
-            self.settle("PyNcclCommunicator()", result, self.link.departure, deadline)
+            self.wait_result("PyNcclCommunicator()", result, self.link.departure, deadline)
 
         self.guard(init)
 
     def execute(self, call: str, steps: Sequence[Step]) -> None:
         if result := self.launch(steps, None):
-            self.settle(call, result, self.obstacle)
+            self.wait_result(call, result, self.known_failure)
 
     def issue(self, step: Step, stream: int | None) -> int:
         if step.name == "compare":
-            return int(self.bind("statelessCommCompare")(self.handle.pointer, step.element.label))
-        if step.element.label:
-            self.bind("statelessCommLabelNextCall")(self.handle.pointer, step.element.label)
+            return int(self.bind("statelessCommCompare")(self.handle.pointer, step.wire_type.label))
+        if step.wire_type.label:
+            self.bind("statelessCommLabelNextCall")(self.handle.pointer, step.wire_type.label)
         return super().issue(step, stream)
 
     def release(self, clean: bool) -> None:

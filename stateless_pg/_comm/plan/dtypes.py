@@ -53,7 +53,7 @@ _WIDER_FOR_MEANS = {
 }
 
 
-class Element(NamedTuple):
+class WireType(NamedTuple):
     """How a dtype travels: converted to `carrier`, each value as `scale` of NCCL's `datatype`."""
 
     carrier: torch.dtype
@@ -68,35 +68,37 @@ def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def describe(element: Element) -> str:
-    return element.label.decode() if element.label else name_of(element.carrier)
+def describe(wire_type: WireType) -> str:
+    return wire_type.label.decode() if wire_type.label else name_of(wire_type.carrier)
 
 
 def reduction(op: Op) -> RedOp:
     return RedOp(NAMES.index(op_name(op)))
 
 
-def for_moving(dtype: torch.dtype, natives: Natives) -> Element:
+def for_moving(dtype: torch.dtype, natives: Natives) -> WireType:
     if dtype in natives:
-        return Element(dtype, natives[dtype])
-    return Element(dtype, DataType.Uint8.value, dtype.itemsize, label=name_of(dtype).encode())
+        return WireType(dtype, natives[dtype])
+    return WireType(dtype, DataType.Uint8.value, dtype.itemsize, label=name_of(dtype).encode())
 
 
-def for_reducing(dtype: torch.dtype, op: RedOp, natives: Natives) -> Element:
+def for_reducing(dtype: torch.dtype, op: RedOp, natives: Natives) -> WireType:
     label = name_of(dtype).encode()
     if op is RedOp.Avg and dtype in _WIDER_FOR_MEANS:
-        return Element(
+        return WireType(
             _WIDER_FOR_MEANS[dtype], natives[_WIDER_FOR_MEANS[dtype]], 1, op.value, label
         )
     if op is RedOp.Avg and dtype in WIDEST_INTEGERS:  # the planner splits them into `halves`
-        return Element(torch.int64, natives[torch.int64], 1, RedOp.Sum.value, b"halves of " + label)
+        return WireType(
+            torch.int64, natives[torch.int64], 1, RedOp.Sum.value, b"halves of " + label
+        )
     if dtype in natives:
-        return Element(dtype, natives[dtype], 1, op.value)
+        return WireType(dtype, natives[dtype], 1, op.value)
     if dtype is torch.bool and op is not RedOp.Avg:
         as_bytes = RedOp.Max if op in (RedOp.Sum, RedOp.Max) else RedOp.Min
-        return Element(dtype, DataType.Uint8.value, 1, as_bytes.value, label)
+        return WireType(dtype, DataType.Uint8.value, 1, as_bytes.value, label)
     if dtype in _REAL_PART and op in (RedOp.Sum, RedOp.Avg):
-        return Element(dtype, natives[_REAL_PART[dtype]], 2, op.value, label)
+        return WireType(dtype, natives[_REAL_PART[dtype]], 2, op.value, label)
     if dtype in _WIDER:
-        return Element(_WIDER[dtype], natives[_WIDER[dtype]], 1, op.value, label)
+        return WireType(_WIDER[dtype], natives[_WIDER[dtype]], 1, op.value, label)
     raise meaningless(op.name.lower(), dtype)

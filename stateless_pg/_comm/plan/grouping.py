@@ -27,8 +27,8 @@ class _Use(NamedTuple):
 def check_messages_to_self(plans: Sequence[Plan], rank: int) -> None:
     own = [p.steps[0] for p in plans if p.call in ("send", "recv") and p.steps[0].peer == rank]
     if own:
-        sent = [(step.numel, step.element) for step in own if step.name == "send"]
-        if sent != [(step.numel, step.element) for step in own if step.name == "recv"]:
+        sent = [(step.numel, step.wire_type) for step in own if step.name == "send"]
+        if sent != [(step.numel, step.wire_type) for step in own if step.name == "recv"]:
             raise ValueError(
                 "a send to this rank itself needs a recv of the same size and dtype in its group"
             )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from stateless_pg._comm.plan import dtypes, tensors
-from stateless_pg._comm.plan.dtypes import Element, Natives
+from stateless_pg._comm.plan.dtypes import Natives, WireType
 from stateless_pg._comm.plan.steps import Plan, Step, StepName
 from stateless_pg._core import arguments, reduce_op
 from stateless_pg._core.reduce_op import Op
@@ -88,10 +88,10 @@ class Planner:
     def all_gatherv(self, output: Tensor, source: Tensor, sizes: Sequence[int]) -> Plan:
         plan, output, source = Plan("all_gatherv"), self._output(output), self._input(source)
         counts = self._shares(plan, source, output, sizes, ("input_tensor", "output_tensor"))
-        source, element = plan.source(source, source.dtype), self._moving(source)
+        source, wire_type = plan.source(source, source.dtype), self._moving(source)
         for root, part in enumerate(_split(plan.target(output, output.dtype), counts)):
             sent = source if root == self._rank else part
-            plan.steps.append(Step("broadcast", sent, part, counts[root], element, root))
+            plan.steps.append(Step("broadcast", sent, part, counts[root], wire_type, root))
         return plan
 
     def all_to_all(self, output: Tensor, source: Tensor) -> Plan:
@@ -213,7 +213,7 @@ class Planner:
             plan.details["row"] = row
         return counts
 
-    def _moving(self, tensor: Tensor) -> Element:
+    def _moving(self, tensor: Tensor) -> WireType:
         return dtypes.for_moving(tensor.dtype, self._natives)
 
     def _sending(self, plan: Plan, plain: Tensor, peer: int) -> Step:
@@ -222,11 +222,11 @@ class Planner:
     def _receiving(self, plan: Plan, plain: Tensor, peer: int) -> Step:
         return Step("recv", None, plain, plain.numel(), self._passing(plan, plain), peer)
 
-    def _passing(self, plan: Plan, tensor: Tensor) -> Element:
+    def _passing(self, plan: Plan, tensor: Tensor) -> WireType:
         """A collective's message is labelled, so that it cannot pass for one of the caller's."""
         label = f"{dtypes.name_of(tensor.dtype)} in {plan.call}".encode()
-        element = self._moving(tensor)
-        return element._replace(label=label) if plan.composite else element
+        wire_type = self._moving(tensor)
+        return wire_type._replace(label=label) if plan.composite else wire_type
 
     def _reduce(
         self,
@@ -240,7 +240,7 @@ class Planner:
         if op is RedOp.Prod and source.is_complex():
             self._multiply_complex(plan, name, source, output)
             return
-        element = dtypes.for_reducing(source.dtype, op, self._natives)
+        wire_type = dtypes.for_reducing(source.dtype, op, self._natives)
         whole_numbers = not (source.is_floating_point() or source.is_complex())
         if self.stock_peers and op is RedOp.Avg and whole_numbers:
             raise TypeError(
@@ -248,14 +248,14 @@ class Planner:
                 "rank, convert them to a floating dtype, or sum and then divide"
             )
         if self._size == 1:  # a copy; NCCL's own shortcut for one rank lacks some types
-            name, element = "broadcast", self._moving(source)
+            name, wire_type = "broadcast", self._moving(source)
         if op is RedOp.Avg and source.dtype in reduce_op.WIDEST_INTEGERS and self._size > 1:
             plain, target = self._in_halves(plan, source, output)
         else:
-            plain = plan.source(source, element.carrier)
-            target = None if output is None else plan.target(output, element.carrier)
+            plain = plan.source(source, wire_type.carrier)
+            target = None if output is None else plan.target(output, wire_type.carrier)
         count = plain.numel() // (self._size if name == "reduce_scatter" else 1)
-        plan.steps.append(Step(name, plain, target, count, element, root))
+        plan.steps.append(Step(name, plain, target, count, wire_type, root))
 
     def _in_halves(
         self, plan: Plan, source: Tensor, output: Tensor | None

@@ -19,7 +19,7 @@ class Refusals:
         self.collectives = 0
         #: Not by peer, so that ranks which all refuse a send to their neighbour stay in step.
         self.transfers = 0
-        #: The lanes whose next call must carry the count. express.py leaves those to the planner.
+        #: The lanes whose next call must carry the count. fast_path.py leaves those to the planner.
         self.untold: set[int] = set()
 
     def note(self, transfer: bool) -> None:
@@ -44,5 +44,7 @@ class Refusals:
             return
         self.untold.discard(plan.lane)
         step = plan.steps[0]
-        label = f"{dtypes.name_of(step.element.carrier)}, refused={self.transfers % _LARGEST_SHOWN}"
-        plan.steps[0] = step._replace(element=step.element._replace(label=label.encode()))
+        label = (
+            f"{dtypes.name_of(step.wire_type.carrier)}, refused={self.transfers % _LARGEST_SHOWN}"
+        )
+        plan.steps[0] = step._replace(wire_type=step.wire_type._replace(label=label.encode()))

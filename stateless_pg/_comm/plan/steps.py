@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from stateless_pg._comm.plan import dtypes, tensors
-from stateless_pg._comm.plan.dtypes import Element
+from stateless_pg._comm.plan.dtypes import WireType
 from stateless_pg._core.failure import after_refusals
 from stateless_pg._group.protocol.messages import COLLECTIVES as COLLECTIVES
 from stateless_pg._nccl.abi import RedOp
@@ -42,13 +42,13 @@ class Step(NamedTuple):
     target: Tensor | None
     #: For all_gather and reduce_scatter, one rank's share, as NCCL counts.
     numel: int
-    element: Element
+    wire_type: WireType
     #: The root, or the other end.
     peer: int = 0
 
     @property
     def facts(self) -> Facts:
-        _, datatype, scale, op, label = self.element
+        _, datatype, scale, op, label = self.wire_type
         return self.name, self.numel * scale, datatype, op, self.peer, label
 
 
@@ -100,7 +100,7 @@ class Plan:
 
     def comparison(self) -> Step:
         description = self.describe().encode()
-        return Step("compare", None, None, 0, Element(torch.uint8, 0, label=description))
+        return Step("compare", None, None, 0, WireType(torch.uint8, 0, label=description))
 
     def source(self, tensor: Tensor, carrier: torch.dtype) -> Tensor:
         """`tensor`'s values as a plain tensor."""

@@ -30,7 +30,7 @@ TorchGroup = ProcessGroup | Backend
 _NAP_SECONDS = 0.001
 
 
-def landmark_of(group: TorchGroup) -> str | None:
+def rendezvous_host_of(group: TorchGroup) -> str | None:
     """The host of the group's store, where it has a TCP one."""
     store = group.get_group_store() if hasattr(group, "get_group_store") else None
     address = None if store is None else tcp_host_of(store)
@@ -42,13 +42,13 @@ def own_group(group: TorchGroup, seconds: float) -> StatelessProcessGroup:
     exchange, deadline = exchange_in_torch(group), Deadline(seconds)
     rank, size, ip = group.rank(), group.size(), "127.0.0.1"
     if apart := len(set(exchange(lifetime.network(), deadline))) > 1:
-        ip = address.choose(landmark_of(group), exchange, deadline)
+        ip = address.choose(rendezvous_host_of(group), exchange, deadline)
     offer: list[Any] | None = None
     if rank == 0:
         token = secrets.token_bytes(32)
         try:
-            hold = server.start(resolve(ip, 0, deadline), 0, token, deadline, embedded=True)
-            offer = [ip, hold.server.endpoint.port, token]
+            ref = server.start(resolve(ip, 0, deadline), 0, token, deadline, embedded=True)
+            offer = [ip, ref.server.endpoint.port, token]
         except Failure as failure:
             offer = [failure.cause.text]
     offers = exchange(offer, deadline)
@@ -63,11 +63,11 @@ def own_group(group: TorchGroup, seconds: float) -> StatelessProcessGroup:
         raise refusal("rendezvous", text, [0])
     request = join.join_request("", size, rank, deadline, {})
     if rank == 0:
-        entry = rendezvous.as_host(hold, request, deadline)
+        joined = rendezvous.as_host(ref, request, deadline)
     else:
-        entry = rendezvous.by_address(host, port, request, token, deadline)
+        joined = rendezvous.by_address(host, port, request, token, deadline)
     made = StatelessProcessGroup.__new__(StatelessProcessGroup)
-    return made._take_place(entry, format_address(host, port), token, seconds, False)
+    return made._take_place(joined, format_address(host, port), token, seconds, False)
 
 
 def exchange_by(all_gather: Callable[[Tensor, Deadline], Tensor]) -> Exchange:

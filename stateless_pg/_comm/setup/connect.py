@@ -15,7 +15,7 @@ from stateless_pg._comm import cuda
 from stateless_pg._comm.backends.base import DESTROYED, Backend
 from stateless_pg._comm.backends.gloo.backend import GlooBackend
 from stateless_pg._comm.backends.nccl.backend import NcclBackend
-from stateless_pg._comm.backends.nccl.call_checks import Checks
+from stateless_pg._comm.backends.nccl.call_checks import CallChecks
 from stateless_pg._comm.backends.shm import ShmBackend
 from stateless_pg._comm.link import Exchange, Link, refusal
 from stateless_pg._comm.plan import dtypes
@@ -89,11 +89,11 @@ def start(
     link: Link,
     exchange: Exchange,
     group: StatelessProcessGroup | None,
-    landmark: str | None,
+    rendezvous_host: str | None,
 ) -> tuple[Backend, NCCLLibrary]:
     """Up to the agreement, a failure is the same on every rank and leaves the group usable.
 
-    `landmark` is the host where the ranks met, if that is known.
+    `rendezvous_host` is the host where the ranks met, if that is known.
     """
     deadline = Deadline(setup.seconds)
     library, card = _prepare(setup)
@@ -109,11 +109,11 @@ def start(
         backend.natives = dtypes.WITHOUT_FP8
     with _closing_on_failure(backend):
         if isinstance(backend, GlooBackend):
-            backend.connect(landmark, exchange, deadline)
+            backend.connect(rendezvous_host, exchange, deadline)
             return backend, library
         backend.connect(unique_id, deadline)
         if group and setup.check and isinstance(backend, NcclBackend):
-            backend.checks = Checks(group, deadline)
+            backend.checks = CallChecks(group, deadline)
         exchange(None, deadline)  # nobody may leave while another still connects
     return backend, library
 
@@ -161,13 +161,13 @@ def gpu_problem(gpu: cuda.Gpu) -> str | None:
 
 
 def _new_backend(
-    name: str, setup: Setup, link: Link, library: NCCLLibrary, channel: int | None
+    name: str, setup: Setup, link: Link, library: NCCLLibrary, comm_id: int | None
 ) -> ShmBackend | NcclBackend | GlooBackend:
     if name == "nccl":
-        gpu, all_ours = cuda.Gpu(setup.device.index), channel is not None
-        return NcclBackend(link, setup.seconds, library, gpu, channel or 0, blocking=all_ours)
+        gpu, all_ours = cuda.Gpu(setup.device.index), comm_id is not None
+        return NcclBackend(link, setup.seconds, library, gpu, comm_id or 0, blocking=all_ours)
     if name == "gloo":
-        return GlooBackend(link, setup.seconds, library, channel or 0)
+        return GlooBackend(link, setup.seconds, library, comm_id or 0)
     return ShmBackend(link, setup.seconds, library)
 
 

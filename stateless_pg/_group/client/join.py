@@ -56,14 +56,14 @@ class _Joiner:
 
 
 @dataclass
-class Entry:
+class Joined:
     """A place in a group that has formed."""
 
     lifeline: Lifeline
     client: StoreClient
     endpoint: Endpoint
     store_endpoint: Endpoint
-    terms: dict[str, Any]
+    membership: dict[str, Any]
 
 
 def join_request(
@@ -79,7 +79,7 @@ def enter(
     hosts: Sequence[int],
     *,
     patient: bool = True,
-) -> Entry:
+) -> Joined:
     """`hosts` is blamed if no server appears. Unless `patient`, it must be listening already."""
     pause, deadline = 0.002, WatchfulDeadline(deadline)
     request: Message = []
@@ -93,19 +93,19 @@ def enter(
             raise Failure(
                 descriptors.shortage("the server's", full.limit, _need(request))
             ) from None
-        except OSError as trouble:
-            if descriptors.ran_out(trouble):
+        except OSError as error:
+            if descriptors.ran_out(error):
                 raise Failure(descriptors.own_shortage(_need(request))) from None
-            if not sockets.is_network_trouble(trouble):
+            if not sockets.is_network_trouble(error):
                 raise
-            if not patient and isinstance(trouble, ConnectionRefusedError):
+            if not patient and isinstance(error, ConnectionRefusedError):
                 raise Failure(server_lost("the server has closed", hosts)) from None
             if deadline.passed():
                 if not patient:
                     locate()  # which raises if the server has gone, as that is then the cause
-                text = f"timed out after {deadline.seconds:g} s: {explain(trouble)}"
+                text = f"timed out after {deadline.seconds:g} s: {explain(error)}"
                 cause = Cause("timeout", text, hosts)
-                if isinstance(trouble, ConnectionRefusedError | ConnectionResetError):
+                if isinstance(error, ConnectionRefusedError | ConnectionResetError):
                     cause = _own_fault(cause, deadline, request)
                 raise Failure(cause) from None
         time.sleep(min(pause, deadline.remaining()))
@@ -131,7 +131,7 @@ def _attempt(
     token: bytes | None,
     deadline: WatchfulDeadline,
     hosts: Sequence[int],
-) -> Entry:
+) -> Joined:
     with contextlib.ExitStack() as on_failure:
         connected, endpoint = connect(endpoints, deadline, _CONNECT_SECONDS)
         lifeline, store_port = greet(connected, token, deadline, on_failure)
@@ -147,7 +147,7 @@ def _attempt(
                 raise Failure(EXITING)
             lifeline.send(request)
             deadline.passed()  # to note any stop, as the wait below does not
-            terms = messages.terms(lifeline.answer(JOIN_REQUEST, deadline))
+            membership = messages.membership(lifeline.answer(JOIN_REQUEST, deadline))
         except Failure as failure:
             if failure.cause is lifeline.lost is not EXITING and not lifeline.hosts:
                 raise ConnectionResetError(_HUNG_UP) from None
@@ -163,10 +163,10 @@ def _attempt(
             deadline.excuse_gap()
             lifetime.forget(joiner)
         on_failure.pop_all()
-    lifeline.hosts = terms["hosts"]
+    lifeline.hosts = membership["hosts"]
     if lifeline.lost and lifeline.cause is lifeline.lost is not EXITING:
         lifeline.cause = lifeline.lost = lifeline.server_loss("has closed")
-    return Entry(lifeline, client, endpoint, store_endpoint, terms)
+    return Joined(lifeline, client, endpoint, store_endpoint, membership)
 
 
 def greet(
@@ -203,7 +203,7 @@ def greet(
 def connect(
     endpoints: Sequence[Endpoint], deadline: Deadline, seconds_each: float
 ) -> tuple[sockets.Socket, Endpoint]:
-    troubles = []
+    errors = []
     for endpoint in map(Endpoint.reachable, endpoints):
         turn = Deadline(seconds_each)
 
@@ -213,11 +213,11 @@ def connect(
 
         try:
             return sockets.connect(endpoint, check), endpoint
-        except OSError as trouble:
-            if not sockets.is_network_trouble(trouble):
+        except OSError as error:
+            if not sockets.is_network_trouble(error):
                 raise
-            troubles.append(trouble)
-    raise troubles[0]
+            errors.append(error)
+    raise errors[0]
 
 
 def _next_mail(lifeline: Lifeline, deadline: Deadline) -> Message:
@@ -242,18 +242,18 @@ def _open_store(endpoint: Endpoint, lifeline: Lifeline, deadline: Deadline) -> S
 
     try:
         return StoreClient(endpoint, check)
-    except OSError as trouble:
-        if not sockets.is_network_trouble(trouble):
+    except OSError as error:
+        if not sockets.is_network_trouble(error):
             raise
         text = (
-            f"the coordinator answers, but its store at {endpoint} does not ({trouble}); "
+            f"the coordinator answers, but its store at {endpoint} does not ({error}); "
             "behind a firewall or a port mapping, pin store_port and open that port too"
         )
         # A dropped lifeline says nothing here: a healthy server drops a joiner that takes so long.
-        if isinstance(trouble, _NoAnswer):
+        if isinstance(error, _NoAnswer):
             raise ConnectionError(text) from None
         # A store that is out of descriptors hangs up, and the next attempt is told so.
-        unsure = isinstance(trouble, ConnectionResetError | BrokenPipeError) or deadline.passed()
+        unsure = isinstance(error, ConnectionResetError | BrokenPipeError) or deadline.passed()
         # A server that is closing, and so may be replaced, drops the lifeline first.
         if lifeline.await_cause(0 if unsure else GRACE):
             raise ConnectionResetError(_HUNG_UP) from None
@@ -290,10 +290,10 @@ def _need(request: Message) -> int:
     return 0  # it is no larger than its parent, and the advice is at least twice the limit
 
 
-def explain(trouble: OSError) -> str:
-    if isinstance(trouble, ConnectionRefusedError):
+def explain(error: OSError) -> str:
+    if isinstance(error, ConnectionRefusedError):
         return "nothing listens there; check that rank 0 or the server is up, and the address"
-    return str(trouble)
+    return str(error)
 
 
 def _refused(text: str) -> Failure:

@@ -280,13 +280,13 @@ class Lifeline:
             case ["left", fields]:
                 cause = Cause.from_wire(fields)
                 self.left = self.left | dict.fromkeys(cause.ranks, cause)
-            case ["retired", int(channel), int(rank), [int(), int(), int()] as counts]:
-                if channel in self.retired:
-                    self.retired[channel] = self.retired.get(channel, {}) | {rank: counts}
-            case ["agreed", int(channel), int(lane), int(count)]:
-                self.heard.get(channel, {})[lane] = count
-            case ["asked" | "hurry" | "clear" as word, int(channel)]:
-                self.heard.get(channel, {})[word] = 1
+            case ["retired", int(comm_id), int(rank), [int(), int(), int()] as counts]:
+                if comm_id in self.retired:
+                    self.retired[comm_id] = self.retired.get(comm_id, {}) | {rank: counts}
+            case ["agreed", int(comm_id), int(lane), int(count)]:
+                self.heard.get(comm_id, {})[lane] = count
+            case ["asked" | "hurry" | "clear" as word, int(comm_id)]:
+                self.heard.get(comm_id, {})[word] = 1
             case ["hosts", list(ranks)] if all(type(rank) is int for rank in ranks):
                 self.hosts = ranks
             case ["closing"]:

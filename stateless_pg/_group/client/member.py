@@ -25,9 +25,9 @@ from stateless_pg._core.failure import (
     overlapped,
 )
 from stateless_pg._core.text import describe_exception
-from stateless_pg._group.client.join import Entry
+from stateless_pg._group.client.join import Joined
 from stateless_pg._group.client.lifeline import Answer
-from stateless_pg._group.client.object_store import Mailbox
+from stateless_pg._group.client.object_store import ObjectStore
 from stateless_pg._group.protocol import auth, framing
 from stateless_pg._group.protocol.messages import (
     HANDED_BYTES,
@@ -60,26 +60,30 @@ class Member:
     """Its methods raise `Failure`, after breaking the group where the contract says so."""
 
     def __init__(
-        self, owner: object, entry: Entry, token: bytes | None, address: str, after_hosting: Check
+        self, owner: object, joined: Joined, token: bytes | None, address: str, after_hosting: Check
     ) -> None:
         """It leaves when `owner` is collected. If it hosts the server, `after_hosting` follows."""
         self._after_hosting = after_hosting
-        terms = entry.terms
-        self.rank: int = terms["rank"]
-        self.world_size: int = terms["world_size"]
-        self.id: str = terms["id"]
-        self.label = describe_group(terms["name"], address)
+        membership = joined.membership
+        self.rank: int = membership["rank"]
+        self.world_size: int = membership["world_size"]
+        self.id: str = membership["id"]
+        self.label = describe_group(membership["name"], address)
         self.token = token
-        self.endpoint = entry.endpoint
-        self.lifeline = entry.lifeline
-        self.told = entry.lifeline.told
+        self.endpoint = joined.endpoint
+        self.lifeline = joined.lifeline
+        self.told = joined.lifeline.told
         self.dependents: set[Dependent] = set()
-        self.mailbox = Mailbox(
-            entry.client, entry.store_endpoint, self.id, self.rank, auth.signing_key(token, self.id)
+        self.object_store = ObjectStore(
+            joined.client,
+            joined.store_endpoint,
+            self.id,
+            self.rank,
+            auth.signing_key(token, self.id),
         )
         self._closing = threading.Lock()
         #: Cleared once the store may hold keys of ours that the coordinator was not told of.
-        self.tidy = True
+        self.all_keys_reported = True
         #: How many collectives it has begun, and how many it has refused since the last.
         self.collectives = 0
         self.refused = 0
@@ -125,11 +129,11 @@ class Member:
         messages: Mapping[str, Sequence[Buffer]],
         writers: Sequence[int] = (),
         slot: str = "",
-        crowd: int = 1,
+        writer_count: int = 1,
     ) -> dict[int, Buffer]:
         """Write `messages` by slot, wait for every rank, and read what `writers` put in `slot`.
 
-        `crowd` is how many ranks write to the slot "".
+        `writer_count` is how many ranks write to the slot "".
         """
         line, turn = self.lifeline, self._collective_turn
         if line.cause or not turn.acquire(False):
@@ -143,7 +147,7 @@ class Member:
                 call = self._with_refusals(call)
             reads = bool(writers)
             if messages:
-                value = self._write_and_arrive(call, deadline, messages, reads, crowd)
+                value = self._write_and_arrive(call, deadline, messages, reads, writer_count)
             else:
                 frame = _bare_arrival(call, reads)
                 if (value := line.meet(frame, deadline)) is False:
@@ -157,8 +161,8 @@ class Member:
             if value:
                 if type(value) is not bytes:
                     raise Failure(line.server_loss("broke the protocol"))
-                return self.mailbox.open(slot, value, writers, self.rank, check)
-            received = self.mailbox.read(slot, writers, self.rank, check)
+                return self.object_store.open(slot, value, writers, self.rank, check)
+            received = self.object_store.read(slot, writers, self.rank, check)
             line.send(["read"], urgent=sum(map(len, received.values())) > _SMALL_BYTES)
             return received
         except BaseException as error:
@@ -183,28 +187,28 @@ class Member:
         deadline: Deadline,
         messages: Mapping[str, Sequence[Buffer]],
         reads: bool,
-        crowd: int,
+        writer_count: int,
     ) -> Answer:
-        stem, mailbox = f"c{self.collectives}", self.mailbox
+        stem, object_store = f"c{self.collectives}", self.object_store
         check = self._store_check(deadline, writing=True)
         in_step = False
         try:
             keys, posted = [stem], 0
             if "" in messages:
-                posted = mailbox.post(stem, messages[""], HANDED_BYTES // crowd, check)
+                posted = object_store.post(stem, messages[""], HANDED_BYTES // writer_count, check)
             if not posted:
-                keys = mailbox.write({stem + name: m for name, m in messages.items()}, check)
+                keys = object_store.write({stem + name: m for name, m in messages.items()}, check)
             value = self.lifeline.meet(
                 framing.frame(["arrive", call, reads, keys, posted]), deadline
             )
             if value is False:
-                mailbox.confirm_post(check)
+                object_store.confirm_post(check)
                 again = framing.frame(["arrive", call, reads, keys, 0])
                 value = self.lifeline.meet(again, deadline.overtime())
             in_step = True
             return value
         finally:
-            mailbox.end_post(in_step)
+            object_store.end_post(in_step)
 
     def send(self, parts: Sequence[Buffer], dst: int, deadline: Deadline) -> None:
         turn = self._take_turn("send", dst, deadline)
@@ -216,7 +220,7 @@ class Member:
             written = True
             self._sent[dst] += 1
             slot = f"m{self.rank}>{dst}#{self._sent[dst]}"
-            keys = self.mailbox.write({slot: parts}, self._store_check(deadline, writing=True))
+            keys = self.object_store.write({slot: parts}, self._store_check(deadline, writing=True))
             unread = self.lifeline.request("send", deadline, dst, keys, weight)
             self._unread[dst] = unread if type(unread) is int else MOST_UNREAD_BYTES
         except BaseException as error:
@@ -247,7 +251,7 @@ class Member:
             self.lifeline.request("recv", deadline, src, call)
             slot = f"m{src}>{self.rank}#{self._received[src] + 1}"
             check = self._store_check(deadline, writing=False)
-            return self.mailbox.read(slot, [src], None, check)[src]
+            return self.object_store.read(slot, [src], None, check)[src]
         except BaseException as error:
             kind = error.cause.kind if isinstance(error, Failure) else None
             if kind in ("lost", "timeout") or isinstance(error, MemoryError):
@@ -259,7 +263,7 @@ class Member:
 
         A broken group's store can still be opened, except as a step of a `collective`.
         """
-        line, where = self.lifeline, self.mailbox.endpoint
+        line, where = self.lifeline, self.object_store.endpoint
 
         def check() -> None:
             cause = line.poll()
@@ -271,7 +275,7 @@ class Member:
 
         try:
             check()  # or torch would retry a dead server until its timeout, printing as it goes
-            self.tidy = False
+            self.all_keys_reported = False
             client = open_client(where.numeric_host(), where.port, seconds, check)
             return GroupStore(f"{self.id}/{USER_KEYS}", client, self._note_queue)
         except Failure as failure:
@@ -292,7 +296,7 @@ class Member:
         self, block: bool = True, how: str = "closed the group", cause: Cause = CLOSED
     ) -> None:
         if self._closing.acquire(False):
-            lifetime.see_through(lambda block: self._leave(block, how, cause), block)
+            lifetime.finish_closing(lambda block: self._leave(block, how, cause), block)
 
     def close_at_exit(self) -> None:
         reason = abort_reason(sys.exc_info()[1] or getattr(sys, "last_value", None))
@@ -311,9 +315,9 @@ class Member:
             # First, so that no call can start to write once it has been found that none is.
             broken, self.lifeline.cause = self.lifeline.cause, cause
             busy = any(turn.locked() for turn in list(self._turns.values()))
-            if self.tidy and not busy and not broken:
+            if self.all_keys_reported and not busy and not broken:
                 self.lifeline.send(["tidy"], urgent=False)
-            self.mailbox.close()
+            self.object_store.close()
             lifetime.forget(self)
             self.lifeline.close(cause, how, patience=GRACE if hosting else 0)
         if hosting:

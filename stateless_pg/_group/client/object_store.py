@@ -25,7 +25,7 @@ _GROWTH = 16
 _SIGNATURE_BYTES = 32
 
 
-class Mailbox:
+class ObjectStore:
     """One member's access to its group's keys. Threads each get a connection of their own."""
 
     def __init__(

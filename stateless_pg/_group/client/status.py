@@ -36,8 +36,8 @@ def ask_status(endpoints: Sequence[Endpoint], token: bytes | None, deadline: Dea
             share = (deadline.seconds + GRACE) / len(endpoints)
             connected, _ = join.connect(endpoints, deadline, share)
             lifeline, _ = join.greet(connected, token, deadline, cleanup)
-        except OSError as trouble:
-            raise Failure(Cause("rendezvous", join.explain(trouble))) from None
+        except OSError as error:
+            raise Failure(Cause("rendezvous", join.explain(error))) from None
         lifeline.send(["status"])
         lifeline.answer(JOIN_REQUEST, deadline)
     return messages.status(lifeline.mail)

@@ -33,7 +33,7 @@ def weight_of(message_bytes: int) -> int:
     return max(message_bytes, 4096)
 
 
-def terms(answer: Any) -> dict[str, Any]:
+def membership(answer: Any) -> dict[str, Any]:
     """A member's place in the group that has formed."""
     match answer:
         case {

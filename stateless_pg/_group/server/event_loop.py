@@ -35,9 +35,11 @@ _ROOM = select.EPOLLOUT
 _log = logging.getLogger("stateless_pg.server")
 
 
-class Switchboard:
-    def __init__(self, listener: Socket, store: StoreHost, token: bytes | None, bell: int) -> None:
-        """`bell` is a descriptor that ends `turn` when it becomes readable."""
+class EventLoop:
+    def __init__(
+        self, listener: Socket, store: StoreHost, token: bytes | None, wakeup: int
+    ) -> None:
+        """`wakeup` is a descriptor that ends `turn` when it becomes readable."""
         limit = descriptors.limit()
         self.coordinator = Coordinator(limit, store.fetch)
         # Strangers must not be able to take the descriptors that members need.
@@ -48,7 +50,7 @@ class Switchboard:
         self._store = store
         self._token = token
         self._poller = select.epoll()
-        self._poller.register(bell, select.EPOLLIN)
+        self._poller.register(wakeup, select.EPOLLIN)
         self._poller.register(listener, select.EPOLLIN)
         self._reserve = descriptors.Reserve()
         self._accept_again_at: float | None = None

@@ -32,7 +32,7 @@ class RendezvousServer:
             endpoints = listening.for_peers(host, port, deadline)
             self._hold = server.start(endpoints, store_port, secret, deadline, embedded=False)
             self._server = self._hold.server
-            self._server.settle()
+            self._server.wait_idle()
             if self._server.error:
                 raise Failure(Cause("rendezvous", f"its store failed: {self._server.error}"))
         except Failure as failure:

@@ -14,14 +14,14 @@ from collections.abc import Callable, Sequence
 
 from stateless_pg._core.deadline import Deadline, seconds_from_env
 from stateless_pg._core.failure import EXITING, Failure
-from stateless_pg._group.server.event_loop import Switchboard
+from stateless_pg._group.server.event_loop import EventLoop
 from stateless_pg._os import descriptors, lifetime, sockets, threads
 from stateless_pg._os.address import Endpoint
 from stateless_pg._os.listening import listen_at
 from stateless_pg._os.threads import Event
 from stateless_pg._store.torch_store import StoreHost
 
-_SETTLE_SECONDS = 2.0
+_IDLE_SECONDS = 2.0
 _LINGER_SECONDS = 10.0
 #: A wait that the caller did not ask for is explained once it has lasted this long.
 _EXPLAIN_AFTER_SECONDS = 1.0
@@ -29,7 +29,7 @@ _DESCRIPTORS_TO_START = 32
 _log = logging.getLogger("stateless_pg.server")
 
 
-class Hold:
+class ServerRef:
     """Keeps a server listening until it is released or collected, so Ctrl-C cannot strand one."""
 
     def __init__(self, server: Server) -> None:
@@ -64,64 +64,66 @@ class Server:
             self.store = StoreHost(listen_at([self.endpoint.with_port(store_port)], "store_port"))
             on_failure.callback(self.store.close)
             self._lock = threading.Lock()
-            self._holds: dict[object, weakref.ref[Hold]] = {}
+            self._refs: dict[object, weakref.ref[ServerRef]] = {}
             self._listening = True
             self._stopping = False
             # Not Thread.join: before Python 3.13, a Ctrl-C in it marks a live thread as ended.
             self._finished = Event()
-            self._settling: set[Event] = set()
+            self._idle_waiters: set[Event] = set()
             self._commands: deque[Callable[[], object]] = deque()
             #: Taken by whoever is to close it: its thread, or a launch that failed first.
-            self._duty = threading.Lock()
-            self._bell, self._clapper = map(on_failure.enter_context, socket.socketpair())
-            self._bell.setblocking(False)
-            self._clapper.setblocking(False)
-            self._board = Switchboard(listener, self.store, token, self._bell.fileno())
+            self._close_owner = threading.Lock()
+            self._wakeup_read, self._wakeup_write = map(
+                on_failure.enter_context, socket.socketpair()
+            )
+            self._wakeup_read.setblocking(False)
+            self._wakeup_write.setblocking(False)
+            self._loop = EventLoop(listener, self.store, token, self._wakeup_read.fileno())
             on_failure.pop_all()
 
-    def launch(self) -> Hold:
-        """Start its thread, and return the first hold."""
+    def launch(self) -> ServerRef:
+        """Start its thread, and return the first reference."""
         try:
-            hold = self.hold()
-            assert hold is not None
+            ref = self.acquire()
+            assert ref is not None
             self._thread = threads.Thread(target=self._run, name="stateless-pg-server", daemon=True)
             lifetime.track(self, lifetime.SERVERS)
             self._thread.start()
         except BaseException:
-            if self._duty.acquire(False):
+            if self._close_owner.acquire(False):
                 self._end()
             else:
-                self._post(self._holds.clear)
+                self._post(self._refs.clear)
             raise
-        return hold
+        return ref
 
-    def hold(self) -> Hold | None:
+    def acquire(self) -> ServerRef | None:
         """Keep it listening, unless it has stopped already."""
         with self._lock:
             if not self._listening:
                 return None
-            hold = Hold(self)
-            key = hold.key
-            self._holds[key] = weakref.ref(hold, lambda _: self.drop(key))
-            return hold
+            ref = ServerRef(self)
+            key = ref.key
+            self._refs[key] = weakref.ref(ref, lambda _: self.drop(key))
+            return ref
 
     def drop(self, key: object) -> None:
         """Safe in a finaliser, as it takes no lock."""
-        self._post(lambda: self._holds.pop(key, None))
-        # Only now, as this cancels the hold's finaliser, in which a Ctrl-C would be lost.
-        self._holds.pop(key, None)
+        self._post(lambda: self._refs.pop(key, None))
+        # Only now, as this cancels the reference's finaliser, in which a Ctrl-C would be lost.
+        self._refs.pop(key, None)
 
-    def settle(self) -> None:
+    def wait_idle(self) -> None:
         """Wait until it has acted on what it was told, so that any port it gives up is free."""
-        deadline, seen = Deadline(_SETTLE_SECONDS), Event()
-        self._settling.add(seen)
+        deadline, seen = Deadline(_IDLE_SECONDS), Event()
+        self._idle_waiters.add(seen)
         try:
             # Posted from a command, the second runs a turn later: after the decision to stop.
             self._post(lambda: self._post(seen.set))
             if not self._stopping:
                 seen.wait(deadline.remaining())
         finally:
-            self._settling.discard(seen)
+            self._idle_waiters.discard(seen)
         if self._stopping:
             self.runs_for(deadline.remaining())
 
@@ -146,10 +148,10 @@ class Server:
         self._post(lambda: None)
         # Unbounded, but short: the interpreter aborts if it exits with this thread inside torch.
         # The thread may need the fork lock to get to its end, so its holder cannot wait for ever.
-        self.runs_for(_SETTLE_SECONDS if lifetime.holds_fork_lock() else None)
+        self.runs_for(_IDLE_SECONDS if lifetime.holds_fork_lock() else None)
 
     def close_at_exit(self) -> None:
-        self._post(self._holds.clear)
+        self._post(self._refs.clear)
         try:
             self._outlast_users()
         finally:
@@ -175,35 +177,35 @@ class Server:
                 _log.warning(text, max(self._linger, owed), who, "can fetch what was sent")
 
     def _note_undelivered(self) -> None:
-        self._undelivered = self._board.coordinator.undelivered()
+        self._undelivered = self._loop.coordinator.undelivered()
 
     def disown(self) -> None:
         self._listening, self._stopping = False, True
-        self._holds.clear()
+        self._refs.clear()
         self._lock = threading.Lock()
         self._finished = Event()
         self._finished.set()
         self.store.disown()
-        self._board.disown()
-        self._bell.close()
-        self._clapper.close()
+        self._loop.disown()
+        self._wakeup_read.close()
+        self._wakeup_write.close()
 
     def _post(self, command: Callable[[], object]) -> None:
         self._commands.append(command)
-        with contextlib.suppress(OSError):  # it has stopped, or the bell is ringing already
-            self._clapper.send(b"!", socket.MSG_NOSIGNAL)
+        with contextlib.suppress(OSError):  # it has stopped, or a wake-up is on its way already
+            self._wakeup_write.send(b"!", socket.MSG_NOSIGNAL)
 
     def _run(self) -> None:
-        if not self._duty.acquire(False):
+        if not self._close_owner.acquire(False):
             return
         try:
             self.store.start()
             while not self._stopping:
-                self._board.turn()
+                self._loop.turn()
                 if self._commands:
                     self._obey()
-                if self._board.changed or not self._listening:
-                    self._board.changed = False
+                if self._loop.changed or not self._listening:
+                    self._loop.changed = False
                     self._review()
         except Exception as error:
             _log.exception("the rendezvous server at %s failed", self.endpoint)
@@ -216,35 +218,35 @@ class Server:
         with self._lock:
             self._listening = False
         try:
-            self._holds.clear()
-            self._board.close()
+            self._refs.clear()
+            self._loop.close()
             self.store.close()
-            self._bell.close()
-            self._clapper.close()
+            self._wakeup_read.close()
+            self._wakeup_write.close()
         finally:
             lifetime.forget(self)
             self._finished.set()
-            for seen in self._settling.copy():
+            for seen in self._idle_waiters.copy():
                 seen.set()
 
     def _obey(self) -> None:
         with contextlib.suppress(BlockingIOError):
-            self._bell.recv(4096)
+            self._wakeup_read.recv(4096)
         for _ in range(len(self._commands)):
             self._commands.popleft()()
-        self._board.changed = True
+        self._loop.changed = True
 
     def _review(self) -> None:
         with self._lock:
-            if self._listening and not self._holds and not self._board.coordinator.in_use():
+            if self._listening and not self._refs and not self._loop.coordinator.in_use():
                 # Under the lock, so that whoever fails to hold it finds its port free.
-                self._board.stop_listening()
+                self._loop.stop_listening()
                 self._listening = False
         if self._listening:
             return
-        coordinator = self._board.coordinator
+        coordinator = self._loop.coordinator
         busy = coordinator.undelivered() or (self._serves_transfers and coordinator.has_transfers())
-        if not (busy or self._board.sending()):
+        if not (busy or self._loop.sending()):
             self._stopping = True
 
 
@@ -254,18 +256,18 @@ def start(
     token: bytes | None,
     deadline: Deadline,
     embedded: bool,
-) -> Hold:
-    """A hold on a server. An embedded one that this process still runs there is used again."""
+) -> ServerRef:
+    """A reference to a server. An embedded one that this process still runs there is used again."""
     for server in _running():
         if server.endpoint in endpoints or server.store.endpoint.port == store_port:
-            server.settle()  # it may be on its way out, since dropping a group does not wait
+            server.wait_idle()  # it may be on its way out, since dropping a group does not wait
 
-    def reused() -> Hold | None:
+    def reused() -> ServerRef | None:
         for server in _running():
             alike = server.token == token and store_port in (0, server.store.endpoint.port)
             reusable = embedded and server.embedded and alike and server.endpoint in endpoints
-            if reusable and (hold := server.hold()):
-                return hold
+            if reusable and (ref := server.acquire()):
+                return ref
         return None
 
     if old := reused():
@@ -283,8 +285,8 @@ def start(
         return Server(listen_at(endpoints, "port"), store_port, token, embedded).launch()
 
 
-def start_on(given: socket.socket, store_port: int, token: bytes | None) -> Hold:
-    """A hold on a new embedded server that takes over the caller's socket."""
+def start_on(given: socket.socket, store_port: int, token: bytes | None) -> ServerRef:
+    """A reference to a new embedded server that takes over the caller's socket."""
     with lifetime.fork_lock:
         _require_descriptors()
         return Server(sockets.adopt_listener(given), store_port, token, embedded=True).launch()
@@ -300,7 +302,7 @@ def wait_idle_at(endpoint: Endpoint) -> None:
     """For this process's servers that a client of `endpoint` may have reached."""
     for server in _running():
         if server.endpoint.port == endpoint.port:
-            server.settle()
+            server.wait_idle()
 
 
 def _running() -> list[Server]:

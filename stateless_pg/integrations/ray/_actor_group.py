@@ -173,7 +173,13 @@ class ActorGroup(Sequence[Any]):
             everyone._ask(
                 call,
                 _actor_groups.join,
-                lambda r: [connection.venue, Place(name, size, r), device, seconds, in_order[r]],
+                lambda r: [
+                    connection.server_address,
+                    Place(name, size, r),
+                    device,
+                    seconds,
+                    in_order[r],
+                ],
                 Deadline(max(deadline.remaining(), _LEAST_SECONDS_TO_JOIN)),
             )
         except BaseException as error:

@@ -16,7 +16,7 @@ from stateless_pg._core.deadline import Deadline
 from stateless_pg._group.client.member import Member
 from stateless_pg._os import lifetime
 from stateless_pg.integrations.ray import _node, _server, _uses
-from stateless_pg.integrations.ray._server import Place, Venue
+from stateless_pg.integrations.ray._server import Place, ServerAddress
 
 # A name is used again after a rebuild, so late requests say which group they mean by its token.
 _held: dict[str, tuple[bytes, PyNcclCommunicator]] = {}
@@ -49,18 +49,23 @@ def get_communicator(name: str) -> PyNcclCommunicator:
 
 
 def join(
-    actor: object, venue: Venue, place: Place, device: Device | None, seconds: float, in_order: bool
+    actor: object,
+    server_address: ServerAddress,
+    place: Place,
+    device: Device | None,
+    seconds: float,
+    in_order: bool,
 ) -> None:
     """`in_order` says that Ray runs all of this actor's calls one by one, as they were made."""
     chosen = _node.choose_device(device)
-    group = _server.enter(venue, place, Deadline(seconds), seconds)
+    group = _server.enter(server_address, place, Deadline(seconds), seconds)
     comm = _server.communicator_owning(group, chosen)
     if comm.backend == "nccl" or not in_order:
         _uses.watch(comm)
     with _lock:
         former = _held.get(place.name)
-        _held[place.name] = venue.token, comm
-        _reached[venue.token] = 0
+        _held[place.name] = server_address.token, comm
+        _reached[server_address.token] = 0
     if former:
         former[1].destroy()
 

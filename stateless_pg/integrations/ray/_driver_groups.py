@@ -50,7 +50,7 @@ class Connection:
                     f"some of these actors are in a group named {name!r} already; "
                     "disconnect it first, or choose another name"
                 )
-            self.server, self.venue = _server.open_server()
+            self.server, self.server_address = _server.open_server()
             _open.append(self)
             # Registered last, so it runs while Ray is up, and before servers wait for their groups.
             atexit.unregister(_end_all)
@@ -63,7 +63,7 @@ class Connection:
     def ticket(self, actor: Any, in_order: bool) -> Ticket:
         numbered = in_order and actor in self._last_numbers
         number = self._last_numbers[actor] + 1 if numbered else None
-        return Ticket(self.venue.token, number, actor in self._behind)
+        return Ticket(self.server_address.token, number, actor in self._behind)
 
     def note_sent(self, actor: Any, ticket: Ticket) -> None:
         """Apart from `ticket`, so that a call which Ray refuses on the driver leaves no gap."""
@@ -122,7 +122,7 @@ def end(connections: Iterable[Connection], patience: float = PATIENCE) -> None:
                 # One that takes no more calls keeps a communicator that the closing server breaks.
                 with contextlib.suppress(PendingCallsLimitExceeded):
                     ref = actor.__ray_call__.remote(
-                        _actor_groups.leave, each.name, each.venue.token
+                        _actor_groups.leave, each.name, each.server_address.token
                     )
                     leaving.append(ref.future())
         concurrent.futures.wait(leaving, patience)

@@ -25,7 +25,7 @@ from stateless_pg._core.deadline import GRACE, SLICE, Deadline, Timeout, to_seco
 from stateless_pg._group.process_group import StatelessProcessGroup
 from stateless_pg.errors import GroupTimeoutError, PeerLostError
 from stateless_pg.integrations.ray import _node, _server
-from stateless_pg.integrations.ray._server import Place, Venue
+from stateless_pg.integrations.ray._server import Place, ServerAddress
 
 #: One for the whole cluster, so that ranks meet whatever their own namespaces are.
 NAMESPACE = "stateless_pg"
@@ -84,31 +84,40 @@ def meet(
 ) -> StatelessProcessGroup:
     """`key` is the named actor's name."""
     with contextlib.ExitStack() as on_failure:
-        venue = None
+        server_address = None
         if place.rank == 0:
-            server, venue = _server.open_server()
+            server, server_address = _server.open_server()
             on_failure.enter_context(server)
             # Dropped, it lasts as long as its groups. A traceback could keep this frame for longer.
             del server
-        if venue is None or place.world_size > 1:
-            venue = _hear_from_rank_zero(key, place, venue, deadline)
+        if server_address is None or place.world_size > 1:
+            server_address = _hear_from_rank_zero(key, place, server_address, deadline)
         group = _server.enter(
-            venue, place, _time_to_move(deadline), seconds, hosts=(0,), allow_pickle=allow_pickle
+            server_address,
+            place,
+            _time_to_move(deadline),
+            seconds,
+            hosts=(0,),
+            allow_pickle=allow_pickle,
         )
         on_failure.pop_all()
     return group
 
 
-def _hear_from_rank_zero(key: str, place: Place, own: Venue | None, deadline: Deadline) -> Venue:
+def _hear_from_rank_zero(
+    key: str, place: Place, own: ServerAddress | None, deadline: Deadline
+) -> ServerAddress:
     pause = 0.002
     while True:
         with contextlib.ExitStack() as hosting:
             if met := _enter_lobby(key, place, deadline, hosting):
                 with met:
                     seconds = _time_to_move(deadline).seconds
-                    venue = Venue(*met.broadcast_obj(own and tuple(own), 0, timeout=seconds))
+                    server_address = ServerAddress(
+                        *met.broadcast_obj(own and tuple(own), 0, timeout=seconds)
+                    )
                     met.barrier(seconds)  # all have read it, so the lobby may close
-                return venue
+                return server_address
         if deadline.passed():
             raise GroupTimeoutError(
                 f'join on group "{place.name}" failed: timed out after {deadline.seconds:g} s: '
@@ -124,18 +133,18 @@ def _enter_lobby(
     key: str, place: Place, deadline: Deadline, hosting: contextlib.ExitStack
 ) -> StatelessProcessGroup | None:
     """None means: look again. What this rank opens goes on `hosting`."""
-    if signpost := find_address_actor(key):
-        if not (lobby := read_lobby(signpost, deadline)):
+    if address_actor := find_address_actor(key):
+        if not (lobby := read_lobby(address_actor, deadline)):
             return None
     else:
-        server, venue = _server.open_server()
+        server, server_address = _server.open_server()
         hosting.enter_context(server)
-        lobby = Lobby(venue, place.rank)
-        if not (signpost := start_address_actor(key, lobby)):
+        lobby = Lobby(server_address, place.rank)
+        if not (address_actor := start_address_actor(key, lobby)):
             return None
-        hosting.callback(ray.kill, signpost)
+        hosting.callback(ray.kill, address_actor)
     try:
-        return _server.enter(lobby.venue, place, deadline, deadline.seconds)
+        return _server.enter(lobby.server_address, place, deadline, deadline.seconds)
     except PeerLostError as error:
         if _server.server_was_lost(error) and lobby.opener not in error.ranks:
             return None  # its opener had left it, so it belonged to an earlier meeting
@@ -148,7 +157,7 @@ def _time_to_move(deadline: Deadline) -> Deadline:
 
 
 class Lobby(NamedTuple):
-    venue: Venue
+    server_address: ServerAddress
     #: The rank that opened it.
     opener: int
 
@@ -156,14 +165,14 @@ class Lobby(NamedTuple):
 @functools.cache
 def _actor_class() -> Any:
     # A local class is pickled by value, so its process need not import this package, nor torch.
-    class StatelessPgSignpost:
+    class StatelessPgAddressActor:
         def __init__(self, address: str, token: bytes, opener: int) -> None:
             self._fields = address, token, opener
 
         def read(self) -> tuple[str, bytes, int]:
             return self._fields
 
-    return ray.remote(num_cpus=0, max_restarts=0)(StatelessPgSignpost)
+    return ray.remote(num_cpus=0, max_restarts=0)(StatelessPgAddressActor)
 
 
 def find_address_actor(name: str) -> Any | None:
@@ -180,16 +189,18 @@ def start_address_actor(name: str, lobby: Lobby) -> Any | None:
         name=name, namespace=NAMESPACE, lifetime="non_detached", scheduling_strategy=here
     )
     try:
-        return named.remote(*lobby.venue, lobby.opener)
+        return named.remote(*lobby.server_address, lobby.opener)
     except ActorAlreadyExistsError:
         return None
 
 
-def read_lobby(signpost: Any, deadline: Deadline) -> Lobby | None:
+def read_lobby(address_actor: Any, deadline: Deadline) -> Lobby | None:
     """None if it has been taken down, or does not answer. A late answer is still worth having:
     the lobby can say which ranks are missing.
     """
-    answer = signpost.read.remote().future()  # `ray.get` would print a warning in an async actor
+    answer = (
+        address_actor.read.remote().future()
+    )  # `ray.get` would print a warning in an async actor
     while not concurrent.futures.wait([answer], SLICE).done:
         if deadline.passed(GRACE):
             return None
@@ -197,4 +208,4 @@ def read_lobby(signpost: Any, deadline: Deadline) -> Lobby | None:
         address, token, opener = answer.result()
     except RayActorError:
         return None
-    return Lobby(Venue(address, token), opener)
+    return Lobby(ServerAddress(address, token), opener)

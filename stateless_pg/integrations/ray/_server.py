@@ -20,7 +20,7 @@ from stateless_pg._os.address import parse_address, resolve
 from stateless_pg.integrations.ray import _node
 
 
-class Venue(NamedTuple):
+class ServerAddress(NamedTuple):
     address: str
     token: bytes
 
@@ -31,14 +31,14 @@ class Place(NamedTuple):
     rank: int
 
 
-def open_server() -> tuple[RendezvousServer, Venue]:
+def open_server() -> tuple[RendezvousServer, ServerAddress]:
     token = secrets.token_bytes(32)
     server = RendezvousServer(_node.address(), token=token)
-    return server, Venue(server.address, token)
+    return server, ServerAddress(server.address, token)
 
 
 def enter(
-    venue: Venue,
+    server_address: ServerAddress,
     place: Place,
     deadline: Deadline,
     seconds: float,
@@ -50,12 +50,14 @@ def enter(
 
     That is a `PeerLostError` which blames `hosts`. `seconds` is the group's timeout from then on.
     """
-    with Call("join", describe_group(place.name, venue.address)):
+    with Call("join", describe_group(place.name, server_address.address)):
         request = join.join_request(*place, Deadline(seconds), {})
-        found = resolve(*parse_address(venue.address), deadline), request
-        entry = join.enter(lambda: found, venue.token, deadline, hosts, patient=False)
+        found = resolve(*parse_address(server_address.address), deadline), request
+        joined = join.enter(lambda: found, server_address.token, deadline, hosts, patient=False)
     group = StatelessProcessGroup.__new__(StatelessProcessGroup)
-    return group._take_place(entry, venue.address, venue.token, seconds, allow_pickle)
+    return group._take_place(
+        joined, server_address.address, server_address.token, seconds, allow_pickle
+    )
 
 
 def server_was_lost(error: BaseException) -> bool:

@@ -16,9 +16,9 @@ from stateless_pg._comm.cuda import Gpu
 from stateless_pg._comm.plan import dtypes, tensors
 from stateless_pg._weights import extra_state, wrappers
 from stateless_pg._weights.copying import as_bytes
-from stateless_pg._weights.draw import Draw
-from stateless_pg._weights.manifest import Listing, form_of
+from stateless_pg._weights.manifest import Manifest, meta_of
 from stateless_pg._weights.source import Pairs
+from stateless_pg._weights.source_pass import SourcePass
 from stateless_pg.integrations.vllm._layout import ALIGNMENT, Layout
 
 #: Those that vLLM's communicator can broadcast as they are.
@@ -49,27 +49,29 @@ class Batch:
         return {"names": self.names, "dtype_names": self.dtype_names, "shapes": self.shapes}
 
 
-def checked(draw: Draw, layout: Layout, of_a_module: bool) -> tuple[Pairs, Listing | None]:
+def checked(
+    source_pass: SourcePass, layout: Layout, of_a_module: bool
+) -> tuple[Pairs, Manifest | None]:
     """Unless it is lazy, all of it is listed now, so a bad tensor is refused before any is sent."""
-    pairs: Pairs = draw if draw.listed is None else iter(draw.listed.items())
+    pairs: Pairs = source_pass if source_pass.listed is None else iter(source_pass.listed.items())
     pairs = map(_not_an_object, pairs)
     if not of_a_module:
         pairs = _without_wrappers(pairs)
     if layout is Layout.UNPACKED:
         pairs = map(_receivable_unpacked, pairs)
-    if draw.listed is None:
+    if source_pass.listed is None:
         return pairs, None
     known = dict(pairs)
-    forms = [form_of(tensor.dtype, tensor.shape) for tensor in known.values()]
-    return iter(known.items()), Listing(list(known), forms)
+    metas = [meta_of(tensor.dtype, tensor.shape) for tensor in known.values()]
+    return iter(known.items()), Manifest(list(known), metas)
 
 
 def batches(
-    pairs: Pairs, listing: Listing | None, layout: Layout, device: torch.device, size: int
+    pairs: Pairs, manifest: Manifest | None, layout: Layout, device: torch.device, size: int
 ) -> Iterator[Batch]:
     """None is without names, which to the server would mean "the same as last time"."""
-    if listing is not None:
-        size = min(size, sum(_aligned(f.nbytes) for f in listing.forms if f.nbytes <= size))
+    if manifest is not None:
+        size = min(size, sum(_aligned(f.nbytes) for f in manifest.metas if f.nbytes <= size))
     bucket = _Bucket(torch.empty(size, dtype=torch.uint8, device=device), layout)
     for name, tensor in pairs:
         bucket.follow_stream()

@@ -18,16 +18,16 @@ from stateless_pg._core.deadline import SLICE, Deadline, Timeout, to_seconds
 from stateless_pg._core.failure import FORKED, Cause, Failure
 from stateless_pg._os import lifetime
 from stateless_pg._os.address import parse_host, parse_port
-from stateless_pg._weights.draw import Draw
-from stateless_pg._weights.manifest import Opening
-from stateless_pg._weights.progress import Tally
+from stateless_pg._weights.manifest import Header
+from stateless_pg._weights.progress import Progress
 from stateless_pg._weights.source import Source
+from stateless_pg._weights.source_pass import SourcePass
 from stateless_pg._weights.summary import Summary, Version, check_version
 from stateless_pg.integrations._http.client import Server
 from stateless_pg.integrations.vllm._batches import Batch, batches, checked
 from stateless_pg.integrations.vllm._connect import DEFAULT_SECONDS
 from stateless_pg.integrations.vllm._layout import ALIGNMENT
-from stateless_pg.integrations.vllm._workers import Channel, StoreAddress
+from stateless_pg.integrations.vllm._workers import StoreAddress, WorkerGroup
 
 _log = logging.getLogger("stateless_pg.vllm")
 _CLOSED = Cause("closed", "the client was closed in this process; make a new one")
@@ -69,7 +69,7 @@ class WeightClient:
         self._store = _store_address(rendezvous, host, port, bind_host)
         self._setup = Setup(connect.parse_device(device), library_path, to_seconds(timeout))
         self._server = Server(url, api_key)
-        self._channel = Channel(self._server, self._setup, packed)
+        self._workers = WorkerGroup(self._server, self._setup, packed)
         self._label = f"the vLLM server at {self._server.url}"
         self._process = lifetime.identity()
         self._lock = threading.Lock()
@@ -99,29 +99,29 @@ class WeightClient:
         """
         version, size = check_version(version), _bucket_size(bucket_bytes)
         with Call("push", self._label), self._turn():
-            if not self._channel.is_open:
+            if not self._workers.is_open:
                 self._connect()
             if self._asks_if_paused and self._is_paused() is False:
                 raise ValueError(
                     "the server is not paused, so it could generate with half-loaded weights; "
                     "pause it or put it to sleep first, or do not pass pause=None"
                 )
-            layout = self._channel.layout
-            draw = Draw(named_tensors, self._channel.comm, self._server.url, partial)
-            pairs, listing = checked(draw, layout, isinstance(named_tensors, Module))
-            tally = Tally(Opening(version, size, size, listing), "push", progress)
+            layout = self._workers.layout
+            source_pass = SourcePass(named_tensors, self._workers.comm, self._server.url, partial)
+            pairs, manifest = checked(source_pass, layout, isinstance(named_tensors, Module))
+            tracker = Progress(Header(version, size, size, manifest), "push", progress)
             try:
-                self._update(batches(pairs, listing, layout, self._setup.device, size), tally)
+                self._update(batches(pairs, manifest, layout, self._setup.device, size), tracker)
                 self._commit(version)
             except BaseException as error:
                 try:
                     self._recover(error)
                 finally:
-                    draw.failed(error)
+                    source_pass.failed(error)
                 raise
             finally:
-                summary = tally.close()
-            draw.succeeded()
+                summary = tracker.close()
+            source_pass.succeeded()
         return summary
 
     def close(self) -> None:
@@ -129,18 +129,18 @@ class WeightClient:
         if self._closed or self._process != lifetime.identity():
             return
         self._closed = True
-        if not self._lock.acquire(False):  # the push closes the channel on its way out
+        if not self._lock.acquire(False):  # the push closes the worker group on its way out
             self._server.hindrance = _CLOSED
-            self._channel.interrupt(Cause("aborted", _CLOSED.text))
+            self._workers.interrupt(Cause("aborted", _CLOSED.text))
             return
         try:
-            if self._channel.is_open and not self._abandoned:  # it is refused during an update
+            if self._workers.is_open and not self._abandoned:  # it is refused during an update
                 seconds = min(self._setup.seconds, _FAREWELL_SECONDS)
                 self._server.post("/shutdown_weight_transfer_engine", seconds)
         except Failure as failure:
             _log.warning("%s may still hold its communicator: %s", self._label, failure)
         finally:
-            self._channel.close()
+            self._workers.close()
             self._lock.release()
 
     def __enter__(self) -> WeightClient:
@@ -174,13 +174,13 @@ class WeightClient:
             self._lock.release()
             if self._closed and self._lock.acquire(False):
                 try:
-                    self._channel.close()
+                    self._workers.close()
                 finally:
                     self._lock.release()
 
     def _connect(self) -> None:
         try:
-            self._channel.open(self._store)
+            self._workers.open(self._store)
         except Failure as failure:
             if failure.cause.kind != "aborted":
                 raise
@@ -190,15 +190,15 @@ class WeightClient:
     def _is_paused(self) -> object:
         return self._server.ask("/is_paused", self._setup.seconds).get("is_paused")
 
-    def _update(self, source: Iterator[Batch], tally: Tally) -> None:
+    def _update(self, source: Iterator[Batch], tracker: Progress) -> None:
         for batch in source:
-            self._channel.check()
-            if not tally.tensors:  # only now, so a source that fails at once leaves the server be
+            self._workers.check()
+            if not tracker.tensors:  # only now, so a source that fails at once leaves the server be
                 self._start()
-            self._channel.send(batch)
-            tally.tensors += len(batch.names)
-            tally.moved(batch.nbytes)
-        self._channel.settle()
+            self._workers.send(batch)
+            tracker.tensors += len(batch.names)
+            tracker.moved(batch.nbytes)
+        self._workers.wait_response()
 
     def _start(self) -> None:
         """The server starts no update while one is open, and has no way to cancel that one.
@@ -216,24 +216,24 @@ class WeightClient:
         self._abandoned = True  # until it is finished, or the server ends it
 
     def _commit(self, version: Version) -> None:
-        self._channel.catch_up()
-        self._channel.check()
+        self._workers.catch_up()
+        self._workers.check()
         self._abandoned = False
         label = None if version is None else {"weight_version": str(version)}
         self._post("/finish_weight_update", label)
-        self._channel.catch_up()
+        self._workers.catch_up()
         if self._pause:
             self._post("/resume")
 
     def _recover(self, error: BaseException) -> None:
-        """After an error of the source's own, the channel is still in step and is kept."""
+        """After an error of the source's own, the workers are still in step, and are kept."""
         if isinstance(error, Failure):
             self._abandoned = False
         elif isinstance(error, Exception):
             with contextlib.suppress(Failure):
-                self._channel.settle()
+                self._workers.wait_response()
             return
-        self._channel.close()
+        self._workers.close()
 
     def _post(self, route: str, body: object = None) -> None:
         self._server.post(route, self._setup.seconds, body)

@@ -104,8 +104,8 @@ def connect(
             listener = listen(bound, port, deadline)
         else:
             listener = sockets.adopt_listener(listen_socket)
-        with contextlib.closing(_id_store.Noticeboard(listener)) as board:
-            board.post(made, deadline)
+        with contextlib.closing(_id_store.IdStore(listener)) as id_store:
+            id_store.post(made, deadline)
             return join(setup, link, made)
 
 

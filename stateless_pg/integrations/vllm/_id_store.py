@@ -21,7 +21,7 @@ _LONGEST_PICKLE = 4096
 _POLL_SECONDS = 0.01
 
 
-class Noticeboard:
+class IdStore:
     """Rank 0's store. It is needed only until every rank has read the id."""
 
     def __init__(self, listener: Socket) -> None:

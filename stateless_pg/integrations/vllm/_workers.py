@@ -25,8 +25,8 @@ from stateless_pg.integrations.vllm._layout import NO_LIMIT, Layout, layout_for
 
 _log = logging.getLogger("stateless_pg.vllm")
 _REPLACED = Cause("aborted", "another client in this process has connected to the server")
-#: By URL, the channel that connected last. A server has a communicator with that one alone.
-_latest: weakref.WeakValueDictionary[str, Channel] = weakref.WeakValueDictionary()
+#: By URL, the one that connected last. A server has a communicator with that one alone.
+_latest: weakref.WeakValueDictionary[str, WorkerGroup] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class StoreAddress:
     bind_host: str | None
 
 
-class Channel:
+class WorkerGroup:
     """One thread uses it, though any may `interrupt` it. A failure closes it."""
 
     def __init__(self, server: Server, setup: Setup, packed: bool | None) -> None:
@@ -94,26 +94,26 @@ class Channel:
             else:
                 deadline, own = Deadline(seconds), asked.local.numeric_host()
                 listener = listen(store.bind_host or store.host or own, store.port, deadline)
-                board = until_joined.enter_context(
-                    contextlib.closing(_id_store.Noticeboard(listener))
+                id_store = until_joined.enter_context(
+                    contextlib.closing(_id_store.IdStore(listener))
                 )
-                board.post(unique_id, deadline)
-                info |= {"master_address": store.host or own, "master_port": board.endpoint.port}
+                id_store.post(unique_id, deadline)
+                info |= {"master_address": store.host or own, "master_port": id_store.endpoint.port}
             _latest[server.url] = self
             with self._beside("/init_weight_transfer_engine", {"init_info": info}):
                 self._comm = _connect.join(self._setup, link, unique_id)
-        self.settle()
+        self.wait_response()
 
     def send(self, batch: Batch) -> None:
         """Returns once the batch's memory is free. The workers load it while the next is made."""
-        self.settle()
+        self.wait_response()
         comm = self.comm
         with self._beside("/update_weights", {"update_info": batch.update_info()}):
             for tensor in batch.broadcasts:
                 comm.broadcast(tensor, 0)
             comm.synchronize()
 
-    def settle(self) -> None:
+    def wait_response(self) -> None:
         """Wait for the answer to the last request."""
         request, self._request = self._request, None
         try:

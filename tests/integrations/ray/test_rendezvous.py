@@ -57,12 +57,14 @@ def await_waiters(name, count):
     """Until that many ranks are waiting under `name`."""
 
     def waiting():
-        signpost = _rendezvous.find_address_actor(f"group/{name}")
-        if not (lobby := signpost and _rendezvous.read_lobby(signpost, Deadline(DEADLINE))):
+        address_actor = _rendezvous.find_address_actor(f"group/{name}")
+        if not (
+            lobby := address_actor and _rendezvous.read_lobby(address_actor, Deadline(DEADLINE))
+        ):
             return 0
-        venue = lobby.venue
-        where = resolve(*parse_address(venue.address), Deadline(DEADLINE))
-        groups = status.ask_status(where, venue.token, Deadline(DEADLINE))
+        server_address = lobby.server_address
+        where = resolve(*parse_address(server_address.address), Deadline(DEADLINE))
+        groups = status.ask_status(where, server_address.token, Deadline(DEADLINE))
         return sum(len(group["members"]) for group in groups)
 
     eventually(lambda: waiting() == count, DEADLINE)
@@ -185,8 +187,10 @@ def test_another_jobs_rank_is_met_and_its_crash_leaves_the_name_usable(cluster):
 
 @on_ray
 def test_ranks_that_come_to_a_closing_or_closed_lobby_start_again(cluster):
-    server, venue = _server.open_server()
-    stale = _rendezvous.start_address_actor("group/stale", _rendezvous.Lobby(venue, opener=2))
+    server, server_address = _server.open_server()
+    stale = _rendezvous.start_address_actor(
+        "group/stale", _rendezvous.Lobby(server_address, opener=2)
+    )
     with ThreadPoolExecutor(1) as threads:
         refs = [run(cluster.pool[0], add_up, 0, 3, "stale")]
         own = threads.submit(add_up, None, 1, 3, "stale", DEADLINE, 1)

@@ -14,19 +14,19 @@ _LOOPBACK = "127.0.0.1"
 _ANY_PORT = 9
 
 
-def choose(landmark: str | None, exchange: Exchange, deadline: Deadline) -> str:
-    """The address by which this rank reaches `landmark`, the host where the ranks met.
+def choose(rendezvous_host: str | None, exchange: Exchange, deadline: Deadline) -> str:
+    """The address by which this rank reaches `rendezvous_host`, the host where the ranks met.
 
-    Without a landmark it is the address of this host's name, or loopback if all ranks are here.
+    Without that, it is the address of this host's name, or loopback if all ranks are here.
     """
-    own = _toward(landmark or socket.gethostname(), deadline)
+    own = _toward(rendezvous_host or socket.gethostname(), deadline)
     place = compatibility.surroundings()["memory"]
     everyone = exchange([own, place], deadline)
-    if landmark is None and all(where == place for _, where in everyone):
+    if rendezvous_host is None and all(where == place for _, where in everyone):
         return _LOOPBACK
     if not _is_loopback(own):
         return own
-    # This rank is on the landmark's own host, where loopback would shut the others out.
+    # This rank is on that very host, where loopback would shut the others out.
     outside = sorted((where == place, ip) for ip, where in everyone if not _is_loopback(ip))
     return _toward(outside[0][1], deadline) if outside else str(everyone[0][0])
 

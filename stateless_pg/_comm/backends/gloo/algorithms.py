@@ -103,7 +103,7 @@ class Algorithms:
         return inputs
 
     def _combine(self, step: Step, inputs: Sequence[Tensor], result: Tensor) -> None:
-        carrier, datatype, scale, op, _ = step.element
+        carrier, datatype, scale, op, _ = step.wire_type
         addresses = (ctypes.c_void_p * self._size)(*(each.data_ptr() for each in inputs))
         count = len(result) * scale // carrier.itemsize
         if code := self._reduce(result.data_ptr(), addresses, self._size, count, datatype, op):

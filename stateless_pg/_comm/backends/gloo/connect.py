@@ -64,7 +64,7 @@ class _Relay(Store):
         return starved or bool(self.address_of(rank))
 
 
-class Dialer:
+class Connector:
     """`seconds` and `threads` are for the group's own collectives."""
 
     def __init__(self, link: Link, seconds: float, threads: int) -> None:
@@ -78,25 +78,25 @@ class Dialer:
         self._made: list[ProcessGroupGloo] = []
         self._problem: str | None = None
 
-    def dial(
+    def connect(
         self,
-        landmark: str | None,
+        rendezvous_host: str | None,
         exchange: Exchange,
         deadline: Deadline,
-        trouble: Callable[[], Cause | None],
+        peer_failure: Callable[[], Cause | None],
     ) -> ProcessGroupGloo:
-        """Returns once every rank is connected. `trouble` says why they never will be."""
-        self.ip = address.choose(landmark, exchange, deadline)
+        """Returns once every rank is connected. `peer_failure` says why they never will be."""
+        self.ip = address.choose(rendezvous_host, exchange, deadline)
         thread = threads.Thread(target=self._construct, name="stateless-pg-gloo", daemon=True)
         try:
             thread.start()
-            self._carry_keys(exchange, deadline, trouble)
+            self._carry_keys(exchange, deadline, peer_failure)
             while not self._done.wait(SLICE):
-                self._check(deadline, trouble)
+                self._check(deadline, peer_failure)
             # Peers may be waiting for this rank to connect, and only a lifeline reaches them there.
             if self._problem and not isinstance(self._link.line, NoLifeline):
-                self._link.line.wait(trouble, Deadline(PATIENCE).at)
-                raise Failure(trouble() or _blame({self._link.rank: self._problem}).cause)
+                self._link.line.wait(peer_failure, Deadline(PATIENCE).at)
+                raise Failure(peer_failure() or _blame({self._link.rank: self._problem}).cause)
             _require_none(exchange(self._problem, deadline))
             thread.join()
             return self._made.pop()
@@ -126,7 +126,7 @@ class Dialer:
                 self._relay.change.notify_all()
 
     def _carry_keys(
-        self, exchange: Exchange, deadline: Deadline, trouble: Callable[[], Cause | None]
+        self, exchange: Exchange, deadline: Deadline, peer_failure: Callable[[], Cause | None]
     ) -> None:
         """Some versions of Gloo read the ranks' host names before they publish an address."""
         relay, link = self._relay, self._link
@@ -140,7 +140,7 @@ class Dialer:
         complete = False
         while not complete:
             while not ready():
-                self._check(deadline, trouble)
+                self._check(deadline, peer_failure)
             with relay.lock:
                 report = [relay.own.copy(), self._problem, bool(relay.address_of(link.rank))]
             keys, problems, published = zip(*exchange(report, deadline), strict=True)
@@ -151,9 +151,9 @@ class Dialer:
                     relay.values |= own
                 relay.change.notify_all()
 
-    def _check(self, deadline: Deadline, trouble: Callable[[], Cause | None]) -> None:
+    def _check(self, deadline: Deadline, peer_failure: Callable[[], Cause | None]) -> None:
         self._link.line.poll()
-        if cause := trouble():
+        if cause := peer_failure():
             raise Failure(cause)
         if deadline.passed():
             text = f"rank {self._link.rank} timed out after {deadline.seconds:g} s connecting Gloo"

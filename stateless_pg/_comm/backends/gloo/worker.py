@@ -1,6 +1,6 @@
 """A thread that carries out steps in order: the collectives, or one direction to one peer.
 
-Gloo's waits block and cannot be polled, so whatever must progress together gets a lane of its own.
+Gloo's waits block and cannot be polled, so whatever must progress together gets a worker of its own.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ _HEADER_BYTES = 256
 _LARGE_BYTES = 64 << 10
 
 
-class Lane:
+class Worker:
     def __init__(
         self,
         channel: Channel,
@@ -39,19 +39,19 @@ class Lane:
         #: The steps that are not done yet. Holding them keeps their memory alive.
         self.steps: list[Step] = []
         self.failure: Cause | None = None
-        #: Set once the lane has nothing more to do, or to tell its peers.
+        #: Set once the worker has nothing more to do, or to tell its peers.
         self.idle = True
         self._algorithms = algorithms
         self._rank = rank
         self._peers = peers
-        self._leader: int | None = None
+        self._root: int | None = None
         self._news = news
         self._orders: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._headers = {peer: _header("") for peer in peers}
         self._thread = threads.Thread(target=self._live, name="stateless-pg-gloo", daemon=True)
 
-    def start(self, steps: list[Step], leader: int | None) -> None:
-        self._leader = leader
+    def start(self, steps: list[Step], root: int | None) -> None:
+        self._root = root
         self.steps, self.idle, self.channel.parting = steps, False, False
         self._orders.put(True)
         if self._thread.ident is None:
@@ -87,7 +87,7 @@ class Lane:
     def _carry_out(self, step: Step) -> bool:
         """No data moves until the calls are known to agree: Gloo aborts on an oversized message."""
         self._compare(step)
-        size = 0 if self.failure else step.numel * step.element.carrier.itemsize
+        size = 0 if self.failure else step.numel * step.wire_type.carrier.itemsize
         if size:
             self._algorithms.run(step)
         self.channel.part(self._peers, large=size > _LARGE_BYTES)
@@ -96,15 +96,15 @@ class Lane:
     def _compare(self, step: Step) -> None:
         own = describe(step.facts)
         header = _header(own)[1]
-        # A leader is heard first, so that its arrival or its death is seen whoever else is late.
+        # An awaited root is heard first, so that its arrival or its death is seen whoever else is late.
         order = self._peers
-        if self._leader is not None:
-            order = sorted(order, key=lambda peer: peer != self._leader)
+        if self._root is not None:
+            order = sorted(order, key=lambda peer: peer != self._root)
         rooms = [(peer, self._headers[peer][1]) for peer in order]
         self.channel.post([(peer, header) for peer in self._peers], rooms)
         expected = describe(_counterpart(step, self._rank).facts) if step.name in TRANSFERS else own
         for peer in order:
-            self.channel.take(patient=peer == self._leader)
+            self.channel.take(patient=peer == self._root)
             theirs = self._headers[peer][0].rstrip(b"\0").decode(errors="replace")
             if theirs != expected and not self.failure:
                 calls = sorted([(self._rank, own), (peer, printable(theirs))])

@@ -12,12 +12,12 @@ from typing import Any
 
 from torch import Tensor
 
-from stateless_pg._comm.backends.call_counts import EVERYONE, Ledger
-from stateless_pg._comm.backends.library import IN_PROGRESS, NativeBackend
-from stateless_pg._comm.backends.nccl.call_checks import Checks
+from stateless_pg._comm.backends.call_counts import EVERYONE, CallCounts
+from stateless_pg._comm.backends.library import IN_PROGRESS, LibraryBackend
+from stateless_pg._comm.backends.nccl.call_checks import CallChecks
 from stateless_pg._comm.backends.nccl.call_log import CallLog
 from stateless_pg._comm.backends.nccl.handover import Handover
-from stateless_pg._comm.backends.nccl.in_flight import Pending
+from stateless_pg._comm.backends.nccl.in_flight import InFlight
 from stateless_pg._comm.backends.nccl.watchdog import LAST_CHANCE_SECONDS, Watchdog, pause
 from stateless_pg._comm.cuda import Gpu
 from stateless_pg._comm.link import Link, NoLifeline
@@ -40,7 +40,7 @@ _WINDOW_ALIGNMENT = 4096
 _log = logging.getLogger("stateless_pg")
 
 
-class NcclBackend(NativeBackend):
+class NcclBackend(LibraryBackend):
     """With `blocking`, every rank must be one of ours. See `Watchdog._connect`."""
 
     name = "nccl"
@@ -54,29 +54,29 @@ class NcclBackend(NativeBackend):
         seconds: float,
         library: NCCLLibrary,
         gpu: Gpu,
-        channel: int,
+        comm_id: int,
         blocking: bool,
     ) -> None:
         self.gpu = gpu
         self.blocking = blocking
-        self.checks: Checks | None = None
-        self.ledger = Ledger(link, channel)
-        self.pending = Pending(gpu)
+        self.checks: CallChecks | None = None
+        self.call_counts = CallCounts(link, comm_id)
+        self.in_flight = InFlight(gpu)
         #: The call that is being made, the peers that it needs and its thread. Each is a new tuple.
         self.current: tuple[str, frozenset[int], Caller] | None = None
         #: The thread that is making it in the caller's place, if any.
         self.proxy: threads.Thread | None = None
-        #: The threads whose graphs may replay its work, unseen by `pending`, each with when.
+        #: The threads whose graphs may replay its work, unseen by `in_flight`, each with when.
         self.capturers: dict[Caller, float] = {}
         #: The thread that waits for it to close, which `check_outputs` then tells of any failure.
         self.closer: Caller | None = None
         compared = link.world_size > 1 and not isinstance(link.line, NoLifeline)
-        self.log = CallLog(link, channel) if compared else None
+        self.log = CallLog(link, comm_id) if compared else None
         self._tried: set[Hashable] = set()
         self._began = 0.0
         self._last_collective: Caller | None = None
         self._watchdog = Watchdog(self)
-        self.handover = Handover(self, link.line, channel)
+        self.handover = Handover(self, link.line, comm_id)
         super().__init__(link, seconds, library)
 
     def connect(self, unique_id: abi.UniqueId, deadline: Deadline) -> None:
@@ -100,18 +100,18 @@ class NcclBackend(NativeBackend):
         self.execute(call, [step for plan in plans for step in plan.steps])
 
     def execute(self, call: str, steps: Sequence[Step]) -> None:
-        peers = frozenset([self.ledger.count(step.name, step.peer) for step in steps])
-        kinds = {(s.name, (s.numel * s.element.scale).bit_length(), s.peer) for s in steps}
+        peers = frozenset([self.call_counts.count(step.name, step.peer) for step in steps])
+        kinds = {(s.name, (s.numel * s.wire_type.scale).bit_length(), s.peer) for s in steps}
         novel = not kinds <= self._tried
         self._tried |= kinds
         self._enqueue(call, peers, novel, self.launch, steps)
 
     def enqueue_one(self, facts: Facts, launch: Callable[..., int], packed: bytes) -> None:
-        """`carry_out` for a step that express.py has checked and packed."""
+        """`carry_out` for a step that fast_path.py has checked and packed."""
         call, count, _, _, peer, _ = facts
         if self.log:
             self.log.add(facts)
-        needed = self.ledger.count(call, peer)
+        needed = self.call_counts.count(call, peer)
         kind = call, count.bit_length(), peer
         if novel := kind not in self._tried:
             self._tried.add(kind)
@@ -132,13 +132,15 @@ class NcclBackend(NativeBackend):
             try:
                 counts = self.log.counts() if self.log else {}
                 # With this wait, the thread's last collective is a blocking one, as on the CPU.
-                blocking = self._last_collective == callers.current() and self.pending.unfinished()
+                blocking = (
+                    self._last_collective == callers.current() and self.in_flight.unfinished()
+                )
                 with self.claiming([COLLECTIVES] if blocking and not self.claims else []):
-                    self._catch_up(self.pending.unfinished, locked=False)
+                    self._catch_up(self.in_flight.unfinished, locked=False)
                 self.confirm(counts, "synchronize", Deadline(self.seconds))
                 # Work that finished proves nothing if a peer has aborted meanwhile.
                 self.line.poll()
-                if cause := self.ledger.trouble(frozenset()):
+                if cause := self.call_counts.peer_failure(frozenset()):
                     raise Failure(cause)
             except BaseException as error:
                 raise self.fail(error) from None
@@ -155,15 +157,15 @@ class NcclBackend(NativeBackend):
                 log.ask()
                 line.wait(settled, monotonic() + SLICE)
             if peers := log.unconfirmed(counts):
-                if cause := self.failure or self.ledger.trouble(peers) or line.cause:
+                if cause := self.failure or self.call_counts.peer_failure(peers) or line.cause:
                     raise Failure(cause)
                 if deadline.passed():
-                    made = self.ledger.collectives
-                    raise Failure(self.ledger.overdue(call, deadline.seconds, peers, made))
+                    made = self.call_counts.collectives
+                    raise Failure(self.call_counts.overdue(call, deadline.seconds, peers, made))
 
     def needed_peers(self) -> set[int]:
-        current = self.current  # first, as a call is added to `pending` before this is cleared
-        return self.pending.peers().union(
+        current = self.current  # first, as a call is added to `in_flight` before this is cleared
+        return self.in_flight.peers().union(
             current[1] if current else (), _ALL if self.capturers else ()
         )
 
@@ -200,28 +202,28 @@ class NcclBackend(NativeBackend):
     def deregister_window(self, window: int | None) -> None:
         self._control("ncclCommWindowDeregister", window, collective=False)
 
-    def lead(self) -> None:
-        self.ledger.lead()
+    def announce_root(self) -> None:
+        self.call_counts.announce_root()
 
     @contextlib.contextmanager
-    def following(self, leader: int) -> Iterator[None]:
+    def awaiting_root(self, root: int) -> Iterator[None]:
         """Waits on the lifeline first, so that no kernel spins on the GPU meanwhile.
 
         Without one, a death would go unseen, so the call keeps its timeout.
         """
 
         def ready() -> bool:
-            return bool(self.obstacle()) or self.ledger.may_follow(leader)
+            return bool(self.known_failure()) or self.call_counts.root_is_ready(root)
 
         def finished() -> bool:
             return self.line.wait(ready, monotonic() + SLICE)
 
         if not (isinstance(self.line, NoLifeline) or ready()):
-            self.wait(f"a wait for rank {leader}", finished, self.obstacle, Deadline(math.inf))
+            self.wait(f"a wait for rank {root}", finished, self.known_failure, Deadline(math.inf))
         yield
 
-    def obstacle(self) -> Cause | None:
-        return self.closed or self.failure  # `_make` asks the ledger, once the call is counted
+    def known_failure(self) -> Cause | None:
+        return self.closed or self.failure  # `_make` asks `call_counts`, once the call is counted
 
     def poll(self) -> int:
         result = self.handle.state()
@@ -233,12 +235,14 @@ class NcclBackend(NativeBackend):
         if self.current is None:
             cause = timed_out(self.link.rank, call, seconds, [])
             return cause._replace(text=f"{cause.text}; NCCL_DEBUG=INFO shows how far NCCL got")
-        return self.ledger.overdue(call, seconds, self.current[1], self.ledger.collectives)
+        return self.call_counts.overdue(
+            call, seconds, self.current[1], self.call_counts.collectives
+        )
 
     def explain(self, call: str, result: int) -> Cause:
         # NCCL's "remote error" is mostly a death, of which the lifeline can name the rank.
         def known() -> Cause | None:
-            return self.failure or self.ledger.trouble(_ALL)
+            return self.failure or self.call_counts.peer_failure(_ALL)
 
         own = super().explain(call, result)
         self.line.wait(known, monotonic() + LAST_CHANCE_SECONDS)
@@ -258,7 +262,7 @@ class NcclBackend(NativeBackend):
             if not self.failure:
                 if self.log:
                     self.log.publish()
-                self.ledger.retire()
+                self.call_counts.retire()
         if self.failure and not block:  # its group may be closed next, and then cannot wait
             self.handover.hurry()
         # One that was dropped stays tracked until its watchdog ends, so that an exit waits for it.
@@ -281,7 +285,7 @@ class NcclBackend(NativeBackend):
             _log.error("%s", failure.cause.error("an enqueued call", self.link.label))
 
     def forget(self) -> None:
-        self.ledger.forget()
+        self.call_counts.forget()
         super().forget()
 
     def _enqueue(
@@ -302,19 +306,21 @@ class NcclBackend(NativeBackend):
             if gpu.is_capturing():
                 self.capturers[caller] = monotonic()
             else:
-                backlog = self.pending.add(stream, call, peers, self.ledger.collectives)
+                backlog = self.in_flight.add(stream, call, peers, self.call_counts.collectives)
         finally:
             self.current = None
         if self.failure:  # the handover counts on this, for a thread that it finds in a call
             raise Failure(self.failure)
         if backlog > self.most_ahead:
-            self._catch_up(lambda: self.pending.backlog(stream) > self.most_ahead // 2, locked=True)
+            self._catch_up(
+                lambda: self.in_flight.backlog(stream) > self.most_ahead // 2, locked=True
+            )
 
     def _mark(self, what: str, peers: frozenset[int]) -> None:
         """Have the watchdog follow all that is on the current stream."""
         with self.gpu.guard():
             if not self.gpu.is_capturing():
-                self.pending.add(self.gpu.current_stream_handle(), what, peers, 0)
+                self.in_flight.add(self.gpu.current_stream_handle(), what, peers, 0)
         if self.failure:
             raise Failure(self.failure)
 
@@ -343,7 +349,7 @@ class NcclBackend(NativeBackend):
         def control() -> None:
             peers = _ALL if collective else frozenset()
             self.current = name, peers, callers.current()
-            self.ledger.collectives += collective
+            self.call_counts.collectives += collective
             if collective and self.log:
                 self.log.add(("compare", 0, 0, 0, 0, name.encode()))
             try:
@@ -363,12 +369,18 @@ class NcclBackend(NativeBackend):
         given: tuple[Any, ...],
     ) -> None:
         # Once the server has ended, nothing would compare a new call or warn of its abort.
-        if cause := self.closed or self.ledger.trouble(peers) or (peers and self.line.cause):
+        if (
+            cause := self.closed
+            or self.call_counts.peer_failure(peers)
+            or (peers and self.line.cause)
+        ):
             raise Failure(cause)
         result = self._by_proxy(call, launch, given) if novel and self.blocking else launch(*given)
         if result:
             self._began = monotonic()
-            self.settle(call, result, lambda: self.failure or self.ledger.trouble(peers))
+            self.wait_result(
+                call, result, lambda: self.failure or self.call_counts.peer_failure(peers)
+            )
         if self.failure:  # the watchdog cut it short
             raise Failure(self.failure)
 
@@ -379,7 +391,7 @@ class NcclBackend(NativeBackend):
         def make() -> None:
             try:
                 self.gpu.adopt_thread()
-                results.append(self._watchdog.see_through(launch(*given)))
+                results.append(self._watchdog.poll_until_done(launch(*given)))
             finally:
                 done.set()
 

@@ -11,7 +11,7 @@ from stateless_pg._core.failure import Cause, Failure
 from stateless_pg._group.process_group import StatelessProcessGroup
 
 
-class Checks:
+class CallChecks:
     """It has a group to itself, so that descriptions never mix with the caller's objects."""
 
     def __init__(self, parent: StatelessProcessGroup, deadline: Deadline) -> None:
@@ -45,4 +45,4 @@ class Checks:
 
 
 def _describe(step: Step) -> str:
-    return f"count={step.numel}, dtype={dtypes.describe(step.element)}"
+    return f"count={step.numel}, dtype={dtypes.describe(step.wire_type)}"

@@ -25,11 +25,11 @@ _AWAITED_SECONDS = 2.0
 
 
 class CallLog:
-    def __init__(self, link: Link, channel: int) -> None:
+    def __init__(self, link: Link, comm_id: int) -> None:
         self._line = link.line
         self._rank = link.rank
-        self._channel = channel
-        self._heard = link.line.heard.setdefault(channel, {})
+        self._comm_id = comm_id
+        self._heard = link.line.heard.setdefault(comm_id, {})
         #: Each call's facts, thread and time, and `_exchanges` as it then was.
         self._unsent: deque[tuple[Facts, Caller, float, int]] = deque()
         #: How many collectives that are made of transfers there have been.
@@ -67,13 +67,13 @@ class CallLog:
         return dict(self._sent)
 
     def unconfirmed(self, counts: Mapping[int, int]) -> set[int]:
-        """The peers, as the ledger names them, that have yet to be heard to match those calls."""
+        """The peers, as `CallCounts` names them, that have yet to be heard to match those calls."""
         behind = (lane for lane, count in counts.items() if self._heard.get(lane, 0) < count)
         return {EVERYONE if lane == COLLECTIVES else lane // 2 for lane in behind}
 
     def ask(self) -> None:
         """Have the peers that are behind report their calls promptly for a while."""
-        self._line.send(["say", self._channel, "asking"])
+        self._line.send(["say", self._comm_id, "asking"])
 
     def is_awaited(self) -> bool:
         if self._heard.pop("asked", 0):
@@ -101,7 +101,7 @@ class CallLog:
             self._latest[lane, thread] = self._sent[lane], when
         for lane, calls in lanes.items():
             table = {text: index for index, text in enumerate(dict.fromkeys(calls))}
-            self._line.send(["calls", self._channel, lane, list(table), [table[c] for c in calls]])
+            self._line.send(["calls", self._comm_id, lane, list(table), [table[c] for c in calls]])
 
 
 @functools.lru_cache(maxsize=4096)

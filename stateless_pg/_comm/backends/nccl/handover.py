@@ -39,13 +39,13 @@ _NAP_SECONDS = 0.01
 
 
 class Handover:
-    def __init__(self, backend: NcclBackend, line: Lifeline | NoLifeline, channel: int) -> None:
+    def __init__(self, backend: NcclBackend, line: Lifeline | NoLifeline, comm_id: int) -> None:
         self.readers = Readers(line.told)
         #: Set once an abort here can harm no rank.
         self.done = Event()
         self._backend = backend
-        self._channel = channel
-        self._heard = line.heard.setdefault(channel, {})
+        self._comm_id = comm_id
+        self._heard = line.heard.setdefault(comm_id, {})
         self._hurried = False
         self._spared: set[int] = set()
         #: Other communicators, whose calls are queued behind those that failed.
@@ -80,8 +80,8 @@ class Handover:
 
     def spare_leavers(self) -> None:
         """Let ranks that have destroyed the communicator go, once no call here needs them."""
-        if leavers := self._backend.ledger.leavers() - self._spared:
-            needed = self._backend.pending.peers()
+        if leavers := self._backend.call_counts.leavers() - self._spared:
+            needed = self._backend.in_flight.peers()
             if free := set() if EVERYONE in needed else leavers - needed:
                 self._spared |= free
                 self._say(sorted(free))
@@ -97,7 +97,7 @@ class Handover:
             readers.add([(thread, when), (thread, time.monotonic() - _NOTICE_SECONDS)])
         while True:
             current = backend.current  # first, as its thread looks for a failure after clearing it
-            readers.add(backend.pending.makers())
+            readers.add(backend.in_flight.makers())
             threads = readers.untold() - {backend.closer, current and current[2]}
             self._spoil_later_calls(cause)
             if not threads:
@@ -122,7 +122,7 @@ class Handover:
             # A replay is not seen. It may share a graph with the failed call, or follow unawares.
             replayers = backend.capturers.keys() | self.readers.interrupted
             if not replayers.isdisjoint(other.capturers) or any(
-                self.readers.made_unawares(*maker) for maker in other.pending.makers()
+                self.readers.made_unawares(*maker) for maker in other.in_flight.makers()
             ):
                 self._spoilt.add(other)
                 if not other.failure:
@@ -166,4 +166,4 @@ class Handover:
         )
 
     def _say(self, word: str | list[int]) -> None:
-        self._backend.line.send(["say", self._channel, word])
+        self._backend.line.send(["say", self._comm_id, word])

@@ -30,7 +30,7 @@ class Unfinished(NamedTuple):
     since: float
 
 
-class _Lane:
+class _StreamCalls:
     def __init__(self, counter: Counter) -> None:
         self.counter = counter
         #: As in `Unfinished`, and then the thread that made it, and when.
@@ -40,39 +40,39 @@ class _Lane:
         self.since: float | None = None
 
 
-class Pending:
+class InFlight:
     """One thread at a time adds. Any may ask."""
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self._lanes: dict[int, _Lane] = {}
+        self._queues: dict[int, _StreamCalls] = {}
         self._asking = threading.Lock()
 
     def add(self, stream: int, call: str, peers: Set[int], collectives: int) -> int:
         """Returns how many calls on the stream were unfinished at the last look, this included."""
-        lane = self._lanes.get(stream)
-        if lane is None:
-            lane = self._lanes[stream] = _Lane(self._gpu.new_counter())
-        lane.calls.append((call, peers, collectives, callers.current(), monotonic()))
-        lane.enqueued += 1
-        lane.counter.write(stream, lane.enqueued & _MASK)
-        return len(lane.calls)
+        queue = self._queues.get(stream)
+        if queue is None:
+            queue = self._queues[stream] = _StreamCalls(self._gpu.new_counter())
+        queue.calls.append((call, peers, collectives, callers.current(), monotonic()))
+        queue.enqueued += 1
+        queue.counter.write(stream, queue.enqueued & _MASK)
+        return len(queue.calls)
 
     def backlog(self, stream: int) -> int:
         self.unfinished()
-        return len(self._lanes[stream].calls)
+        return len(self._queues[stream].calls)
 
     def unfinished(self) -> list[Unfinished]:
         oldest = []
         with self._asking:
-            for lane in list(self._lanes.values()):
-                for _ in range((lane.counter.read() - lane.finished) & _MASK):
-                    lane.calls.popleft()
-                    lane.finished += 1
-                    lane.since = None
-                if lane.calls:
-                    lane.since = lane.since or monotonic()
-                    oldest.append(Unfinished(*lane.calls[0][:3], lane.since))
+            for queue in list(self._queues.values()):
+                for _ in range((queue.counter.read() - queue.finished) & _MASK):
+                    queue.calls.popleft()
+                    queue.finished += 1
+                    queue.since = None
+                if queue.calls:
+                    queue.since = queue.since or monotonic()
+                    oldest.append(Unfinished(*queue.calls[0][:3], queue.since))
         return oldest
 
     def makers(self) -> list[tuple[Caller, float]]:
@@ -85,10 +85,10 @@ class Pending:
 
     def _unfinished_calls(self) -> list[tuple[str, Set[int], int, Caller, float]]:
         self.unfinished()
-        return [call for lane in list(self._lanes.values()) for call in lane.calls.copy()]
+        return [call for queue in list(self._queues.values()) for call in queue.calls.copy()]
 
     def close(self) -> None:
         self.unfinished()
-        for lane in list(self._lanes.values()):
-            if lane.calls:
-                lane.counter.leak()
+        for queue in list(self._queues.values()):
+            if queue.calls:
+                queue.counter.leak()

@@ -77,7 +77,7 @@ class Watchdog:
             self._thread.join(RELEASE_SECONDS)
         return block or not self._thread
 
-    def see_through(self, result: int, give_up: Callable[[], bool] | None = None) -> int:
+    def poll_until_done(self, result: int, give_up: Callable[[], bool] | None = None) -> int:
         """Poll a call that is in progress, from a thread of ours."""
         while result == IN_PROGRESS and not (give_up or self.ending.is_set)():
             time.sleep(_NAP_SECONDS)
@@ -124,20 +124,20 @@ class Watchdog:
 
     def _require(self, name: str, result: int) -> None:
         backend = self._backend
-        if result := self.see_through(result):
+        if result := self.poll_until_done(result):
             raise Failure(backend.failure or backend.closed or backend.explain(name, result))
 
     def _inspect(self) -> list[Unfinished]:
         """Raise if the work in hand cannot finish, or return what has not finished yet."""
-        backend, ledger = self._backend, self._backend.ledger
+        backend, call_counts = self._backend, self._backend.call_counts
         backend.line.poll()
-        ledger.publish()
-        if cause := self._trouble():
-            time.sleep(LAST_CHANCE_SECONDS if backend.pending.unfinished() else 0)
+        call_counts.publish()
+        if cause := self._peer_failure():
+            time.sleep(LAST_CHANCE_SECONDS if backend.in_flight.unfinished() else 0)
             backend.line.poll()
-            if self._trouble():
+            if self._peer_failure():
                 raise Failure(cause)
-        oldest = backend.pending.unfinished()
+        oldest = backend.in_flight.unfinished()
         # Without the lock, a caller is inside NCCL and sees its errors for itself.
         if (oldest or backend.capturers) and backend.lock.acquire(False):
             try:
@@ -149,13 +149,15 @@ class Watchdog:
         now, seconds, current = monotonic(), backend.seconds, backend.current
         for work in oldest:
             if now - work.since >= seconds:
-                raise Failure(ledger.overdue(work.call, seconds, work.peers, work.collectives))
+                raise Failure(call_counts.overdue(work.call, seconds, work.peers, work.collectives))
         backend.handover.spare_leavers()
         self._report([work for work in oldest if now - work.since >= _REPORT_AFTER_SECONDS])
         if current is not self._seen:
             self._seen, self._seen_since = current, now
         elif current and now - self._seen_since >= seconds:
-            raise Failure(ledger.overdue(current[0], seconds, current[1], ledger.collectives))
+            raise Failure(
+                call_counts.overdue(current[0], seconds, current[1], call_counts.collectives)
+            )
         return oldest
 
     def _report(self, slow: list[Unfinished]) -> None:
@@ -169,11 +171,11 @@ class Watchdog:
             backend.line.send(["waited"])
         self._reported = bool(slow)
 
-    def _trouble(self) -> Cause | None:
+    def _peer_failure(self) -> Cause | None:
         backend, line = self._backend, self._backend.line
-        if not (line.cause or line.left or backend.ledger.leavers()):
+        if not (line.cause or line.left or backend.call_counts.leavers()):
             return None
-        cause = backend.ledger.trouble(backend.needed_peers())
+        cause = backend.call_counts.peer_failure(backend.needed_peers())
         return None if cause and cause.kind == "closed" else cause
 
     def _drain(self) -> None:
@@ -184,7 +186,9 @@ class Watchdog:
                 first = oldest[0]
                 call = f"destroy(), waiting for {first.call}"
                 raise Failure(
-                    backend.ledger.overdue(call, deadline.seconds, first.peers, first.collectives)
+                    backend.call_counts.overdue(
+                        call, deadline.seconds, first.peers, first.collectives
+                    )
                 )
             time.sleep(_NAP_SECONDS)
         if backend.log and not (backend.line.cause and backend.line.cause.kind == "closed"):
@@ -212,9 +216,11 @@ class Watchdog:
                 handle.revoke()
             self._vacated(PATIENCE if handle.revoked or not backend.blocking else 0)
         if clean:
-            clean = not self.see_through(handle.finalize(), Deadline(RELEASE_SECONDS / 2).passed)
+            clean = not self.poll_until_done(
+                handle.finalize(), Deadline(RELEASE_SECONDS / 2).passed
+            )
         handle.release(clean)
-        backend.pending.close()
+        backend.in_flight.close()
         backend.forget()
 
     def _vacated(self, seconds: float) -> bool:

@@ -256,7 +256,7 @@ class Coordinator:
             self._review(forming, None)
 
     def _review(self, forming: Forming, cause: Cause | None) -> None:
-        cause = cause or forming.obstacle()
+        cause = cause or forming.known_failure()
         if not cause and forming.since and not forming.complete():
             return
         del self._forming[forming.key]

@@ -44,7 +44,7 @@ class Forming:
     def parent_ranks(self) -> list[int] | None:
         return list(self.expected()) if self.parent else None
 
-    def obstacle(self) -> Cause | None:
+    def known_failure(self) -> Cause | None:
         """What has happened elsewhere that keeps it from ever forming."""
         return None
 
@@ -162,7 +162,7 @@ class Subgroup(Forming):
     def expected(self) -> Sequence[int]:
         return self._ranks
 
-    def obstacle(self) -> Cause | None:
+    def known_failure(self) -> Cause | None:
         if self.parent.cause or not self.parent.gone:
             return self.parent.cause
         gone = [rank for rank in self.missing() if rank in self.parent.gone]

@@ -22,8 +22,8 @@ from stateless_pg._group.protocol.messages import (
     SPLIT_FORMED,
     USER_KEYS,
 )
-from stateless_pg._group.server.coordinator.channels import Channel
-from stateless_pg._group.server.coordinator.queues import Messages, Wait
+from stateless_pg._group.server.coordinator.communicators import Communicator
+from stateless_pg._group.server.coordinator.queues import Queues, Wait
 from stateless_pg._group.server.coordinator.state import Effects, Fetch, Peer
 
 #: The mark of a rank that has destroyed its communicator: nobody can be waiting for it to catch up.
@@ -76,14 +76,14 @@ class Group:
         self._gathering: _Collective | None = None
         # A rank reads before it arrives again, so only one collective is ever being read.
         self._reading: _Collective | None = None
-        self._messages = Messages(peers, out)
+        self._queues = Queues(peers, out)
         self._user_queues: set[bytes] = set()
         #: How many communicators each rank has.
         self._communicators: Counter[int] = Counter()
         #: The ranks that have named every key that they wrote.
-        self._tidy: set[int] = set()
+        self._all_keys_reported: set[int] = set()
         self._watched = False
-        self._channels: dict[int, Channel] = {}
+        self._on_gpus: dict[int, Communicator] = {}
         self._marks: dict[int, dict[int, int]] = {}
         self._tensor_waits: dict[int, _TensorWait] = {}
 
@@ -102,21 +102,21 @@ class Group:
             case ["room", int(request), int(dst), int(weight)] if self._is_rank(dst):
                 if self._can_reach(rank, request, dst):
                     wait = Wait(request, f"send_obj(dst={dst})", now)
-                    self._messages.ask_for_room(rank, dst, wait, weight)
+                    self._queues.ask_for_room(rank, dst, wait, weight)
             case ["send", int(request), int(dst), list(keys), int(weight)] if (
                 self._is_rank(dst) and weight >= 0
             ):
                 keys = self._own(keys)
                 if self._can_reach(rank, request, dst):
-                    self._messages.put(rank, dst, request, keys, weight)
+                    self._queues.put(rank, dst, request, keys, weight)
                 else:
                     self._out.spent_keys += keys
             case ["recv", int(request), int(src), str(call)] if self._is_rank(src):
-                waiting = self._messages.holds(src, rank) and not self.cause
+                waiting = self._queues.holds(src, rank) and not self.cause
                 if waiting or self._can_reach(rank, request, src):
-                    self._messages.look(src, rank, Wait(request, call, now))
-            case ["took", int(src)] if self._messages.holds(src, rank):
-                self._messages.take(src, rank)
+                    self._queues.look(src, rank, Wait(request, call, now))
+            case ["took", int(src)] if self._queues.holds(src, rank):
+                self._queues.take(src, rank)
             case ["queue", bytes(name)]:
                 if len(name) < _LONGEST_KEY:  # or the store has refused it
                     self._user_queues.add(f"{self.id}/{USER_KEYS}/".encode() + name)
@@ -125,28 +125,28 @@ class Group:
             case ["fail", fields]:
                 self.fail(self._as_others_see(rank, Cause.from_wire(fields)))
             case ["tidy"]:
-                self._tidy.add(rank)
+                self._all_keys_reported.add(rank)
             case ["watch"]:
                 self._communicators[rank] += 1
                 self._watch()
             case ["unwatch"]:
                 self._communicators[rank] -= 1
-            case ["calls", int(channel), int(lane), list(table), list(calls)]:
+            case ["calls", int(comm_id), int(lane), list(table), list(calls)]:
                 if not self.cause and (
-                    cause := self._channel(channel).compare(rank, lane, table, calls)
+                    cause := self._communicator(comm_id).compare(rank, lane, table, calls)
                 ):
                     self.fail(cause)
-            case ["say", int(channel), word]:
-                self._hear(rank, channel, word)
-            case ["mark", int(channel), int(calls)]:
-                marks = self._marks.setdefault(channel, {})
+            case ["say", int(comm_id), word]:
+                self._hear(rank, comm_id, word)
+            case ["mark", int(comm_id), int(calls)]:
+                marks = self._marks.setdefault(comm_id, {})
                 marks[rank] = max(calls, marks.get(rank, 0))
-            case ["retire", int(channel), int(calls), list(sent), list(received)] if (
+            case ["retire", int(comm_id), int(calls), list(sent), list(received)] if (
                 len(sent) == len(received) == len(self.peers)
             ):
-                self._retire(rank, channel, calls, sent, received)
-            case ["stalled", int(channel), int(number), str(call), float(seconds)]:
-                self._stalled(rank, channel, number, call, seconds)
+                self._retire(rank, comm_id, calls, sent, received)
+            case ["stalled", int(comm_id), int(number), str(call), float(seconds)]:
+                self._stalled(rank, comm_id, number, call, seconds)
             case ["waiting", str(call), float(seconds), list(ranks)] if isfinite(seconds) and all(
                 map(self._is_rank, ranks)
             ):
@@ -163,12 +163,14 @@ class Group:
         self._communicators.pop(rank, None)
         if self._gathering:
             self.fail(self.loss([rank]))
-        self._messages.leave(rank, self.loss([rank]))
+        self._queues.leave(rank, self.loss([rank]))
         if self._watched and not self.cause:
             self._announce(["left", self.loss([rank]).to_wire()])
-        for channel in list(self._channels):
-            self._hear(rank, channel, "safe")
-        if self.ended and len(self._tidy) < len(self.peers):  # a search, which holds everyone up
+        for comm_id in list(self._on_gpus):
+            self._hear(rank, comm_id, "safe")
+        if self.ended and len(self._all_keys_reported) < len(
+            self.peers
+        ):  # a search, which holds everyone up
             self._out.spent_prefixes.append(self.id + "/")
             self._out.spent_queues += self._user_queues
 
@@ -185,7 +187,7 @@ class Group:
         if self._gathering:
             self._out.spent_keys += self._gathering.keys
         self._gathering = None
-        self._messages.end_waits()
+        self._queues.end_waits()
         self._tensor_waits.clear()
         self._announce(["broken", cause.to_wire()])
 
@@ -203,20 +205,20 @@ class Group:
     def readers(self) -> set[int]:
         """The ranks that have yet to fetch something that was sent to them."""
         reading = self._reading.readers if self._reading else set()
-        return reading if self.cause else reading | self._messages.receivers()
+        return reading if self.cause else reading | self._queues.receivers()
 
     @property
     def has_transfers(self) -> bool:
         """Whether the communicators of those who remain still need the coordinator."""
         holders = len(+self._communicators)
         if self.cause:  # until they have agreed when to abort
-            return holders > 1 and bool(self._channels)
+            return holders > 1 and bool(self._on_gpus)
         return holders > 1 or (
-            holders > 0 and any(c.awaits_calls() for c in self._channels.values())
+            holders > 0 and any(c.awaits_calls() for c in self._on_gpus.values())
         )
 
     def status(self, now: float) -> dict[str, Any]:
-        missing = {other for _, _, other in self._messages.waits()}
+        missing = {other for _, _, other in self._queues.waits()}
         missing.update(rank for wait in self._tensor_waits.values() for rank in wait.missing)
         if self._gathering:
             missing.update(self._absent(self._gathering))
@@ -245,7 +247,7 @@ class Group:
 
     def _waits(self) -> list[tuple[int, Wait | _TensorWait]]:
         waits: list[tuple[int, Wait | _TensorWait]] = list(self._tensor_waits.items())
-        waits += [(rank, wait) for rank, wait, _ in self._messages.waits()]
+        waits += [(rank, wait) for rank, wait, _ in self._queues.waits()]
         if gathering := self._gathering:
             arrivals = gathering.arrived.items()
             waits += [(rank, Wait(COLLECTIVE, gathering.call, since)) for rank, since in arrivals]
@@ -329,7 +331,7 @@ class Group:
         collective = self._gathering
         if collective and request == COLLECTIVE and rank in collective.arrived:
             self.fail(self._timed_out(rank, collective.call, seconds, self._absent(collective)))
-        self._messages.expire(rank, request, seconds)
+        self._queues.expire(rank, request, seconds)
 
     def _timed_out(self, rank: int, call: str, seconds: float, missing: list[int]) -> Cause:
         if gone := [r for r in missing if r in self.gone]:
@@ -341,36 +343,36 @@ class Group:
             self._announce(["left", self.loss(sorted(self.gone)).to_wire()])
         self._watched = True
 
-    def _channel(self, number: int) -> Channel:
-        if number not in self._channels:
-            self._channels[number] = Channel(number, self.peers, self.gone, self._out)
-        return self._channels[number]
+    def _communicator(self, number: int) -> Communicator:
+        if number not in self._on_gpus:
+            self._on_gpus[number] = Communicator(number, self.peers, self.gone, self._out)
+        return self._on_gpus[number]
 
     def _hear(self, rank: int, number: int, word: object) -> None:
-        if word in ("impatient", "asking") and number not in self._channels:
+        if word in ("impatient", "asking") and number not in self._on_gpus:
             return  # it crossed with the answer
-        channel = self._channel(number)
-        channel.hear(rank, word)
-        if channel.ended:
-            del self._channels[number]
+        communicator = self._communicator(number)
+        communicator.hear(rank, word)
+        if communicator.ended:
+            del self._on_gpus[number]
 
     def _retire(
-        self, rank: int, channel: int, calls: int, sent: list[Any], received: list[Any]
+        self, rank: int, comm_id: int, calls: int, sent: list[Any], received: list[Any]
     ) -> None:
         """Tell each peer how many collectives, and messages to and from it, `rank` took part in."""
         if not all(type(count) is int for count in sent + received):
             raise ProtocolError("a member sent malformed counts")
-        self._marks.setdefault(channel, {})[rank] = _RETIRED
-        if list(self._marks[channel].values()).count(_RETIRED) == len(self.peers):
-            del self._marks[channel]
+        self._marks.setdefault(comm_id, {})[rank] = _RETIRED
+        if list(self._marks[comm_id].values()).count(_RETIRED) == len(self.peers):
+            del self._marks[comm_id]
         for other, peer in enumerate(self.peers):
             if other != rank and other not in self.gone:
                 counts = [calls, sent[other], received[other]]
-                self._out.messages.append((peer, ["retired", channel, rank, counts]))
+                self._out.messages.append((peer, ["retired", comm_id, rank, counts]))
 
-    def _stalled(self, rank: int, channel: int, number: int, call: str, seconds: float) -> None:
+    def _stalled(self, rank: int, comm_id: int, number: int, call: str, seconds: float) -> None:
         """Ranks enqueue ahead of the device, so only those furthest behind hold the work up."""
-        marks = self._marks.get(channel, {})
+        marks = self._marks.get(comm_id, {})
         counts = {r: marks.get(r, 0) for r in range(len(self.peers)) if r not in self.gone}
         least = min(counts.values())
         behind = [r for r, count in counts.items() if count == least < number and r != rank]

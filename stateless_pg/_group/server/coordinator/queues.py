@@ -29,7 +29,7 @@ class _Queue:
     weight: int = 0
 
 
-class Messages:
+class Queues:
     def __init__(self, peers: Sequence[Peer], out: Effects) -> None:
         self._peers = peers
         self._out = out

@@ -63,7 +63,7 @@ class _Sequence:
         return ranks
 
 
-class Channel:
+class Communicator:
     def __init__(
         self, number: int, peers: Sequence[Peer], gone: Collection[int], out: Effects
     ) -> None:

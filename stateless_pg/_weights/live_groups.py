@@ -22,7 +22,7 @@ _STEP = r"\[[\d,.]+\]|'"
 _LABEL = re.compile(rf'group (?:"(.*?)((?:{_STEP})*)" \((.*)\)|(.*))', re.DOTALL)
 
 
-class Circle(NamedTuple):
+class LiveGroup(NamedTuple):
     owner: object
     #: A torch group counts for each kind of device.
     device: str
@@ -34,7 +34,7 @@ class Circle(NamedTuple):
     thread: Callable[[], int] = threading.get_ident
 
 
-def live() -> list[Circle]:
+def live() -> list[LiveGroup]:
     """Those that have other ranks, and are not known to be broken."""
     return [each for each in (*_ours(), *_torchs()) if each.size > 1]
 
@@ -67,19 +67,19 @@ def _descent(label: str) -> tuple[object, list[str]]:
     return (name or "unnamed", address or bare_address), re.findall(_STEP, steps)
 
 
-def _ours() -> Iterator[Circle]:
+def _ours() -> Iterator[LiveGroup]:
     for each in lifetime.tracked():
         if isinstance(each, Member) and not each.lifeline.cause:
             calls = functools.partial(getattr, each, "collectives")
             thread = functools.partial(getattr, each, "last_thread")
-            yield Circle(each, "", each.label, each.world_size, calls, thread)
+            yield LiveGroup(each, "", each.label, each.world_size, calls, thread)
         elif isinstance(each, Backend) and not (each.failure or each.line.cause):
             calls = functools.partial(getattr, each.calls, "value")
             thread = functools.partial(getattr, each.last_thread, "value")
-            yield Circle(each, "", each.link.label, each.link.world_size, calls, thread)
+            yield LiveGroup(each, "", each.link.label, each.link.world_size, calls, thread)
 
 
-def _torchs() -> Iterator[Circle]:
+def _torchs() -> Iterator[LiveGroup]:
     registered = distributed.distributed_c10d._world.pg_map
     groups: list[Any] = [*registered, *made_groups.labels]
     for group in groups:
@@ -87,7 +87,7 @@ def _torchs() -> Iterator[Circle]:
             for device in group._device_types:
                 calls = group._get_backend(device)._get_sequence_number_for_group
                 calls()
-                yield Circle(group, device.type, _torch_label(group), group.size(), calls)
+                yield LiveGroup(group, device.type, _torch_label(group), group.size(), calls)
 
 
 def _torch_label(group: distributed.ProcessGroup) -> str:

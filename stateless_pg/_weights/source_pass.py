@@ -24,7 +24,7 @@ _TAIL = "these weights look like what a failed push left of its iterator"
 _ON_PURPOSE = "To send only some weights on purpose, pass partial=True"
 
 
-class Draw:
+class SourcePass:
     """A listed source is checked whole when this is made. A lazy one is drawn by iterating."""
 
     def __init__(
@@ -55,7 +55,7 @@ class Draw:
         else:
             self._list(given)
 
-    def __iter__(self) -> Draw:
+    def __iter__(self) -> SourcePass:
         return self
 
     def __next__(self) -> tuple[str, Tensor]:
