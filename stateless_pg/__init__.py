@@ -1,10 +1,8 @@
 """Process groups and NCCL communicators with no global state, on CPUs and GPUs."""
 
 from stateless_pg._codec import register_type
-from stateless_pg._comm.communicator import PyNcclCommunicator
-from stateless_pg._comm.setup.connect import get_unique_id
-from stateless_pg._group.process_group import StatelessProcessGroup
-from stateless_pg._group.server.public import RendezvousServer
+from stateless_pg._comm import PyNcclCommunicator, get_unique_id
+from stateless_pg._group import RendezvousServer, StatelessProcessGroup
 from stateless_pg._nccl.library import NCCLLibrary
 from stateless_pg._nccl.search import host_library_path
 from stateless_pg.errors import (

@@ -14,9 +14,6 @@ from torch.distributed import ReduceOp
 
 from stateless_pg._comm import fast_path
 from stateless_pg._comm.backends.base import DESTROYED, Backend
-from stateless_pg._comm.backends.gloo.backend import GlooBackend
-from stateless_pg._comm.backends.library import LibraryBackend
-from stateless_pg._comm.backends.nccl.backend import NcclBackend
 from stateless_pg._comm.cuda import Stream
 from stateless_pg._comm.dispatch import Dispatcher
 from stateless_pg._comm.fast_path import (
@@ -28,29 +25,19 @@ from stateless_pg._comm.fast_path import (
     REDUCE_SCATTER,
     SEND,
 )
-from stateless_pg._comm.link import Link, exchange_in
-from stateless_pg._comm.plan import tensors
+from stateless_pg._comm.options import Device, LibraryPath, Options, parse_device
 from stateless_pg._comm.plan.planner import Planner
 from stateless_pg._comm.setup import connect
-from stateless_pg._comm.setup.bootstrap import (
-    TorchGroup,
-    exchange_by,
-    exchange_in_torch,
-    own_group,
-    rendezvous_host_of,
-)
-from stateless_pg._comm.setup.connect import Device, LibraryPath, Setup
-from stateless_pg._core import arguments
+from stateless_pg._comm.setup.bootstrap import OverCommunicator, TorchGroup, bootstrap_of, own_group
+from stateless_pg._core import arguments, tensors
 from stateless_pg._core.call import Call
-from stateless_pg._core.deadline import Deadline, Timeout, to_seconds
+from stateless_pg._core.deadline import DEFAULT_TIMEOUT, Deadline, Timeout, to_seconds
 from stateless_pg._core.failure import abort_reason
 from stateless_pg._core.reduce_op import Op
-from stateless_pg._group.process_group import StatelessProcessGroup
-from stateless_pg._nccl import abi
+from stateless_pg._group import GroupBootstrap, PeerMonitor, StatelessProcessGroup
 from stateless_pg._nccl.library import NCCLLibrary
 
 _SUM = ReduceOp.SUM
-_DEFAULT_SECONDS = 300.0
 _C = TypeVar("_C", bound="PyNcclCommunicator")
 
 
@@ -79,43 +66,26 @@ class PyNcclCommunicator:
         backend: str | None = None,
         check: bool | None = None,
     ) -> None:
-        if not isinstance(group, StatelessProcessGroup | TorchGroup):
-            raise TypeError(f"group must be a StatelessProcessGroup or a torch one, not {group!r}")
-        ours = group if isinstance(group, StatelessProcessGroup) else None
-        with ours._member.refusing() if ours else contextlib.nullcontext():
-            seconds = ours._timeout if ours else _DEFAULT_SECONDS
-            if timeout is not None:
-                seconds = to_seconds(timeout)
+        bootstrap = bootstrap_of(group)
+        with bootstrap.refusing():
+            seconds = bootstrap.timeout if timeout is None else to_seconds(timeout)
             if check is None:
                 check = arguments.switch_from_env("STATELESS_PG_CHECK")
-            setup = Setup(connect.parse_device(device), library_path, seconds, backend, check)
-        if isinstance(group, StatelessProcessGroup):
-            self._start_in(group, setup)
-            return
-        link = Link(group.rank(), group.size(), "a torch group")
-        with Call("PyNcclCommunicator()", link.label):
-            if setup.device.type == "cpu" or group.size() == 1:
-                started = connect.start(
-                    setup, link, exchange_in_torch(group), None, rendezvous_host_of(group)
-                )
-                self._begin(setup, group, *started)
+            options = Options(parse_device(device), library_path, seconds, backend, check)
+        monitor = bootstrap.monitor
+        with bootstrap.frame("PyNcclCommunicator()"):
+            if monitor.has_coordinator or options.device.type == "cpu" or monitor.world_size == 1:
+                self._begin(options, group, connect.start(options, bootstrap))
                 return
-            ours = own_group(group, seconds)
+            ours = own_group(bootstrap, Deadline(seconds))
         try:
-            self._start_in(ours, setup)
+            bootstrap = bootstrap_of(ours)
+            with bootstrap.frame("PyNcclCommunicator()"):
+                self._begin(options, ours, connect.start(options, bootstrap))
         except BaseException:
             ours.close()
             raise
         self._group, self._owns_group = group, True
-
-    def _start_in(self, group: StatelessProcessGroup, setup: Setup) -> None:
-        link, rendezvous_host = Link.of_group(group), group._member.endpoint.numeric_host()
-        with Call("PyNcclCommunicator()", link.label, group._member):
-            self._begin(
-                setup,
-                group,
-                *connect.start(setup, link, exchange_in(group), group, rendezvous_host),
-            )
 
     @classmethod
     def from_unique_id_bytes(
@@ -126,35 +96,37 @@ class PyNcclCommunicator:
         device: Device,
         library_path: LibraryPath = None,
         *,
-        timeout: Timeout = _DEFAULT_SECONDS,
+        timeout: Timeout = DEFAULT_TIMEOUT,
     ) -> _C:
         """Join by the bytes of a `get_unique_id`, with no group, and so with no lifeline."""
-        raw = bytes(memoryview(unique_id_bytes))
-        if len(raw) != abi.UNIQUE_ID_BYTES:
-            raise ValueError(f"a unique id has {abi.UNIQUE_ID_BYTES} bytes, not {len(raw)}")
+        unique_id = connect.parse_unique_id(unique_id_bytes)
         size = arguments.world_size(world_size)
-        link = Link(arguments.rank(rank, size), size, "a communicator made from a unique id")
-        setup = Setup(connect.parse_device(device), library_path, to_seconds(timeout))
-        with Call("from_unique_id_bytes", link.label):
-            started = connect.start_alone(setup, link, abi.UniqueId.from_buffer_copy(raw))
-        return cls.__new__(cls)._begin(setup, None, *started)
+        monitor = PeerMonitor(
+            arguments.rank(rank, size), size, "a communicator made from a unique id"
+        )
+        options = Options(parse_device(device), library_path, to_seconds(timeout))
+        with Call("from_unique_id_bytes", monitor.label):
+            backend = connect.start_by_id(options, monitor, unique_id)
+        return cls._of(options, backend)
+
+    @classmethod
+    def _of(cls: type[_C], options: Options, backend: Backend) -> _C:
+        return cls._begin(cls.__new__(cls), options, None, backend)
 
     def _begin(
         self: _C,
-        setup: Setup,
+        options: Options,
         group: StatelessProcessGroup | TorchGroup | None,
         backend: Backend,
-        library: NCCLLibrary,
     ) -> _C:
-        self._setup = setup
+        self._options = options
         self._group = group
         #: The group that gives it a lifeline, which for a torch group on GPUs is one of its own.
         self._ours = group if isinstance(group, StatelessProcessGroup) else None
         self._backend = backend
-        self._library = library
-        self._plan = Planner(self.rank, self.world_size, setup.device, backend.natives)
-        self._calls = Dispatcher(backend, backend.gpu if isinstance(backend, NcclBackend) else None)
-        self._fast_path = fast_path.route(backend, self._calls, setup.device)
+        self._plan = Planner(self.rank, self.world_size, options.device, backend.natives)
+        self._calls = Dispatcher(backend)
+        self._fast_path = fast_path.route(backend, self._calls, options.device)
         self._windows: dict[int, tuple[int | None, Tensor]] = {}
         self._owns_group = False
         weakref.finalize(self, backend.close, DESTROYED, False).atexit = False
@@ -162,15 +134,15 @@ class PyNcclCommunicator:
 
     @property
     def rank(self) -> int:
-        return self._backend.link.rank
+        return self._backend.monitor.rank
 
     @property
     def world_size(self) -> int:
-        return self._backend.link.world_size
+        return self._backend.monitor.world_size
 
     @property
     def device(self) -> torch.device:
-        return self._setup.device
+        return self._options.device
 
     @property
     def group(self) -> StatelessProcessGroup | TorchGroup | None:
@@ -183,12 +155,12 @@ class PyNcclCommunicator:
 
     @property
     def nccl(self) -> NCCLLibrary:
-        return self._library
+        return self._backend.library
 
     @property
     def comm(self) -> int | None:
         """The address of the `ncclComm_t`, while there is one. Calls on it may return 7."""
-        return self._backend.handle.pointer if isinstance(self._backend, LibraryBackend) else None
+        return self._backend.comm_pointer
 
     def all_reduce(
         self,
@@ -209,7 +181,7 @@ class PyNcclCommunicator:
                     tensor, out_tensor, op, stream, in_tensor
                 )
             except TypeError:
-                self._note_refusal(transfer=False)
+                self._calls.refusals.note(transfer=False)
                 raise
         result = tensor if out_tensor is None else out_tensor
         if stream is not None or not self._fast_path(ALL_REDUCE, tensor, result, op, None):
@@ -364,26 +336,32 @@ class PyNcclCommunicator:
             choice = arguments.choice(color, key)
         with self._call("split"):
             self._backend.synchronize()
-        setup = self._setup
+        options = self._options
         if self._ours:
-            part = self._split_group(self._ours, choice)
+            # It is the communicator's next collective too, so it must show any refusals.
+            GroupBootstrap(self._ours, "split").member.refused += self._calls.refusals.take()
+            part = self._ours.split(*choice, timeout=options.seconds)
             if part is None:
                 return None
-            options = {"timeout": setup.seconds, "backend": setup.backend, "check": setup.check}
-            child = type(self)(part, setup.device, setup.library_path, **cast(Any, options))
-            child._owns_group = True
+            same = {"timeout": options.seconds, "backend": options.backend, "check": options.check}
+            child = type(self)(part, options.device, options.library_path, **cast(Any, same))
+            child._owns_group = True  # noqa: SLF001
             return child
-        exchange, deadline = exchange_by(self._stack), Deadline(setup.seconds)
-        ranks = arguments.same_color(exchange(choice, deadline), self.rank)
-        if isinstance(self._backend, GlooBackend):
-            return self._among(ranks, self._backend.connector.ip) if ranks else None
-        made = self._library.ncclGetUniqueId() if ranks[:1] == [self.rank] else None
-        ids = exchange(made, deadline)
+        everyone, deadline = OverCommunicator(self), Deadline(options.seconds)
+        ranks = arguments.same_color(everyone.all_gather_obj(choice, deadline), self.rank)
+        if self.backend == "gloo":  # which has no unique id, so the part meets by messages here
+            if not ranks:
+                return None
+            with self._call("split"):
+                backend = connect.start(options, OverCommunicator(self, ranks, self._backend.host))
+            return self._of(options, backend)
+        made = self.nccl.ncclGetUniqueId() if ranks[:1] == [self.rank] else None
+        ids = everyone.all_gather_obj(made, deadline)
         if not ranks:
             return None
         place = bytes(ids[ranks[0]]), ranks.index(self.rank), len(ranks)
         return self.from_unique_id_bytes(
-            *place, setup.device, setup.library_path, timeout=setup.seconds
+            *place, options.device, options.library_path, timeout=options.seconds
         )
 
     def suspend(self) -> None:
@@ -469,18 +447,7 @@ class PyNcclCommunicator:
         return f"<PyNcclCommunicator {place}, {self.backend} on {self.device}>"
 
     def _call(self, name: str) -> Call:
-        return Call(name, self._backend.link.label)
-
-    def _note_refusal(self, transfer: bool) -> None:
-        """For a layer above that has refused a collective, or a send or a receive, by itself."""
-        self._calls.refusals.note(transfer)
-
-    def _split_group(
-        self, group: StatelessProcessGroup, choice: tuple[int | str | None, int]
-    ) -> StatelessProcessGroup | None:
-        """It is the communicator's next collective too, so it must show any refusals."""
-        group._member.refused += self._calls.refusals.take()
-        return group.split(*choice, timeout=self._setup.seconds)
+        return Call(name, self._backend.monitor.label)
 
     def _set_suspended(self, call: str, suspended: bool) -> None:
         self._calls.refuse_in_group(call)
@@ -488,28 +455,6 @@ class PyNcclCommunicator:
             with self._call(call):
                 (self._backend.suspend if suspended else self._backend.resume)()
             self._calls.suspended = suspended
-
-    def _among(self: _C, ranks: list[int], rendezvous_host: str | None) -> _C:
-        """Gloo has no unique id, so the new communicator's ranks meet by messages on this one."""
-
-        def stack(own: Tensor, deadline: Deadline) -> Tensor:
-            rows = own.new_empty((len(ranks), *own.shape))
-            with self.grouped():
-                for row, peer in zip(rows, ranks, strict=True):
-                    self.send(own, peer)
-                    self.recv(row, peer)
-            return rows
-
-        link = Link(ranks.index(self.rank), len(ranks), "a part of a torch group")
-        with self._call("split"):
-            started = connect.start(self._setup, link, exchange_by(stack), None, rendezvous_host)
-        return object.__new__(type(self))._begin(self._setup, None, *started)
-
-    def _stack(self, own: Tensor, deadline: Deadline) -> Tensor:
-        rows = torch.empty((self.world_size, *own.shape), dtype=own.dtype, device=self.device)
-        self.all_gather(rows, own.to(self.device))
-        self.synchronize()
-        return rows.cpu()
 
 
 def _in_order(

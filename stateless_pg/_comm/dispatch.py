@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stateless_pg._comm.backends.base import Backend
-from stateless_pg._comm.cuda import Gpu, Stream
+from stateless_pg._comm.cuda import Stream
 from stateless_pg._comm.plan import grouping
 from stateless_pg._comm.plan.refusals import Refusals
 from stateless_pg._comm.plan.steps import COLLECTIVES, Plan, lane_of
@@ -36,12 +36,12 @@ class _Batch:
 class Dispatcher:
     """Grouped calls are only noted until the outermost end, so NCCL never has half a group."""
 
-    def __init__(self, backend: Backend, gpu: Gpu | None) -> None:
+    def __init__(self, backend: Backend) -> None:
         self._backend = backend
-        self._gpu = gpu
+        self._gpu = backend.gpu
         #: The open group of each thread that has one. Not by its id, which a later thread may get.
         self.batches: dict[threading.Thread, _Batch] = {}  # noqa: TID251
-        self.refusals = Refusals(backend.link.world_size)
+        self.refusals = Refusals(backend.monitor.world_size)
         self.suspended = False
 
     def submit(self, call: str, stream: object, plan_it: Callable[..., Plan], *given: Any) -> None:
@@ -114,7 +114,7 @@ class Dispatcher:
         if not batch.plans:
             return
         try:
-            grouping.check_messages_to_self(batch.plans, self._backend.link.rank)
+            grouping.check_messages_to_self(batch.plans, self._backend.monitor.rank)
             grouping.check_memory(batch.plans)
         except Exception:
             for transfer in {plan.lane != COLLECTIVES for plan in batch.plans}:
@@ -141,9 +141,13 @@ class Dispatcher:
         if threading.current_thread() in self.batches:
             raise ValueError(f"{call} cannot be called between group_start() and group_end()")
 
+    def refuse_if_suspended(self, call: str) -> None:
+        if self.suspended:
+            raise ValueError(f"{call} cannot run on a suspended communicator; resume() it first")
+
     def public(self, call: str, error: BaseException) -> BaseException:
         if isinstance(error, Failure):
-            return public_error(error.cause, call, self._backend.link.label)
+            return public_error(error.cause, call, self._backend.monitor.label)
         if not isinstance(error, Exception):  # Ctrl-C, while staging
             self._backend.abort(describe_exception(error))
         return error
@@ -165,10 +169,7 @@ class Dispatcher:
         self, call: str, plan_it: Callable[..., Plan], given: Sequence[Any], batch: _Batch | None
     ) -> Plan:
         try:
-            if self.suspended:
-                raise ValueError(
-                    f"{call} cannot run on a suspended communicator; resume() it first"
-                )
+            self.refuse_if_suspended(call)
             if batch and batch.left_open:
                 raise ValueError(
                     f"{call} would only be held, as a call has raised since group_start() and "
@@ -176,7 +177,7 @@ class Dispatcher:
                 )
             plan = plan_it(*given)
             if batch is None:
-                grouping.check_messages_to_self((plan,), self._backend.link.rank)
+                grouping.check_messages_to_self((plan,), self._backend.monitor.rank)
             elif self._gpu:
                 stream = self._gpu.current_stream()
                 if batch.plans and stream != batch.stream:

@@ -19,8 +19,7 @@ import torch
 from torch.distributed import ReduceOp
 
 from stateless_pg._comm.backends.base import Backend
-from stateless_pg._comm.backends.library import FUNCTIONS, LibraryBackend
-from stateless_pg._comm.backends.nccl.backend import NcclBackend
+from stateless_pg._comm.backends.library import FUNCTIONS
 from stateless_pg._comm.dispatch import Dispatcher
 from stateless_pg._core.call import public_error
 from stateless_pg._core.failure import Failure
@@ -53,21 +52,20 @@ def decline(kind: int, source: object, target: object, op: object, peer: object)
 
 
 def route(backend: Backend, calls: Dispatcher, device: torch.device) -> Attempt:
-    if trampoline is None or not isinstance(backend, LibraryBackend):
+    direct = backend.fast_calls()
+    if trampoline is None or direct is None:
         return decline
-    on_gpu = backend if isinstance(backend, NcclBackend) else None
-    if on_gpu and (on_gpu.checks or backend.link.world_size == 1):
-        return decline
+    cell, functions, wait_result, on_gpu = direct
 
     # The module holds the backend's lock around these three, as `Backend.guard` would.
     def enqueue(
         made: Any, kind: int, count: int, datatype: int, op: int, peer: int, call: bytes
     ) -> None:
         assert on_gpu
-        on_gpu.enqueue_one((_CALLS[kind], count, datatype, op, peer, None), made.launch, call)
+        on_gpu((_CALLS[kind], count, datatype, op, peer, None), made.launch, call)
 
     def finish(kind: int, result: int) -> None:
-        backend.wait_result(_CALLS[kind], result, backend.known_failure)
+        wait_result(_CALLS[kind], result, backend.known_failure)
         if backend.overlap:
             raise Failure(backend.overlap)
         if backend.closed:
@@ -78,7 +76,7 @@ def route(backend: Backend, calls: Dispatcher, device: torch.device) -> Attempt:
         if backend.closed:
             backend.release(clean=True)
         if isinstance(error, Failure):
-            error = public_error(error.cause, _CALLS[kind], backend.link.label)
+            error = public_error(error.cause, _CALLS[kind], backend.monitor.label)
         raise error from None
 
     def interrupted(kind: int, error: BaseException) -> NoReturn:
@@ -86,7 +84,7 @@ def route(backend: Backend, calls: Dispatcher, device: torch.device) -> Attempt:
 
     blockers: list[tuple[object, str]] = [(backend, "closed"), (backend, "failure")]
     blockers += [(calls, "suspended")]
-    blockers += [] if on_gpu else [(backend.line, "cause")]
+    blockers += [] if on_gpu else [(backend.monitor, "cause")]
     fields = SimpleNamespace(
         tensor_type=torch.Tensor,
         parameter_type=torch.nn.Parameter,
@@ -95,11 +93,11 @@ def route(backend: Backend, calls: Dispatcher, device: torch.device) -> Attempt:
         natives=dict(backend.natives),
         gpu=device.index if device.type == "cuda" else -1,
         ops=_OPS,
-        rank=backend.link.rank,
-        world_size=backend.link.world_size,
-        cell=backend.handle.cell,
-        cell_address=ctypes.addressof(backend.handle.cell),
-        functions=tuple(ctypes.cast(backend.functions[c], ctypes.c_void_p).value for c in _CALLS),
+        rank=backend.monitor.rank,
+        world_size=backend.monitor.world_size,
+        cell=cell,
+        cell_address=ctypes.addressof(cell),
+        functions=tuple(ctypes.cast(functions[c], ctypes.c_void_p).value for c in _CALLS),
         blockers=tuple(
             each for owner, name in blockers for each in (vars(owner), sys.intern(name))
         ),
@@ -110,7 +108,7 @@ def route(backend: Backend, calls: Dispatcher, device: torch.device) -> Attempt:
         thread_address=ctypes.addressof(backend.last_thread),
         calls_address=ctypes.addressof(backend.calls),
         lane_address=ctypes.addressof(backend.fast_lane),
-        lifeline=-1 if on_gpu else backend.line.fileno(),  # on a GPU, the watchdog reads it
+        lifeline=-1 if on_gpu else backend.monitor.fileno(),  # on a GPU, the watchdog reads it
         acquire=backend.lock.acquire,
         lock=backend.lock,
         enqueue=enqueue if on_gpu else None,

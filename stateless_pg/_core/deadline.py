@@ -17,6 +17,9 @@ SLICE = 0.05
 GRACE = 0.7
 #: How long it has at least, from when this process saw that the deadline had passed.
 LEAST_GRACE = 0.25
+#: How long a rank that has failed waits to hear whether another's cause came first.
+PATIENCE = 0.5
+DEFAULT_TIMEOUT = 300.0
 _LONGEST_TIMEOUT = 10 * 365 * 86400.0
 
 

@@ -31,3 +31,7 @@ def clip(text: str) -> str:
     """An exception's text can be of any length and hold lone surrogates; a frame cannot."""
     clipped = text if len(text) <= _MAX_TEXT else text[:_MAX_TEXT] + "..."
     return clipped.encode(errors="backslashreplace").decode()
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -151,7 +151,7 @@ class StatelessProcessGroup(StoreTensors):
                 )
                 joined = rendezvous.as_host(ref, request, deadline)
         address = format_address(host, port or joined.endpoint.port)
-        return cls.__new__(cls)._take_place(joined, address, secret, seconds, allow_pickle)
+        return cls._of(joined, address, secret, seconds, allow_pickle)
 
     @classmethod
     def join(
@@ -178,7 +178,7 @@ class StatelessProcessGroup(StoreTensors):
         request = join.join_request(name, size, rank, deadline, {})
         with Call("join", describe_group(name, address)):
             joined = rendezvous.by_address(host, port, request, secret, deadline)
-        return cls.__new__(cls)._take_place(joined, address, secret, deadline.seconds, allow_pickle)
+        return cls._of(joined, address, secret, deadline.seconds, allow_pickle)
 
     @classmethod
     def from_env(
@@ -198,8 +198,12 @@ class StatelessProcessGroup(StoreTensors):
         with Call("from_env", f"torchrun's store at {format_address(launch.host, launch.port)}"):
             store = rendezvous.agent_store(launch.host, launch.port, launch.agent_prefix, seconds)
         group = cls.__new__(cls)
-        group._over_store(store, launch, seconds, *options)
+        cls._over_store(group, store, launch, seconds, *options)
         return group
+
+    @classmethod
+    def _of(cls: type[_G], *place: Any) -> _G:
+        return cls._take_place(cls.__new__(cls), *place)
 
     def _take_place(
         self: _G, joined: Joined, address: str, token: bytes | None, seconds: float, pickles: bool
@@ -340,7 +344,7 @@ class StatelessProcessGroup(StoreTensors):
         Its `parent_ranks` are their old ranks. It waits for every rank that is still connected,
         until the first caller's timeout runs out.
         """
-        self._member.lifeline.told.note()
+        self._member.told.note()
         with Call("shrink", self._member.label):
             return self._derive("shrink", self._deadline(timeout))
 
@@ -350,7 +354,7 @@ class StatelessProcessGroup(StoreTensors):
 
     def close(self) -> None:
         """Leave the group and end its communicators. Calling it again does nothing."""
-        communicators = list(self._member.dependents)
+        communicators = list(self._member.lifeline.dependents)
         self._member.close()
         self._store = None
         with Call("close", self._member.label):
@@ -473,8 +477,5 @@ class StatelessProcessGroup(StoreTensors):
         member = self._member
         request: Message = [kind, member.id, member.rank, *fields]
         joined = rendezvous.from_parent(member, request, deadline)
-        joined.lifeline.told = member.lifeline.told
-        new = object.__new__(type(self))
-        return new._take_place(
-            joined, self._address, member.token, self._timeout, self._allow_pickle
-        )
+        joined.lifeline.told = member.told
+        return self._of(joined, self._address, member.token, self._timeout, self._allow_pickle)

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from stateless_pg._core import reduce_op, tensor_memory
+from stateless_pg._core import reduce_op, tensors
 from stateless_pg._core.deadline import Timeout
 from stateless_pg._core.failure import Cause
 from stateless_pg._core.reduce_op import Op, op_name
+from stateless_pg._core.text import dtype_name
 from stateless_pg._group.client.member import Member, collective
 
 _FOLDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -57,7 +58,7 @@ class StoreTensors(abc.ABC):
         if not isinstance(tensor, Tensor):
             return received
         alike = _describe(received) == _describe(tensor) and received.layout is tensor.layout
-        if alike and not (_is_strided(tensor) and tensor_memory.shares_elements(tensor)):
+        if alike and not (_is_strided(tensor) and tensors.shares_elements(tensor)):
             _fill(tensor, received)
         return received.to(tensor.device)
 
@@ -84,7 +85,7 @@ class StoreTensors(abc.ABC):
         if tensor.is_meta:
             raise ValueError("tensor is on the meta device, so it cannot hold a result")
         if _is_strided(tensor):
-            tensor_memory.check_writable(tensor, "tensor")
+            tensors.check_writable(tensor, "tensor")
 
         def fill(received: object) -> None:
             if not isinstance(received, Tensor) or _describe(received) != _describe(tensor):
@@ -130,7 +131,7 @@ def _check(tensor: object) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"tensor must be a torch.Tensor, not a {type(tensor).__name__}")
     if _is_strided(tensor) and not (tensor.is_meta or tensor.is_quantized):
-        tensor_memory.check_storage(tensor, "tensor")
+        tensors.check_storage(tensor, "tensor")
 
 
 def _is_strided(tensor: Tensor) -> bool:
@@ -152,5 +153,5 @@ def _on_cpu(tensor: Tensor) -> Tensor:
 
 def _describe(value: object) -> str:
     if isinstance(value, Tensor):
-        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+        return f"{dtype_name(value.dtype)}{list(value.shape)}"
     return f"a {type(value).__name__}"

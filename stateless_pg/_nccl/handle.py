@@ -5,12 +5,12 @@ from __future__ import annotations
 import ctypes
 
 from stateless_pg._nccl import abi
-from stateless_pg._nccl.library import NCCLLibrary
+from stateless_pg._nccl.library import Binding
 
 
 class Handle:
-    def __init__(self, library: NCCLLibrary, world_size: int) -> None:
-        self.library = library
+    def __init__(self, binding: Binding, world_size: int) -> None:
+        self.binding = binding
         #: Holds `pointer`, where C code can read it too.
         self.cell = ctypes.c_void_p()
         self.revoked = False
@@ -22,7 +22,7 @@ class Handle:
         self._config = abi.Config.new(blocking=False)
         self._child_config = abi.Config.new(blocking=True)
         self._state = ctypes.c_int()
-        self._get_state = library._bind("ncclCommGetAsyncError")
+        self._get_state = binding.bind("ncclCommGetAsyncError")
 
     @property
     def pointer(self) -> int | None:
@@ -35,7 +35,7 @@ class Handle:
 
     def init(self, unique_id: abi.UniqueId, rank: int) -> int:
         """Start a non-blocking communicator: only such a one can be aborted safely at any time."""
-        init = self.library._bind("ncclCommInitRankConfig")
+        init = self.binding.bind("ncclCommInitRankConfig")
         try:
             return int(init(self._first, self._world_size, unique_id, rank, self._config))
         finally:
@@ -43,7 +43,7 @@ class Handle:
 
     def split_blocking(self, rank: int) -> int:
         """Start a blocking communicator of the same ranks. Aborting this one stops that too."""
-        split = self.library._bind("ncclCommSplit")
+        split = self.binding.bind("ncclCommSplit")
         return int(split(self.pointer, 0, rank, self._child, self._child_config))
 
     def become_child(self) -> None:
@@ -60,27 +60,27 @@ class Handle:
         return int(self._get_state(self.pointer, self._state) or self._state.value)
 
     def explain(self, result: int) -> str:
-        return self.library._explain(result, self.pointer)
+        return self.binding.explain(result, self.pointer)
 
     def diagnose(self) -> tuple[abi.Diagnosis, list[int]]:
-        if self.pointer is None or not self.library._is_host_library():
+        if self.pointer is None or not self.binding.is_host_library():
             return abi.Diagnosis.Nothing, []
         kind, count, ranks = ctypes.c_int(), ctypes.c_int(), (ctypes.c_int * self._world_size)()
-        self.library._bind("statelessCommDiagnose")(self.pointer, kind, ranks, count)
+        self.binding.bind("statelessCommDiagnose")(self.pointer, kind, ranks, count)
         return abi.Diagnosis(kind.value), ranks[: count.value]
 
     def finalize(self) -> int:
-        return int(self.library._bind("ncclCommFinalize")(self.pointer))
+        return int(self.binding.bind("ncclCommFinalize")(self.pointer))
 
     def revoke(self) -> None:
         """End the calls that other threads are in, if this NCCL can do so without freeing."""
-        if self.library._has("ncclCommRevoke"):
-            self.revoked = not self.library._bind("ncclCommRevoke")(self.pointer, 0)
+        if self.binding.has("ncclCommRevoke"):
+            self.revoked = not self.binding.bind("ncclCommRevoke")(self.pointer, 0)
 
     def release(self, clean: bool) -> None:
         pointers, self.cell.value, self._parent = (self.pointer, self._parent), None, None
         for pointer in filter(None, pointers):
-            self.library._bind("ncclCommDestroy" if clean else "ncclCommAbort")(pointer)
+            self.binding.bind("ncclCommDestroy" if clean else "ncclCommAbort")(pointer)
 
 
 def is_switched_on(name: str) -> bool:

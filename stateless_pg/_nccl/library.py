@@ -10,6 +10,70 @@ from stateless_pg._nccl import abi, search
 from stateless_pg.errors import NcclError
 
 
+class Binding:
+    """The functions of one loaded library."""
+
+    def __init__(self, path: str | None) -> None:
+        self.dll, found = search.open_library(path)
+        self.functions: dict[str, Any] = {}
+        self.why = found.why
+        self.version = 0
+        self.path = found.path
+        get_version, version = self.bind("ncclGetVersion"), ctypes.c_int()
+        self.path = search.file_of(get_version) or found.path
+        self.check(get_version(version), "ncclGetVersion")
+        self.version = version.value
+        if self.is_host_library():
+            self.simd_level()  # a misspelt cap fails here, before any rank waits for this one
+
+    def version_text(self) -> str:
+        major, rest = divmod(self.version, 10000 if self.version >= 10000 else 1000)
+        return f"{major}.{rest // 100}.{rest % 100}"
+
+    def error_string(self, result: int) -> str:
+        return _text(self.bind("ncclGetErrorString")(result))
+
+    def bind(self, name: str) -> Any:
+        """Symbols are looked up on first use, so an old library fails only where it must."""
+        if name in self.functions:
+            return self.functions[name]
+        signature = abi.SIGNATURES.get(name) or abi.EXTENSIONS[name]
+        try:
+            function = self.dll[name]
+        except AttributeError:
+            problem = f"{self.path} has no {name}, so it is not NCCL 2.19 or newer"
+            if signature.since:
+                have = self.version_text()
+                problem = f"{name} needs NCCL {signature.since} or newer; {self.path} is {have}"
+            raise NcclError(problem) from None
+        function.argtypes, function.restype = signature.arguments, signature.result
+        return self.functions.setdefault(name, function)
+
+    def has(self, name: str) -> bool:
+        return hasattr(self.dll, name)
+
+    def is_host_library(self) -> bool:
+        return self.has("statelessCommDiagnose")
+
+    def simd_level(self) -> str:
+        """The host library's, under the cap that `STATELESS_PG_SIMD` sets."""
+        name = ctypes.c_char_p()
+        if self.bind("statelessGetSimdLevel")(name):
+            raise NcclError(self.last_error(None).removeprefix("statelessGetSimdLevel: "))
+        return _text(name.value)
+
+    def last_error(self, comm: int | None) -> str:
+        return _text(self.bind("ncclGetLastError")(comm))
+
+    def explain(self, result: int, comm: int | None = None) -> str:
+        detail = self.last_error(comm)
+        return self.error_string(result) + (f": {detail}" if detail else "")
+
+    def check(self, result: int, name: str) -> None:
+        if result:
+            raise NcclError(f"{name} failed: {self.explain(result)}")
+
+
 class NCCLLibrary:
     """A library with NCCL's C ABI.
 
@@ -18,78 +82,32 @@ class NCCLLibrary:
     """
 
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
-        self._dll, found = search.open_library(None if path is None else os.fspath(path))
-        self._functions: dict[str, Any] = {}
-        self._why = found.why
-        self._version = 0
+        self._binding = Binding(None if path is None else os.fspath(path))
         #: The file that was loaded.
-        self.path = found.path
-        get_version, version = self._bind("ncclGetVersion"), ctypes.c_int()
-        self.path = search.file_of(get_version) or found.path
-        self._check(get_version(version), "ncclGetVersion")
-        self._version = version.value
-        if self._is_host_library():
-            self._simd_level()  # a misspelt cap fails here, before any rank waits for this one
+        self.path = self._binding.path
 
     def ncclGetRawVersion(self) -> int:
         """The version as NCCL numbers it: 22703 for 2.27.3."""
-        return self._version
+        return self._binding.version
 
     def ncclGetVersion(self) -> str:
-        major, rest = divmod(self._version, 10000 if self._version >= 10000 else 1000)
-        return f"{major}.{rest // 100}.{rest % 100}"
+        return self._binding.version_text()
 
     def ncclGetErrorString(self, result: int) -> str:
-        return _text(self._bind("ncclGetErrorString")(result))
+        return self._binding.error_string(result)
 
     def ncclGetUniqueId(self) -> abi.UniqueId:
         """A new id, good for one communicator. `bytes(id)` gives its 128 bytes."""
         unique_id = abi.UniqueId()
-        self._check(self._bind("ncclGetUniqueId")(unique_id), "ncclGetUniqueId")
+        self._binding.check(self._binding.bind("ncclGetUniqueId")(unique_id), "ncclGetUniqueId")
         return unique_id
 
     def __repr__(self) -> str:
         return f"<NCCLLibrary {self.ncclGetVersion()} at {self.path}>"
 
-    def _bind(self, name: str) -> Any:
-        """Symbols are looked up on first use, so an old library fails only where it must."""
-        if name in self._functions:
-            return self._functions[name]
-        signature = abi.SIGNATURES.get(name) or abi.EXTENSIONS[name]
-        try:
-            function = self._dll[name]
-        except AttributeError:
-            problem = f"{self.path} has no {name}, so it is not NCCL 2.19 or newer"
-            if signature.since:
-                have = self.ncclGetVersion()
-                problem = f"{name} needs NCCL {signature.since} or newer; {self.path} is {have}"
-            raise NcclError(problem) from None
-        function.argtypes, function.restype = signature.arguments, signature.result
-        return self._functions.setdefault(name, function)
 
-    def _has(self, name: str) -> bool:
-        return hasattr(self._dll, name)
-
-    def _is_host_library(self) -> bool:
-        return self._has("statelessCommDiagnose")
-
-    def _simd_level(self) -> str:
-        """The host library's, under the cap that `STATELESS_PG_SIMD` sets."""
-        name = ctypes.c_char_p()
-        if self._bind("statelessGetSimdLevel")(name):
-            raise NcclError(self._last_error(None).removeprefix("statelessGetSimdLevel: "))
-        return _text(name.value)
-
-    def _last_error(self, comm: int | None) -> str:
-        return _text(self._bind("ncclGetLastError")(comm))
-
-    def _explain(self, result: int, comm: int | None = None) -> str:
-        detail = self._last_error(comm)
-        return self.ncclGetErrorString(result) + (f": {detail}" if detail else "")
-
-    def _check(self, result: int, name: str) -> None:
-        if result:
-            raise NcclError(f"{name} failed: {self._explain(result)}")
+def binding_of(library: NCCLLibrary) -> Binding:
+    return library._binding  # noqa: SLF001
 
 
 def _text(raw: bytes | None) -> str:

@@ -63,6 +63,11 @@ def network() -> str:
     return socket.gethostname()
 
 
+def memory_domain() -> str:
+    """Equal where ranks can reach and trust each other's abstract Unix sockets."""
+    return f"{network()} {os.geteuid()}"
+
+
 def holds_fork_lock() -> bool:
     """Whether this thread does, as when a signal handler runs in the middle of a fork."""
     try:

@@ -30,7 +30,7 @@ class Socket(socket.socket):
     @classmethod
     def open(cls, family: int) -> Socket:
         with lifetime.fork_lock:
-            made = cls(family, socket.SOCK_STREAM)._track()
+            made = cls(family, socket.SOCK_STREAM).track()
         # On outgoing sockets too: one that happens to get a server's port must not keep it out.
         made.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         return made
@@ -38,9 +38,9 @@ class Socket(socket.socket):
     @classmethod
     def adopt(cls, other: socket.socket) -> Socket:
         with lifetime.fork_lock:
-            return cls(fileno=other.detach())._track()
+            return cls(fileno=other.detach()).track()
 
-    def _track(self) -> Socket:
+    def track(self) -> Socket:
         lifetime.track_socket(self)
         self.setblocking(False)
         self.set_inheritable(False)

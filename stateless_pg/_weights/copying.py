@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from stateless_pg._comm.plan import tensors
-from stateless_pg._comm.plan.tensors import is_plain
+from stateless_pg._core import tensors
+from stateless_pg._core.tensors import is_plain
 
 _memmove = ctypes.memmove
 

@@ -11,8 +11,7 @@ import threading
 import weakref
 from typing import NamedTuple
 
-from stateless_pg._comm.communicator import PyNcclCommunicator
-from stateless_pg._weights import live_groups
+from stateless_pg._comm import PyNcclCommunicator, live_groups
 
 _ALONE = (
     "the last push failed with a source that gathers from other ranks, and those have not been "

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
-from stateless_pg._comm.plan import tensors
+from stateless_pg._core import tensors
 from stateless_pg._weights import extra_state, source, wrappers
 
 _SCATTER = (

@@ -38,7 +38,7 @@ def wear(iterator: object) -> Wear:
     if isinstance(iterator, GeneratorType):
         return _of_generator(iterator)
     if isinstance(iterator, WeightStream):
-        return Wear.USED if iterator._name is not None else Wear.FRESH
+        return Wear.USED if iterator._name is not None else Wear.FRESH  # noqa: SLF001
     if type(iterator) in _OVER_CONTAINERS:
         return Wear.FRESH if _left(iterator) == len(_container(iterator)) else Wear.USED
     if type(iterator) is itertools.chain:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import msgpack
 import torch
 
+from stateless_pg._core.text import dtype_name
 from stateless_pg._core.unpack import require_items
 from stateless_pg._weights.extra_state import Encoded
 from stateless_pg._weights.summary import Version
@@ -24,7 +25,7 @@ MAX_DESCRIPTION_BYTES = 64 << 20
 _MAX_DIMENSIONS = 64
 _OBJECT = "object"
 _DTYPES = {
-    str(dtype).removeprefix("torch."): dtype
+    dtype_name(dtype): dtype
     for dtype in vars(torch).values()
     if isinstance(dtype, torch.dtype) and not str(dtype).startswith(("torch.qint", "torch.quint"))
 }
@@ -43,7 +44,7 @@ class TensorMeta(NamedTuple):
 
     @property
     def kind(self) -> str:
-        return _OBJECT if self.encoded else str(self.dtype).removeprefix("torch.")
+        return _OBJECT if self.encoded else dtype_name(self.dtype)
 
     def __str__(self) -> str:
         return "an object" if self.encoded else f"{self.kind} {list(self.shape)}"

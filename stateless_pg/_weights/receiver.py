@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from stateless_pg._comm.plan.tensors import is_plain
+from stateless_pg._core.tensors import is_plain
 from stateless_pg._weights import copying, extra_state
 from stateless_pg._weights.manifest import (
     Batch,

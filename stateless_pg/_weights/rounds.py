@@ -11,8 +11,7 @@ from typing import NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from stateless_pg._comm.communicator import PyNcclCommunicator
-from stateless_pg._comm.link import NoLifeline
+from stateless_pg._comm import PyNcclCommunicator, internals_of
 from stateless_pg._core import arguments
 from stateless_pg._core.failure import Cause, aborted
 from stateless_pg._core.text import clip, name_ranks, printable
@@ -58,22 +57,17 @@ class Message(NamedTuple):
 class Rounds:
     def __init__(self, comm: PyNcclCommunicator, call: str, src: int | None) -> None:
         """`src` is None on the sender."""
-        if not isinstance(comm, PyNcclCommunicator):
-            raise TypeError(f"comm must be a PyNcclCommunicator, not a {type(comm).__name__}")
+        self._internals = internals_of(comm)
         self.src = comm.rank if src is None else arguments.rank(src, comm.world_size, "src")
         if src is not None and self.src == comm.rank:
             raise ValueError(f"rank {comm.rank} cannot receive from itself; src must be the sender")
-        comm._calls.refuse_in_group(call)
-        if comm._calls.suspended:
-            raise ValueError(f"{call} cannot run on a suspended communicator; resume() it first")
-        if comm._backend.closed:  # before any call to CUDA, as this may be a forked child
-            raise comm._backend.closed.error(call, comm._backend.link.label)
+        self._internals.ensure_ready(call)
         self.comm = comm
         self.call = call
         self.transport = transport_for(comm, self.src)
         #: Whether the peers expect nothing more of this rank.
         self.over = False
-        self._backend = comm._backend
+        self._monitor = self._internals.monitor
         self._rounds = 0
         #: Whether the ranks' next call is a round, rather than the rest of one or some data.
         self.between = True
@@ -88,9 +82,9 @@ class Rounds:
     def open(self, text: bytes | None) -> Message:
         """The first round. Receivers, which have no `text`, wait for it as long as it takes."""
         if text is not None:
-            self._backend.announce_root()
+            self._internals.announce_root()
             return self.round(Status.OPEN, 0, text)
-        with self._doing(), self._backend.awaiting_root(self.src):
+        with self._internals.doing(self.call), self._internals.awaiting_root(self.src):
             headers = self._show(Status.READY, 0, 0)
         return self._conclude(headers, b"")
 
@@ -118,13 +112,12 @@ class Rounds:
         cause = aborted(self.comm.rank, reason)
         try:
             # With no lifeline only a round can carry the reason. Ctrl-C cannot wait for one.
-            backend = self._backend
             if (
-                isinstance(backend.line, NoLifeline)
+                not self._monitor.has_coordinator
                 and isinstance(error, Exception | None)
                 and self._rounds
                 and self.between
-                and not (self.over or backend.lock.locked())
+                and not (self.over or self._internals.is_in_a_call())
             ):
                 with contextlib.suppress(StatelessError):
                     self.round(Status.FAIL, 0, clip(reason).encode())
@@ -132,7 +125,7 @@ class Rounds:
             if not self.over:
                 self.comm.abort(reason)
             self.close()
-        return cause.error(self.call, self._backend.link.label)
+        return cause.error(self.call, self._monitor.label)
 
     def close(self) -> None:
         self.over = True
@@ -143,23 +136,14 @@ class Rounds:
         """Around the communicator's calls. Their errors get the name of the user's call."""
         self.between = False
         try:
-            with self._doing():
+            with self._internals.doing(self.call):
                 yield
         except StatelessError as error:
-            _, where, rest = str(error).partition(f" on {self._backend.link.label} failed: ")
+            _, where, rest = str(error).partition(f" on {self._monitor.label} failed: ")
             if where:
                 error.args = (self.call + where + rest,)
             raise
         self.between = True
-
-    @contextlib.contextmanager
-    def _doing(self) -> Iterator[None]:
-        """So that `status` shows the user's call, and not the collective inside it."""
-        self._backend.doing = self.call
-        try:
-            yield
-        finally:
-            self._backend.doing = None
 
     def _show(self, status: Status, tensors: int, text_bytes: int) -> list[RoundHeader]:
         comm = self.comm
@@ -220,13 +204,13 @@ class Rounds:
 
     def _disagree(self, text: str, ranks: list[int]) -> NoReturn:
         self.close()
-        raise Cause("mismatch", text, ranks).error(self.call, self._backend.link.label)
+        raise Cause("mismatch", text, ranks).error(self.call, self._monitor.label)
 
     def _break(self, cause: Cause) -> NoReturn:
-        self._backend.line.fail(cause, 0)  # first, so that it is what later calls raise
+        self._monitor.fail(cause, 0)  # first, so that it is what later calls raise
         self.comm.abort(cause.text)
         self.close()
-        raise cause.error(self.call, self._backend.link.label)
+        raise cause.error(self.call, self._monitor.label)
 
     def _blank(self, nbytes: int) -> Tensor:
         return torch.zeros(nbytes, dtype=torch.uint8, device=self.comm.device)

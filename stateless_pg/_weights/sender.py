@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from stateless_pg._comm.communicator import PyNcclCommunicator
-from stateless_pg._comm.plan.tensors import is_plain
+from stateless_pg._comm import PyNcclCommunicator
 from stateless_pg._core import arguments
+from stateless_pg._core.tensors import is_plain
 from stateless_pg._core.text import describe_exception
 from stateless_pg._weights import aliases, copying, source
 from stateless_pg._weights.manifest import (

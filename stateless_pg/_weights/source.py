@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from stateless_pg._comm.plan import tensors
+from stateless_pg._core import tensors
 from stateless_pg._weights import extra_state
 
 Source = Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]

@@ -11,7 +11,7 @@ from typing import NoReturn
 from torch import Tensor
 from torch.nn import Module
 
-from stateless_pg._comm.communicator import PyNcclCommunicator
+from stateless_pg._comm import PyNcclCommunicator
 from stateless_pg._os import lifetime
 from stateless_pg._weights import extra_state, gathers, iterators, matching, source, wrappers
 from stateless_pg._weights.history import History, Shapes

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from torch import Tensor
 
-from stateless_pg._comm.communicator import PyNcclCommunicator
+from stateless_pg._comm import PyNcclCommunicator
 from stateless_pg._core.failure import abort_reason
 from stateless_pg._core.text import describe_exception
 from stateless_pg._weights import memory

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.nn import Module
 
-from stateless_pg._comm.communicator import PyNcclCommunicator
+from stateless_pg._comm import PyNcclCommunicator
 from stateless_pg._core.text import describe_exception
 from stateless_pg._weights import aliases, copying, inventory, matching, memory, wrappers
 from stateless_pg._weights.manifest import Manifest, meta_of

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from stateless_pg._comm.backends.nccl.backend import NcclBackend
-from stateless_pg._comm.communicator import PyNcclCommunicator
+from stateless_pg._comm import PyNcclCommunicator, internals_of
 from stateless_pg._comm.cuda import Gpu
 from stateless_pg._weights import memory
 
@@ -103,9 +102,5 @@ class CudaTransport(BroadcastTransport):
 
 
 def transport_for(comm: PyNcclCommunicator, src: int) -> BroadcastTransport:
-    backend = comm._backend
-    return (
-        CudaTransport(comm, src, backend.gpu)
-        if isinstance(backend, NcclBackend)
-        else BroadcastTransport(comm, src)
-    )
+    gpu = internals_of(comm).gpu
+    return CudaTransport(comm, src, gpu) if gpu else BroadcastTransport(comm, src)

@@ -24,9 +24,10 @@ from stateless_pg import (
     _gpus,
     host_library_path,
 )
-from stateless_pg._comm import fast_path
+from stateless_pg._comm import trampoline
 from stateless_pg._core.deadline import to_seconds
 from stateless_pg._core.text import printable
+from stateless_pg._nccl.library import binding_of
 from stateless_pg.testing import RankError, run_ranks
 
 _PREFIXES = ("NCCL_", "TORCH_NCCL_", "GLOO_", "STATELESS_PG_", "CUDA_VISIBLE_", "CUDA_DEVICE_")
@@ -83,15 +84,18 @@ def _facts(survey: _gpus.Survey) -> Iterator[tuple[str, str]]:
         host = NCCLLibrary(host_library_path())
         yield "host library", host.path
         capped = os.environ.get("STATELESS_PG_SIMD", "").strip()
-        yield "SIMD level", host._simd_level() + " (capped by STATELESS_PG_SIMD)" * bool(capped)
+        yield (
+            "SIMD level",
+            binding_of(host).simd_level() + " (capped by STATELESS_PG_SIMD)" * bool(capped),
+        )
     except NcclError as error:
         yield "host library", str(error)
     missing = "not built, so small calls are slower; install Python's headers, then this package"
-    yield "shortcut", "built" if fast_path.trampoline else missing
+    yield "shortcut", "built" if trampoline else missing
     yield "CPUs", f"{len(os.sched_getaffinity(0))} allowed, of {os.cpu_count()}"
     try:
         library = NCCLLibrary()
-        yield "libnccl", f"{library.ncclGetVersion()} at {library.path} ({library._why})"
+        yield "libnccl", f"{library.ncclGetVersion()} at {library.path} ({binding_of(library).why})"
     except NcclError as error:
         yield "libnccl", str(error)
     yield "driver", survey.driver or f"none ({survey.problem})"

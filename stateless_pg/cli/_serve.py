@@ -11,6 +11,7 @@ import resource
 import signal
 
 from stateless_pg import RendezvousServer
+from stateless_pg._group import server_of
 
 _log = logging.getLogger("stateless_pg")
 
@@ -31,7 +32,7 @@ def run(options: argparse.Namespace) -> int:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, _: received.append(number))
     with RendezvousServer(options.host, options.port, store_port=options.store_port) as server:
-        running = server._server
+        running = server_of(server)
         _log.info("the store is at %s", running.store.endpoint)
         if not running.token and not running.endpoint.is_loopback:
             _log.warning("anyone who reaches this server can use it; set STATELESS_PG_TOKEN")

@@ -11,7 +11,7 @@ from typing import Any
 
 from stateless_pg._core.deadline import to_seconds
 from stateless_pg._core.text import name_ranks, printable
-from stateless_pg._group.client.status import server_status
+from stateless_pg._group import server_status
 
 _JSON_VERSION = 1
 

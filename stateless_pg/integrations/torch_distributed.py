@@ -5,20 +5,16 @@ from __future__ import annotations
 import secrets
 import socket
 import weakref
-from typing import Any
 
 import torch
 from torch._C import _distributed_c10d as c10d
 from torch.distributed import ProcessGroup
 
-from stateless_pg._comm import cuda, made_groups
-from stateless_pg._comm.backends.gloo.connect import Connector
-from stateless_pg._comm.link import Exchange, Link, refusal
-from stateless_pg._core.call import Call
+from stateless_pg._comm import connect_gloo, cuda, live_groups
 from stateless_pg._core.deadline import Deadline, Timeout, for_torch, to_seconds
-from stateless_pg._core.failure import Failure
+from stateless_pg._core.failure import Cause, Failure
 from stateless_pg._core.text import name_ranks
-from stateless_pg._group.process_group import StatelessProcessGroup
+from stateless_pg._group import Bootstrap, GroupBootstrap, PeerMonitor, StatelessProcessGroup
 from stateless_pg._store.torch_store import Store
 
 __all__ = [
@@ -90,8 +86,10 @@ def to_process_group(
     """
     if not isinstance(g, StatelessProcessGroup):
         raise TypeError(f"g must be a StatelessProcessGroup, not {g!r}")
-    with g._member.refusing():
-        backend, deadline = _check(backend, group_name), g._deadline(timeout)
+    bootstrap = GroupBootstrap(g, _CALL)
+    with bootstrap.refusing():
+        backend = _check(backend, group_name)
+        deadline = Deadline(bootstrap.timeout if timeout is None else to_seconds(timeout))
     return _make(g, backend, group_name, deadline)
 
 
@@ -101,7 +99,7 @@ def stateless_destroy_torch_distributed_process_group(pg: ProcessGroup) -> None:
         raise TypeError(f"pg must be a torch ProcessGroup, not {pg!r}")
     if (origin := _origins.pop(pg, None)) is None:
         return
-    del made_groups.labels[pg]
+    del live_groups.made_here[pg]
     try:
         pg.shutdown()
     finally:
@@ -124,21 +122,18 @@ def _check(backend: object, name: object) -> str:
 def _make(
     group: StatelessProcessGroup, backend: str, name: str | None, deadline: Deadline
 ) -> ProcessGroup:
-    def exchange(obj: Any, deadline: Deadline) -> list[Any]:
-        return group._gather_everywhere(f"{_CALL}({backend})", obj, deadline)
-
-    link = Link.of_group(group)
-    with Call(_CALL, link.label, group._member):
-        prefix = _agree(backend, exchange, deadline)
-        store = c10d.PrefixStore(f"torch/{prefix}", group._open_store(deadline, collective=True))
+    bootstrap = GroupBootstrap(group, f"{_CALL}({backend})")
+    with bootstrap.frame(_CALL):
+        prefix = _agree(backend, bootstrap, deadline)
+        store = c10d.PrefixStore(f"torch/{prefix}", bootstrap.store(deadline))
         made = ProcessGroup(store, group.rank, group.world_size)
         if backend == "gloo":
             kind, devices = ProcessGroup.BackendType.GLOO, ["cpu", "cuda"]
-            engine = _gloo(link, group._member.endpoint.numeric_host(), exchange, deadline)
+            engine: c10d.Backend = connect_gloo(bootstrap, deadline, _GLOO_THREADS)
         else:
             kind, devices = ProcessGroup.BackendType.NCCL, ["cuda"]
-            engine = _nccl(link, store, deadline.seconds)
-            exchange(None, deadline)  # the server's host may not leave before all have the store
+            engine = _nccl(bootstrap.monitor, store, deadline.seconds)
+            bootstrap.all_gather_obj(None, deadline)  # the host must stay until all have the store
     made._set_default_backend(kind)
     for device in devices:
         made._register_backend(torch.device(device), kind, engine)
@@ -146,33 +141,22 @@ def _make(
     if name is not None:
         c10d._register_process_group(name, made)  # type: ignore[arg-type]
     _origins[made] = _Origin(group, store, name)
-    made_groups.labels[made] = link.label
+    live_groups.made_here[made] = bootstrap.monitor.label
     return made
 
 
-def _agree(backend: str, exchange: Exchange, deadline: Deadline) -> str:
+def _agree(backend: str, bootstrap: Bootstrap, deadline: Deadline) -> str:
     """Returns a prefix for keys that no earlier torch group has used."""
     able = backend == "gloo" or (hasattr(c10d, "ProcessGroupNCCL") and cuda.visible_gpus() > 0)
-    cards = exchange([secrets.token_hex(8), able], deadline)
-    if unable := [rank for rank, (_, able) in enumerate(cards) if not able]:
+    offers = bootstrap.all_gather_obj([secrets.token_hex(8), able], deadline)
+    if unable := [rank for rank, (_, able) in enumerate(offers) if not able]:
         text = f"on {name_ranks(unable)}, torch has no NCCL or sees no GPU; use backend 'gloo'"
-        raise refusal("nccl", text, unable)
-    return str(cards[0][0])
+        raise Failure(Cause("nccl", text, unable))
+    return str(offers[0][0])
 
 
-def _gloo(link: Link, rendezvous_host: str, exchange: Exchange, deadline: Deadline) -> c10d.Backend:
-    link.line.send(["watch"])
-    connector = Connector(link, deadline.seconds, _GLOO_THREADS)
-    try:
-        return connector.connect(rendezvous_host, exchange, deadline, link.departure)
-    except Failure as failure:
-        raise Failure(link.line.fail(failure.cause, 0)) from None
-    finally:
-        link.line.send(["unwatch"])
-
-
-def _nccl(link: Link, store: Store, seconds: float) -> c10d.Backend:
+def _nccl(monitor: PeerMonitor, store: Store, seconds: float) -> c10d.Backend:
     """torch starts NCCL at the first collective, on the device of that call's tensor."""
     options = c10d.ProcessGroupNCCL.Options()
-    options._timeout = for_torch(seconds)
-    return c10d.ProcessGroupNCCL(store, link.rank, link.world_size, options)
+    options._timeout = for_torch(seconds)  # noqa: SLF001
+    return c10d.ProcessGroupNCCL(store, monitor.rank, monitor.world_size, options)

@@ -19,8 +19,7 @@ from typing import Any, TypeVar
 from stateless_pg._comm import cuda
 from stateless_pg._core import arguments
 from stateless_pg._core.deadline import SLICE, Deadline, Timeout, to_seconds
-from stateless_pg._group.protocol import auth
-from stateless_pg._group.server import server
+from stateless_pg._group import find_token, start_on
 from stateless_pg.testing import _rank
 from stateless_pg.testing._rank import Assignment, Mishap
 from stateless_pg.testing._waits import Lookout
@@ -64,7 +63,7 @@ def run_ranks(
     if method not in ("fork", "spawn"):
         raise ValueError(f"start_method must be 'fork' or 'spawn', not {start_method!r}")
     environments, mortal = _per_rank(env, size), _mortal_ranks(may_die, size)
-    deadline, token = Deadline(seconds), auth.find_token(None)
+    deadline, token = Deadline(seconds), find_token(None)
     with contextlib.ExitStack() as cleanup:
         folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="stateless-pg-"))
         listener = cleanup.enter_context(socket.create_server(("127.0.0.1", 0), backlog=4096))
@@ -88,7 +87,7 @@ def run_ranks(
             cleanup.callback(ranks[-1].end)
         # Here rather than in rank 0, so that any rank may end first; and only now, as forking is
         # safest before there are threads.
-        ref = server.start_on(listener, 0, token)
+        ref = start_on(listener, 0, token)
         cleanup.callback(ref.server.stop)
         return _collect(ranks, deadline, Lookout(address))
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from stateless_pg._core.deadline import Deadline
 from stateless_pg._core.text import name_ranks
-from stateless_pg._group.client.status import server_status
+from stateless_pg._group import server_status
 from stateless_pg.errors import StatelessError
 
 #: A wait this long may be a hang, so the user is told where to ask about it.

@@ -322,7 +322,7 @@ def test_a_peer_can_still_confirm_its_calls_once_the_host_has_dropped_all(crowd,
     def job(rank):
         comm, _ = connect(group := create(port, rank, 2), noted=False, blind=True)
         if rank:
-            eventually(lambda: group._member.lifeline.left)
+            eventually(lambda: group._member.lifeline.departures)
         comm.all_reduce(ones())
         return rank and comm.synchronize()
 
@@ -377,10 +377,11 @@ def test_what_cannot_work_is_refused_by_name_on_every_rank(group, monkeypatch, c
 
 @pytest.mark.ranks(2)
 def test_a_communicator_of_a_torch_group_is_protected_too(group, monkeypatch):
-    def start(setup, link, exchange, ours, rendezvous_host):
-        setup.device, (made, _) = torch.device("cpu"), connect(ours, noted=False, blind=True)
+    def start(options, bootstrap):
+        ours = bootstrap._group
+        options.device, (made, _) = torch.device("cpu"), connect(ours, noted=False, blind=True)
         kept.append(made)
-        return made._backend, made.nccl
+        return made._backend
 
     kept, theirs = [], to_process_group(group, "gloo")
     before = listeners()

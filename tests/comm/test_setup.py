@@ -188,7 +188,7 @@ def test_the_check_variable_is_read_as_people_write_it(group, monkeypatch):
     for text in ("1", "true", " Yes ", "ON", "0", "false", "False", "no", "off", ""):
         monkeypatch.setenv("STATELESS_PG_CHECK", text)
         with PyNcclCommunicator(group, "cpu") as comm:
-            assert comm._setup.check is (text in ("1", "true", " Yes ", "ON"))
+            assert comm._options.check is (text in ("1", "true", " Yes ", "ON"))
     monkeypatch.setenv("STATELESS_PG_CHECK", "ture")
     with pytest.raises(ValueError, match=r"STATELESS_PG_CHECK.*ture"):
         PyNcclCommunicator(group, "cpu")

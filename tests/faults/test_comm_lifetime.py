@@ -16,7 +16,8 @@ from stateless_pg import (
     PyNcclCommunicator,
     StatelessProcessGroup,
 )
-from stateless_pg._comm.setup import connect as starting
+from stateless_pg._comm.backends.gloo.backend import GlooBackend
+from stateless_pg._comm.backends.shm import ShmBackend
 from tests.support import HOST, await_parent, caught, eventually, holdings, results, tell
 from tests.support.groups import connect
 
@@ -26,7 +27,12 @@ pytestmark = pytest.mark.parametrize("backend", ["shm", "gloo"])
 def _stop_before_init(rank, port, backend, victim, number):
     group = StatelessProcessGroup.create(HOST, port, rank, 3)
     if rank == victim:
-        starting._new_backend = lambda *_: (tell(time.monotonic()), os.kill(os.getpid(), number))
+
+        def stop(*_):
+            tell(time.monotonic())
+            os.kill(os.getpid(), number)
+
+        ShmBackend.connect_by_id = GlooBackend.connect = stop
     group.barrier()
     before = holdings()
     outcome = caught(PyNcclCommunicator, group, "cpu", backend=backend, timeout=2)

@@ -12,7 +12,7 @@ from torch.distributed import HashStore
 
 from stateless_pg import AbortedError, RendezvousServer, StatelessProcessGroup
 from stateless_pg._group.protocol import messages
-from stateless_pg._group.server.server import servers_at
+from stateless_pg._group.server.server import _running
 from stateless_pg._os.sockets import Socket
 from tests.support import DEADLINE, HOST, await_parent, caught, eventually, results, tell
 from tests.support.groups import (
@@ -199,7 +199,7 @@ def test_ctrl_c_while_waiting_for_the_server_does_not_make_an_exit_forget_it(cro
         group = create(port, 0, 2)
         group.send_obj("last words", 1)
         tell()
-        tell(caught(servers_at(group._member.endpoint)[0].runs_for, DEADLINE))
+        tell(caught(_running()[0].runs_for, DEADLINE))
 
     def member():
         group = create(port, 1, 2)

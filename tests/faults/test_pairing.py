@@ -9,7 +9,7 @@ import torch
 
 from stateless_pg import MismatchError, PyNcclCommunicator, register_type
 from stateless_pg import _codec as codec
-from stateless_pg._comm.plan import tensors
+from stateless_pg._core import tensors
 from stateless_pg.integrations.torch_distributed import to_process_group
 from tests.support import caught, eventually
 from tests.support.cuda_stand_in import communicator

@@ -9,6 +9,7 @@ import pytest
 
 from stateless_pg import NCCLLibrary, host_library_path
 from stateless_pg._nccl import abi
+from stateless_pg._nccl.library import binding_of
 from tests.nccl.wheel import HEADER
 
 CSRC = Path(__file__).parents[2] / "csrc"
@@ -118,8 +119,8 @@ def test_what_the_host_library_cannot_do_is_an_invalid_usage_that_names_the_call
     library = NCCLLibrary(host_library_path())
     for name in UNSUPPORTED.split():
         for prefix in ("nccl", "pnccl"):
-            assert library._dll[prefix + name](*[None] * 11) == abi.Result.InvalidUsage
-            assert library._last_error(None).startswith(f"nccl{name}: the host library")
+            assert binding_of(library).dll[prefix + name](*[None] * 11) == abi.Result.InvalidUsage
+            assert binding_of(library).last_error(None).startswith(f"nccl{name}: the host library")
 
 
 def test_the_host_librarys_declarations_match_the_header(tmp_path, exports):

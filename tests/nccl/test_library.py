@@ -11,6 +11,7 @@ import torch
 from stateless_pg import NcclError, NCCLLibrary, PyNcclCommunicator, host_library_path
 from stateless_pg._nccl import abi
 from stateless_pg._nccl.handle import Handle
+from stateless_pg._nccl.library import binding_of
 from tests.nccl.wheel import HEADER, LIBRARY
 
 
@@ -40,7 +41,10 @@ def test_both_libraries_answer_alike_in_one_process(group):
     libraries = [NCCLLibrary(), NCCLLibrary(host_library_path())]
     comm = PyNcclCommunicator(group, "cpu")
     for library in libraries:
-        start, end = library._bind("ncclGroupStart"), library._bind("ncclGroupEnd")
+        start, end = (
+            binding_of(library).bind("ncclGroupStart"),
+            binding_of(library).bind("ncclGroupEnd"),
+        )
         assert [start(), start(), end(), end(), end()] == [0, 0, 0, 0, abi.Result.InvalidUsage]
         for name in (
             "AllReduce",
@@ -51,13 +55,13 @@ def test_both_libraries_answer_alike_in_one_process(group):
             "Send",
             "Recv",
         ):
-            function = library._bind("nccl" + name)
+            function = binding_of(library).bind("nccl" + name)
             assert function(*[0] * len(function.argtypes)) == abi.Result.InvalidArgument
-            assert name in library._last_error(None)
-        assert library._bind("ncclCommGetAsyncError")(None, ctypes.c_int()) == 4
+            assert name in binding_of(library).last_error(None)
+        assert binding_of(library).bind("ncclCommGetAsyncError")(None, ctypes.c_int()) == 4
         for name in ("Finalize", "Destroy", "Abort"):
-            assert library._bind("ncclComm" + name)(None) == 0
-    assert [library._is_host_library() for library in libraries] == [False, True]
+            assert binding_of(library).bind("ncclComm" + name)(None) == 0
+    assert [binding_of(library).is_host_library() for library in libraries] == [False, True]
     assert comm.all_reduce(torch.ones(1)).item() == 2
 
 
@@ -98,7 +102,7 @@ def test_an_old_library_loads_and_only_the_newer_feature_fails(tmp_path):
     library = NCCLLibrary(old)
     assert library.ncclGetVersion() == "2.19.3"
     with pytest.raises(NcclError, match=r"ncclCommSuspend needs NCCL 2\.29\.7 or newer.* 2\.19\.3"):
-        library._bind("ncclCommSuspend")
+        binding_of(library).bind("ncclCommSuspend")
 
 
 @pytest.mark.ranks(2)

@@ -4,17 +4,19 @@ import contextlib
 import ctypes
 import secrets
 import threading
+from unittest import mock
 
 import torch
 
 from stateless_pg import NCCLLibrary, PyNcclCommunicator, host_library_path
 from stateless_pg._comm import fast_path
-from stateless_pg._comm.backends.nccl.backend import NcclBackend
-from stateless_pg._comm.backends.nccl.call_checks import CallChecks
-from stateless_pg._comm.link import Link
-from stateless_pg._comm.setup.connect import Setup
+from stateless_pg._comm.backends.nccl import backend as nccl
+from stateless_pg._comm.options import Options
 from stateless_pg._core.deadline import Deadline
+from stateless_pg._group import GroupBootstrap
+from stateless_pg._nccl.library import binding_of
 
+_making = threading.Lock()
 _libc = ctypes.CDLL(None)
 _CALLS = ("AllReduce", "Reduce", "ReduceScatter", "Broadcast", "AllGather", "Send", "Recv")
 _ENQUEUE = ctypes.cast(_libc.sched_yield, ctypes.c_void_p).value
@@ -120,24 +122,30 @@ def connect(group, seconds=30.0, check=False, noted=True, blind=False, version=N
 
         return call
 
-    library._version = version or library._version
+    binding_of(library).version = version or binding_of(library).version
     for name in _CALLS * blind:
-        real = library._bind("nccl" + name)
-        library._functions["nccl" + name] = ctypes.CFUNCTYPE(ctypes.c_int, *real.argtypes)(_ENQUEUE)
-    abort = library._bind("ncclCommAbort")
-    library._functions["ncclCommAbort"] = lambda comm: (gpu.end_kernels(), abort(comm))[1]
+        real = binding_of(library).bind("nccl" + name)
+        binding_of(library).functions["nccl" + name] = ctypes.CFUNCTYPE(
+            ctypes.c_int, *real.argtypes
+        )(_ENQUEUE)
+    abort = binding_of(library).bind("ncclCommAbort")
+    binding_of(library).functions["ncclCommAbort"] = lambda comm: (gpu.end_kernels(), abort(comm))[
+        1
+    ]
     if noted:
         fast_path.trampoline = None
         stages = ("InitRankConfig", "Split", "Finalize", "Destroy", "Abort")
         for name in ("AllReduce", "Send", "GroupStart", "GroupEnd", *(f"Comm{s}" for s in stages)):
-            library._functions["nccl" + name] = note("nccl" + name, library._bind("nccl" + name))
-    unique_id, channel = group.broadcast_obj((library.ncclGetUniqueId(), secrets.randbits(62)), 0)
-    backend = NcclBackend(Link.of_group(group), seconds, library, gpu, channel, blocking=True)
-    backend.connect(unique_id, Deadline(30))
-    backend.checks = CallChecks(group, Deadline(30)) if check else None
-    setup = Setup(torch.device("cpu"), None, seconds)
-    comm = PyNcclCommunicator.__new__(PyNcclCommunicator)._begin(setup, group, backend, library)
-    group.barrier()
+            binding_of(library).functions["nccl" + name] = note(
+                "nccl" + name, binding_of(library).bind("nccl" + name)
+            )
+    options = Options(torch.device("cpu"), None, seconds, check=check)
+    bootstrap = GroupBootstrap(group, "PyNcclCommunicator()")
+    comm_id = group.broadcast_obj(secrets.randbits(62), 0)
+    with _making, mock.patch.object(nccl, "Gpu", lambda index: gpu):
+        backend = nccl.NcclBackend(bootstrap.monitor, options, library, comm_id)
+    backend.connect(bootstrap, Deadline(30))
+    comm = PyNcclCommunicator.__new__(PyNcclCommunicator)._begin(options, group, backend)
     return comm, gpu
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from stateless_pg import GroupTimeoutError
-from stateless_pg._comm.link import NoLifeline
+from stateless_pg._group import PeerMonitor
 from stateless_pg._weights import copying
 from stateless_pg.weights import recv_weights, recv_weights_into, send_weights
 from tests.support import caught
@@ -127,6 +127,7 @@ def test_an_idle_receiver_has_enqueued_nothing(group):
 def test_with_no_lifeline_to_show_a_death_the_idle_wait_keeps_its_timeout(group):
     comm = connect(group, "stand-in")
     if comm.rank == 1:
-        comm._backend.line, comm._backend.seconds = NoLifeline(), 0.2
+        comm._backend.monitor = PeerMonitor(comm.rank, comm.world_size, "no group")
+        comm._backend.seconds = 0.2
         assert type(caught(recv_weights, comm).error) is GroupTimeoutError
     group.barrier()

@@ -7,24 +7,25 @@ import contextlib
 import ctypes
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from stateless_pg._comm.link import Link
+from stateless_pg._comm.cuda import Gpu
+from stateless_pg._comm.options import Options
 from stateless_pg._comm.plan import dtypes
-from stateless_pg._comm.plan.steps import COLLECTIVES, Plan, Step
-from stateless_pg._core.deadline import SLICE, Deadline
+from stateless_pg._comm.plan.steps import COLLECTIVES, Facts, Plan, Step
+from stateless_pg._core.deadline import PATIENCE, SLICE, Deadline
 from stateless_pg._core.failure import FORKED, Cause, Failure, aborted, overlapped
 from stateless_pg._core.text import describe_exception
+from stateless_pg._group import Bootstrap, PeerMonitor
+from stateless_pg._nccl.library import NCCLLibrary
 from stateless_pg._os import lifetime
 
 DESTROYED = Cause("closed", "the communicator was destroyed in this process; make a new one")
 
-#: How long a rank that has failed waits to hear whether another's cause came first.
-PATIENCE = 0.5
 _REPORT_AFTER_SECONDS = 1.0
 #: In `Backend.fast_lane`, when no call is on the fast path.
 _NO_LANE = -2
@@ -32,16 +33,32 @@ _NO_LANE = -2
 _T = TypeVar("_T")
 
 
+class FastCalls(NamedTuple):
+    """What fast_path.py needs of a backend, in order to call its library directly."""
+
+    cell: ctypes.c_void_p
+    functions: Mapping[str, Any]
+    wait_result: Callable[[str, int, Callable[[], Cause | None]], None]
+    #: On a GPU, what makes each call in the fast path's place.
+    enqueue: Callable[[Facts, Callable[..., int], bytes], None] | None = None
+
+
 class Backend(abc.ABC):
     """Its methods raise `Failure`. A failure breaks the group and frees what the backend holds."""
 
     name: str
     natives = dtypes.ALL
+    gpu: Gpu | None = None
+    #: The address by which the peers reach this rank, if the backend chose one.
+    host: str | None = None
 
-    def __init__(self, link: Link, seconds: float) -> None:
-        self.link = link
-        self.line = link.line
-        self.seconds = seconds
+    def __init__(
+        self, monitor: PeerMonitor, options: Options, library: NCCLLibrary, comm_id: int | None
+    ) -> None:
+        """`comm_id` is the same on every rank, or None if some ranks may not be ours."""
+        self.monitor = monitor
+        self.library = library
+        self.seconds = options.seconds
         #: Set once this process has closed it.
         self.closed: Cause | None = None
         #: Set once a call, or work that a call enqueued, has failed.
@@ -60,9 +77,13 @@ class Backend(abc.ABC):
         self.doing: str | None = None
         #: While this rank has not arrived, the pending call's clock stands still.
         self.awaited_root: int | None = None
-        link.dependents.add(self)
+        monitor.dependents.add(self)
         lifetime.track(self, lifetime.MEMBERS)
-        self.line.send(["watch"])
+        monitor.watch()
+
+    @abc.abstractmethod
+    def connect(self, bootstrap: Bootstrap, deadline: Deadline) -> None:
+        """Return once every rank is connected."""
 
     @abc.abstractmethod
     def execute(self, call: str, steps: Sequence[Step]) -> None:
@@ -71,6 +92,13 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def release(self, clean: bool) -> None:
         """Free everything, with the lock held. It may be called again."""
+
+    @property
+    def comm_pointer(self) -> int | None:
+        return None
+
+    def fast_calls(self) -> FastCalls | None:
+        return None
 
     def run(self, call: str, plans: Sequence[Plan]) -> None:
         with self.claiming({plan.lane for plan in plans}):
@@ -99,8 +127,8 @@ class Backend(abc.ABC):
         if self.closed:  # as in a forked child, which has only the other thread's claim
             return Failure(self.closed)
         calls = ("sends to one rank", "receives from one rank")[lane % 2]
-        cause = overlapped(self.link.rank, "collective calls" if lane == COLLECTIVES else calls)
-        self.overlap = self.failure or self.line.cause or cause
+        cause = overlapped(self.monitor.rank, "collective calls" if lane == COLLECTIVES else calls)
+        self.overlap = self.failure or self.monitor.cause or cause
         self.fast_lane.value = _NO_LANE
         self._give_up(cause)
         return Failure(self.overlap)
@@ -123,12 +151,14 @@ class Backend(abc.ABC):
     def synchronize(self) -> None:
         self.in_turn(_nothing)
         try:
-            cause = self.closed or self.failure or self.line.poll()
+            cause = self.closed or self.failure or self.monitor.poll()
         except BaseException as error:  # a signal handler's, which may have cut a read short
             self.abort(describe_exception(error))
             raise
         # A host that left once the work was done has spoilt nothing.
-        if cause and (cause is self.failure or cause is self.closed or cause is not self.line.lost):
+        if cause and (
+            cause is self.failure or cause is self.closed or cause is not self.monitor.lost
+        ):
             raise Failure(cause)
 
     def suspend(self) -> None:
@@ -163,7 +193,7 @@ class Backend(abc.ABC):
 
     def known_failure(self) -> Cause | None:
         """Why no call can be made. It takes in any news, so that the answer is not down to luck."""
-        return self.closed or self.failure or self.line.poll()
+        return self.closed or self.failure or self.monitor.poll()
 
     def in_turn(self, work: Callable[..., _T], *arguments: Any) -> _T:
         """Run `work` under the lock, which a Ctrl-C at no moment leaves held."""
@@ -178,7 +208,7 @@ class Backend(abc.ABC):
                 held += itertools.starmap(self.lock.acquire, [(True, seconds)])
             if not held[-1]:
                 text = f"timed out after {self.seconds:g} s behind another thread's call"
-                raise Failure(Cause("timeout", text, (self.link.rank,)))
+                raise Failure(Cause("timeout", text, (self.monitor.rank,)))
             return work(*arguments)
         finally:
             if True in held:
@@ -203,13 +233,15 @@ class Backend(abc.ABC):
     def fail(self, error: BaseException) -> BaseException:
         """The peers hear the cause first, and only then see the communicator go."""
         if not isinstance(error, Failure):
-            self.failure = self.line.fail(aborted(self.link.rank, describe_exception(error)), 0)
+            self.failure = self.monitor.fail(
+                aborted(self.monitor.rank, describe_exception(error)), 0
+            )
         elif error.cause.kind == "closed":
             return error
         else:
-            self.failure = self.failure or self.line.fail(error.cause, PATIENCE)
+            self.failure = self.failure or self.monitor.fail(error.cause, PATIENCE)
             error = Failure(self.failure)
-        self.line.told.note()
+        self.monitor.told.note()
         self.release(clean=False)
         return error
 
@@ -229,7 +261,7 @@ class Backend(abc.ABC):
                 if now - checked < SLICE / 2:
                     continue
                 checked = now
-                self.line.poll()
+                self.monitor.poll()
                 cause = self.closed or peer_failure()
                 if self.awaited_root is not None and self.awaited_root in self.awaited():
                     deadline = Deadline(deadline.seconds)
@@ -240,10 +272,10 @@ class Backend(abc.ABC):
                     raise Failure(cause or self.overdue(call, deadline.seconds))
                 if not reported and now - started >= _REPORT_AFTER_SECONDS:
                     reported = True
-                    self.line.send(["waiting", self.doing or call, now - started, self.awaited()])
+                    self.monitor.waiting(self.doing or call, now - started, self.awaited())
         finally:
             if reported:
-                self.line.send(["waited"])
+                self.monitor.waited()
 
     def awaited(self) -> list[int]:
         """The ranks that hold up the pending call, where this rank can tell."""
@@ -255,11 +287,11 @@ class Backend(abc.ABC):
 
     def abort(self, reason: str) -> None:
         if not self.closed:
-            self._give_up(aborted(self.link.rank, reason))
+            self._give_up(aborted(self.monitor.rank, reason))
 
     def _give_up(self, cause: Cause) -> None:
-        self.failure = self.failure or self.line.fail(cause, 0)
-        self.line.told.note()
+        self.failure = self.failure or self.monitor.fail(cause, 0)
+        self.monitor.told.note()
         self._release_when_free(clean=False)
 
     def close(self, cause: Cause, block: bool) -> None:
@@ -282,9 +314,9 @@ class Backend(abc.ABC):
         self.forget()
 
     def forget(self) -> None:
-        if self in self.link.dependents:
-            self.link.dependents.discard(self)
-            self.line.send(["unwatch"])
+        if self in self.monitor.dependents:
+            self.monitor.dependents.discard(self)
+            self.monitor.unwatch()
         lifetime.forget(self)
 
     def _release_when_free(self, clean: bool) -> None:

@@ -8,28 +8,23 @@ from __future__ import annotations
 
 from collections.abc import Set
 
-from stateless_pg._comm.backends.base import PATIENCE
-from stateless_pg._comm.link import Link
+from stateless_pg._core.deadline import PATIENCE
 from stateless_pg._core.failure import Cause, timed_out
+from stateless_pg._group import PeerMonitor
 
 #: Among the peers of some work: it is a collective, and needs them all.
 EVERYONE = -1
 
 
 class CallCounts:
-    def __init__(self, link: Link, comm_id: int) -> None:
-        self._link = link
-        self._line = link.line
+    def __init__(self, monitor: PeerMonitor, comm_id: int) -> None:
+        self._monitor = monitor
         self._comm_id = comm_id
         self.collectives = 0
         self._published = 0
-        self._sent = [0] * link.world_size
-        self._received = [0] * link.world_size
-        self._line.retired[comm_id] = {}
-        # The coordinator passes any channel's counts on to the peers. A twin of the channel carries
-        # the count of a rank that is about to lead a collective.
-        self._twin = ~comm_id
-        self._line.retired[self._twin] = {}
+        self._sent = [0] * monitor.world_size
+        self._received = [0] * monitor.world_size
+        self._news = monitor.news_of(comm_id)
 
     def count(self, step: str, peer: int) -> int:
         """Note a step, and return the peer that it needs."""
@@ -42,42 +37,37 @@ class CallCounts:
     def publish(self) -> None:
         if self._published != self.collectives:
             self._published = self.collectives
-            self._line.send(["mark", self._comm_id, self._published])
+            self._monitor.mark(self._comm_id, self._published)
 
     def retire(self) -> None:
-        self._line.send(["retire", self._comm_id, self.collectives, self._sent, self._received])
+        self._monitor.retire(self._comm_id, self.collectives, self._sent, self._received)
 
     def announce_root(self) -> None:
-        self._line.send(["retire", self._twin, self.collectives + 1, self._sent, self._received])
+        self._monitor.announce_root(self._comm_id, self.collectives + 1)
 
     def root_is_ready(self, root: int) -> bool:
         """Whether `root` makes the next collective, or `peer_failure` will say why it cannot."""
-        line = self._line
-        led = line.retired.get(self._twin, {}).get(root, [0])[0]
-        return bool(
-            led > self.collectives or line.cause or line.left or line.retired.get(self._comm_id)
-        )
+        announced = self._news.roots.get(root, 0) > self.collectives
+        return bool(announced or self._monitor.failure_or_departure() or self._news.retired)
 
     def forget(self) -> None:
-        self._line.retired.pop(self._comm_id, None)
-        self._line.retired.pop(self._twin, None)
-        self._line.heard.pop(self._comm_id, None)
+        self._monitor.forget(self._comm_id)
 
     def leavers(self) -> set[int]:
         """The ranks that have destroyed the communicator."""
-        return set(self._line.retired.get(self._comm_id, ()))
+        return set(self._news.retired)
 
     def peer_failure(self, peers: Set[int]) -> Cause | None:
         """Why the calls counted so far cannot all finish, given pending work that needs `peers`."""
-        line = self._line
-        retired = line.retired.get(self._comm_id)
-        if not (line.cause or line.left or retired):
+        monitor, retired = self._monitor, self._news.retired
+        if not (monitor.cause or monitor.departures or retired):
             return None
-        retired = retired or {}
         # A host that made all its calls before it ended the server is just one more leaver.
-        orderly = line.cause is line.lost and line.hosts and retired.keys() >= set(line.hosts)
-        if line.cause and not orderly:
-            return line.cause
+        orderly = (
+            monitor.cause is monitor.lost and monitor.hosts and retired.keys() >= set(monitor.hosts)
+        )
+        if monitor.cause and not orderly:
+            return monitor.cause
         for rank, (collectives, sent, received) in retired.items():
             if (
                 self.collectives > collectives
@@ -85,18 +75,24 @@ class CallCounts:
                 or self._sent[rank] > received
             ):
                 text = f"rank {rank} destroyed its communicator without making this call"
-                return line.left.get(rank) or Cause("lost", text, (rank,))
-        for rank, cause in line.left.items():
+                return monitor.departures.get(rank) or Cause("lost", text, (rank,))
+        for rank, cause in monitor.departures.items():
             if rank not in retired and (EVERYONE in peers or rank in peers):
                 return cause
         return None
 
-    def overdue(self, call: str, seconds: float, peers: Set[int], collectives: int) -> Cause:
-        """For a collective the coordinator names the missing, from the published counts."""
+    def overdue(
+        self, call: str, seconds: float, peers: Set[int], number: int | None = None
+    ) -> Cause:
+        """For a collective the coordinator names the missing, from the published counts.
+
+        `number` is how many collectives had been made by then, if more have been since.
+        """
         if EVERYONE in peers:
             self.publish()
-            self._line.send(["stalled", self._comm_id, collectives, call, seconds])
-            if cause := self._line.await_cause(PATIENCE / 2):
+            number = self.collectives if number is None else number
+            self._monitor.stalled(self._comm_id, number, call, seconds)
+            if cause := self._monitor.await_cause(PATIENCE / 2):
                 return cause
-        missing = self._line.hosts if EVERYONE in peers else sorted(peers)
-        return timed_out(self._link.rank, call, seconds, missing)
+        missing = self._monitor.hosts if EVERYONE in peers else sorted(peers)
+        return timed_out(self._monitor.rank, call, seconds, missing)

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import abc
 from collections.abc import Callable, Sequence
 
-from stateless_pg._comm.backends.base import Backend
-from stateless_pg._comm.link import Link
+from stateless_pg._comm.backends.base import Backend, FastCalls
+from stateless_pg._comm.options import Options
 from stateless_pg._comm.plan.steps import Step
 from stateless_pg._core.deadline import Deadline
 from stateless_pg._core.failure import Cause, Failure
-from stateless_pg._nccl.abi import Result
+from stateless_pg._group import Bootstrap, PeerMonitor
+from stateless_pg._nccl.abi import Result, UniqueId
 from stateless_pg._nccl.handle import Handle
-from stateless_pg._nccl.library import NCCLLibrary
+from stateless_pg._nccl.library import NCCLLibrary, binding_of
+from stateless_pg.errors import NcclError
 
 IN_PROGRESS = Result.InProgress.value
 FUNCTIONS = {
@@ -26,11 +29,34 @@ FUNCTIONS = {
 
 
 class LibraryBackend(Backend):
-    def __init__(self, link: Link, seconds: float, library: NCCLLibrary) -> None:
-        self.handle = Handle(library, link.world_size)
-        self.bind = library._bind
-        self.functions = {call: library._bind(name) for call, name in FUNCTIONS.items()}
-        super().__init__(link, seconds)
+    def __init__(
+        self, monitor: PeerMonitor, options: Options, library: NCCLLibrary, comm_id: int | None
+    ) -> None:
+        self.handle = Handle(binding_of(library), monitor.world_size)
+        self.bind = self.handle.binding.bind
+        self.functions = {call: self.bind(name) for call, name in FUNCTIONS.items()}
+        super().__init__(monitor, options, library, comm_id)
+
+    def connect(self, bootstrap: Bootstrap, deadline: Deadline) -> None:
+        try:
+            made = None if self.monitor.rank else self.library.ncclGetUniqueId()
+        except NcclError as error:
+            raise Failure(self.monitor.fail(Cause("nccl", f"on rank 0, {error}", [0]))) from None
+        self.connect_by_id(bootstrap.all_gather_obj(made, deadline)[0], deadline)
+        self.finish_connecting(bootstrap, deadline)
+
+    @abc.abstractmethod
+    def connect_by_id(self, unique_id: UniqueId, deadline: Deadline) -> None: ...
+
+    def finish_connecting(self, bootstrap: Bootstrap, deadline: Deadline) -> None:
+        bootstrap.all_gather_obj(None, deadline)  # nobody may leave while another still connects
+
+    @property
+    def comm_pointer(self) -> int | None:
+        return self.handle.pointer
+
+    def fast_calls(self) -> FastCalls | None:
+        return FastCalls(self.handle.cell, self.functions, self.wait_result)
 
     def launch(self, steps: Sequence[Step], stream: int | None) -> int:
         if len(steps) == 1:
@@ -70,8 +96,8 @@ class LibraryBackend(Backend):
         return self.handle.state()
 
     def explain(self, call: str, result: int) -> Cause:
-        text = f"{call} failed in the library on rank {self.link.rank}: "
-        return Cause("nccl", text + self.handle.explain(result), (self.link.rank,))
+        text = f"{call} failed in the library on rank {self.monitor.rank}: "
+        return Cause("nccl", text + self.handle.explain(result), (self.monitor.rank,))
 
 
 def _arguments(step: Step) -> tuple[int, ...]:

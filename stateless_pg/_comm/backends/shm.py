@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from time import monotonic
 
-from stateless_pg._comm.backends.base import PATIENCE
 from stateless_pg._comm.backends.library import LibraryBackend
 from stateless_pg._comm.plan.steps import Step
-from stateless_pg._core.deadline import Deadline
+from stateless_pg._core.deadline import PATIENCE, Deadline
 from stateless_pg._core.failure import Cause, aborted, timed_out
 from stateless_pg._core.text import name_ranks
 from stateless_pg._nccl.abi import Diagnosis, UniqueId
@@ -19,10 +18,12 @@ _NEWS_SECONDS = 0.1
 class ShmBackend(LibraryBackend):
     name = "shm"
 
-    def connect(self, unique_id: UniqueId, deadline: Deadline) -> None:
+    def connect_by_id(self, unique_id: UniqueId, deadline: Deadline) -> None:
         def init() -> None:
-            result = self.handle.init(unique_id, self.link.rank)
-            self.wait_result("PyNcclCommunicator()", result, self.link.departure, deadline)
+            result = self.handle.init(unique_id, self.monitor.rank)
+            self.wait_result(
+                "PyNcclCommunicator()", result, self.monitor.failure_or_departure, deadline
+            )
 
         self.guard(init)
 
@@ -44,25 +45,29 @@ class ShmBackend(LibraryBackend):
         return self.handle.diagnose()[1]
 
     def overdue(self, call: str, seconds: float) -> Cause:
-        return timed_out(self.link.rank, call, seconds, self.awaited())
+        return timed_out(self.monitor.rank, call, seconds, self.awaited())
 
     def explain(self, call: str, result: int) -> Cause:
         diagnosis, ranks = self.handle.diagnose()
         if diagnosis is Diagnosis.Mismatch:
-            text = self.handle.library._last_error(self.handle.pointer)
+            text = self.handle.binding.last_error(self.handle.pointer)
             return Cause("mismatch", f"{text}; the ranks' calls must agree", ranks)
         if diagnosis is Diagnosis.Aborted:
             # Whoever aborted has told the coordinator why.
-            return self.line.await_cause(PATIENCE) or aborted(ranks[0], "its communicator failed")
+            return self.monitor.await_cause(PATIENCE) or aborted(
+                ranks[0], "its communicator failed"
+            )
         if diagnosis is Diagnosis.PeerLost:
             return self._loss(ranks)
         return super().explain(call, result)
 
     def _loss(self, ranks: list[int]) -> Cause:
         """The coordinator may know more: how the rank left, or an abort just before it did."""
-        line = self.line
-        line.wait(lambda: line.cause or ranks[0] in line.left, monotonic() + _NEWS_SECONDS)
-        if known := line.left.get(ranks[0]):
+        monitor = self.monitor
+        monitor.wait(
+            lambda: monitor.cause or ranks[0] in monitor.departures, monotonic() + _NEWS_SECONDS
+        )
+        if known := monitor.departures.get(ranks[0]):
             return known._replace(ranks=ranks)
         text = f"{name_ranks(ranks)} exited or destroyed the communicator; see the log there"
         return Cause("lost", text, ranks)

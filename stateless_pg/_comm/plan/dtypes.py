@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from stateless_pg._core.reduce_op import NAMES, WIDEST_INTEGERS, Op, meaningless, op_name
+from stateless_pg._core.text import dtype_name
 from stateless_pg._nccl.abi import DataType, RedOp
 
 Natives = Mapping[torch.dtype, int]
@@ -64,12 +65,8 @@ class WireType(NamedTuple):
     label: bytes | None = None
 
 
-def name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def describe(wire_type: WireType) -> str:
-    return wire_type.label.decode() if wire_type.label else name_of(wire_type.carrier)
+    return wire_type.label.decode() if wire_type.label else dtype_name(wire_type.carrier)
 
 
 def reduction(op: Op) -> RedOp:
@@ -79,11 +76,11 @@ def reduction(op: Op) -> RedOp:
 def for_moving(dtype: torch.dtype, natives: Natives) -> WireType:
     if dtype in natives:
         return WireType(dtype, natives[dtype])
-    return WireType(dtype, DataType.Uint8.value, dtype.itemsize, label=name_of(dtype).encode())
+    return WireType(dtype, DataType.Uint8.value, dtype.itemsize, label=dtype_name(dtype).encode())
 
 
 def for_reducing(dtype: torch.dtype, op: RedOp, natives: Natives) -> WireType:
-    label = name_of(dtype).encode()
+    label = dtype_name(dtype).encode()
     if op is RedOp.Avg and dtype in _WIDER_FOR_MEANS:
         return WireType(
             _WIDER_FOR_MEANS[dtype], natives[_WIDER_FOR_MEANS[dtype]], 1, op.value, label

@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from stateless_pg._comm.plan.steps import Plan
-from stateless_pg._core.tensor_memory import check_storage, span
+from stateless_pg._core.tensors import check_storage, span
 
 #: Bounds NumPy's search for a shared byte, which takes a few steps for any ordinary view.
 _MOST_WORK = 100_000

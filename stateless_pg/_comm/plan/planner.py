@@ -9,11 +9,12 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from stateless_pg._comm.plan import dtypes, tensors
+from stateless_pg._comm.plan import dtypes
 from stateless_pg._comm.plan.dtypes import Natives, WireType
 from stateless_pg._comm.plan.steps import Plan, Step, StepName
-from stateless_pg._core import arguments, reduce_op
+from stateless_pg._core import arguments, reduce_op, tensors
 from stateless_pg._core.reduce_op import Op
+from stateless_pg._core.text import dtype_name
 from stateless_pg._nccl.abi import RedOp
 
 
@@ -224,7 +225,7 @@ class Planner:
 
     def _passing(self, plan: Plan, tensor: Tensor) -> WireType:
         """A collective's message is labelled, so that it cannot pass for one of the caller's."""
-        label = f"{dtypes.name_of(tensor.dtype)} in {plan.call}".encode()
+        label = f"{dtype_name(tensor.dtype)} in {plan.call}".encode()
         wire_type = self._moving(tensor)
         return wire_type._replace(label=label) if plan.composite else wire_type
 

@@ -6,8 +6,8 @@ next call on each lane carries the rank's count of refusals, among all else that
 
 from __future__ import annotations
 
-from stateless_pg._comm.plan import dtypes
 from stateless_pg._comm.plan.steps import COLLECTIVES, Plan
+from stateless_pg._core.text import dtype_name
 
 #: A label holds 31 characters.
 _LARGEST_SHOWN = 10_000
@@ -44,7 +44,5 @@ class Refusals:
             return
         self.untold.discard(plan.lane)
         step = plan.steps[0]
-        label = (
-            f"{dtypes.name_of(step.wire_type.carrier)}, refused={self.transfers % _LARGEST_SHOWN}"
-        )
+        label = f"{dtype_name(step.wire_type.carrier)}, refused={self.transfers % _LARGEST_SHOWN}"
         plan.steps[0] = step._replace(wire_type=step.wire_type._replace(label=label.encode()))

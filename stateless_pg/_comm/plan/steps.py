@@ -10,14 +10,16 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from stateless_pg._comm.plan import dtypes, tensors
+from stateless_pg._comm.plan import dtypes
 from stateless_pg._comm.plan.dtypes import WireType
+from stateless_pg._core import tensors
 from stateless_pg._core.failure import after_refusals
-from stateless_pg._group.protocol.messages import COLLECTIVES as COLLECTIVES
+from stateless_pg._core.text import dtype_name
+from stateless_pg._group import COLLECTIVES as COLLECTIVES
 from stateless_pg._nccl.abi import RedOp
 
 _LONGEST_DESCRIPTION = 255
-_DTYPE_NAMES = {code: dtypes.name_of(dtype) for dtype, code in dtypes.ALL.items()}
+_DTYPE_NAMES = {code: dtype_name(dtype) for dtype, code in dtypes.ALL.items()}
 
 StepName = Literal[
     "all_reduce", "reduce", "reduce_scatter", "broadcast", "all_gather", "send", "recv", "compare"

@@ -15,10 +15,10 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Any, Literal
 
-from stateless_pg._core.callers import Told
 from stateless_pg._core.deadline import GRACE, LEAST_GRACE, SLICE, Deadline
 from stateless_pg._core.failure import Cause, Failure, server_lost
 from stateless_pg._core.text import clip, name_ranks
+from stateless_pg._group.client.monitor import PeerMonitor
 from stateless_pg._group.protocol import framing
 from stateless_pg._group.protocol.framing import Message, ProtocolError
 from stateless_pg._group.protocol.messages import COLLECTIVE, GO, GO_FRAME, JOIN_REQUEST
@@ -37,24 +37,12 @@ def answer_slice() -> float:
     return SLICE if threading.get_ident() == threading.main_thread().ident else _THREADS_SLICE
 
 
-class Lifeline:
+class Lifeline(PeerMonitor):
+    has_coordinator = True
+
     def __init__(self, connected: Socket) -> None:
-        #: Why the group cannot be used. Only closing replaces it once it is set.
-        self.cause: Cause | None = None
-        #: Why this socket is at its end. It implies a `cause`.
-        self.lost: Cause | None = None
-        #: Whether the coordinator has told the members that the group is broken.
-        self.announced = False
+        super().__init__(0, 0, "")  # until the group has formed
         self.protocol_error: ValueError | None = None
-        #: The ranks in the server's process.
-        self.hosts: list[int] = []
-        #: Departures, which are announced once somebody has sent `watch`.
-        self.left: dict[int, Cause] = {}
-        #: For each communicator, the ranks that destroyed it and after how many calls.
-        self.retired: dict[int, dict[int, list[int]]] = {}
-        #: For each communicator on GPUs, each lane's agreed count, and any word on it.
-        self.heard: dict[int, dict[str | int, int]] = {}
-        self.told = Told()
         #: Handshake and status messages.
         self.mail: list[Message] = []
         self._socket = connected
@@ -73,7 +61,6 @@ class Lifeline:
         self._followers = 0
 
     def fileno(self) -> int:
-        """Readable when `poll` would find something."""
         return self._socket.fileno()
 
     def send(self, message: Message, urgent: bool = True) -> None:
@@ -81,6 +68,8 @@ class Lifeline:
         data = framing.frame(message)
         with self._sending:
             self._flush(data, AT_ONCE if urgent else WITH_THE_NEXT)
+
+    _tell = send
 
     def request(self, kind: str, deadline: Deadline, *fields: Any) -> Any:
         number = next(self._numbers)
@@ -150,24 +139,6 @@ class Lifeline:
             if not seconds:
                 break
         return bool(done())
-
-    def poll(self) -> Cause | None:
-        """Take in what has arrived, without waiting."""
-        self.wait(lambda: self.lost, 0.0)
-        return self.cause
-
-    def fail(self, cause: Cause, patience: float = GRACE) -> Cause:
-        """Break the group, and return the cause that stands: another rank's may have come first."""
-        if self.poll() is None:
-            self.send(["fail", cause.to_wire()])
-            if cause.kind != "closed":  # which the others hear as this rank's loss
-                self.await_cause(patience)
-        self.cause = self.cause or cause
-        return self.cause
-
-    def await_cause(self, seconds: float) -> Cause | None:
-        self.wait(lambda: self.cause, monotonic() + seconds)
-        return self.cause
 
     def silence(self, deadline: Deadline) -> Cause:
         text = (
@@ -277,16 +248,6 @@ class Lifeline:
             case ["broken", fields]:
                 self.cause = self.cause or Cause.from_wire(fields)
                 self.announced = True
-            case ["left", fields]:
-                cause = Cause.from_wire(fields)
-                self.left = self.left | dict.fromkeys(cause.ranks, cause)
-            case ["retired", int(comm_id), int(rank), [int(), int(), int()] as counts]:
-                if comm_id in self.retired:
-                    self.retired[comm_id] = self.retired.get(comm_id, {}) | {rank: counts}
-            case ["agreed", int(comm_id), int(lane), int(count)]:
-                self.heard.get(comm_id, {})[lane] = count
-            case ["asked" | "hurry" | "clear" as word, int(comm_id)]:
-                self.heard.get(comm_id, {})[word] = 1
             case ["hosts", list(ranks)] if all(type(rank) is int for rank in ranks):
                 self.hosts = ranks
             case ["closing"]:
@@ -294,7 +255,7 @@ class Lifeline:
             case ["challenge" | "full" | "welcome" | "denied" | "group" | "member", *_]:
                 self.mail.append(message)
             case _:
-                raise ProtocolError("it sent a malformed message")
+                self._hear(message)
 
     def _keep(self, number: int, answer: Message) -> None:
         if number in self._answers:  # otherwise its caller has given up

@@ -8,8 +8,8 @@ import sys
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, TypeVar, cast
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, TypeVar, cast
 
 from stateless_pg._core.call import Call
 from stateless_pg._core.deadline import GRACE, Deadline
@@ -47,15 +47,6 @@ _T = TypeVar("_T")
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
-class Dependent(Protocol):
-    """What must end with the group: a communicator."""
-
-    def close(self, cause: Cause, block: bool) -> None: ...
-
-    def check_outputs(self) -> None:
-        """Once closed: raise `Failure` if this thread has yet to hear that its calls failed."""
-
-
 class Member:
     """Its methods raise `Failure`, after breaking the group where the contract says so."""
 
@@ -71,9 +62,9 @@ class Member:
         self.label = describe_group(membership["name"], address)
         self.token = token
         self.endpoint = joined.endpoint
-        self.lifeline = joined.lifeline
-        self.told = joined.lifeline.told
-        self.dependents: set[Dependent] = set()
+        line = self.lifeline = joined.lifeline
+        line.rank, line.world_size, line.label = self.rank, self.world_size, self.label
+        self.told = line.told
         self.object_store = ObjectStore(
             joined.client,
             joined.store_endpoint,
@@ -290,7 +281,7 @@ class Member:
     def abort(self, reason: str) -> None:
         if not self.lifeline.cause:
             self.lifeline.fail(aborted(self.rank, reason), patience=0)
-        self.lifeline.told.note()
+        self.told.note()
 
     def close(
         self, block: bool = True, how: str = "closed the group", cause: Cause = CLOSED
@@ -308,7 +299,7 @@ class Member:
 
     def _leave(self, block: bool, how: str, cause: Cause) -> None:
         try:
-            for dependent in list(self.dependents):
+            for dependent in list(self.lifeline.dependents):
                 dependent.close(cause, block)
         finally:
             hosting = block and self.rank in self.lifeline.hosts
@@ -396,3 +387,8 @@ def collective(method: _Method) -> _Method:
                 member.claim.clear()
 
     return cast(_Method, counted)
+
+
+def members_with_token(tokens: Collection[bytes]) -> list[Member]:
+    """This process's places in the groups that have one of `tokens`, and so in their parts too."""
+    return [m for m in lifetime.tracked() if isinstance(m, Member) and m.token in tokens]

@@ -56,3 +56,7 @@ class RendezvousServer:
 
     def __repr__(self) -> str:
         return f"<RendezvousServer at {self._address}>"
+
+
+def server_of(public: RendezvousServer) -> server.Server:
+    return public._server  # noqa: SLF001

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from stateless_pg import StatelessProcessGroup
-from stateless_pg._group.launchers import read_launch
+from stateless_pg._group import read_launch
 from stateless_pg.cli._bench import files, sweep
 from stateless_pg.cli._bench.flags import add_arguments, read_job
 from stateless_pg.cli._bench.job import Job

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import torch
 
-from stateless_pg._comm import cuda
-from stateless_pg._comm.plan import dtypes
+from stateless_pg._comm import WITHOUT_FP8, cuda
+from stateless_pg._core.text import dtype_name
 from stateless_pg.cli._bench.job import Case, Job
 from stateless_pg.cli._bench.operations import OPERATIONS, Kind
 
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
-_DTYPES = {dtypes.name_of(dtype): dtype for dtype in dtypes.WITHOUT_FP8} | {
+_DTYPES = {dtype_name(dtype): dtype for dtype in WITHOUT_FP8} | {
     "half": torch.float16,
     "float": torch.float32,
     "double": torch.float64,
@@ -83,7 +83,7 @@ def _cases(options: argparse.Namespace, ranks: int) -> list[Case]:
     chosen: list[torch.dtype | None] = [None]
     if operation.kind is Kind.TENSOR:
         every = options.datatype == "all"
-        chosen = [*dtypes.WITHOUT_FP8] if every else [_DTYPES[options.datatype]]
+        chosen = [*WITHOUT_FP8] if every else [_DTYPES[options.datatype]]
     ops = ("none",) if not operation.reduces else _OPS if options.op == "all" else (options.op,)
     parts = ranks if operation.divided else 1
     cases = []

@@ -13,7 +13,7 @@ import torch
 
 from stateless_pg import PyNcclCommunicator, StatelessProcessGroup
 from stateless_pg._comm import cuda
-from stateless_pg._comm.plan import dtypes
+from stateless_pg._core.text import dtype_name
 from stateless_pg.cli._bench import group_timing, machine, tensor_timing
 from stateless_pg.cli._bench.job import Case, Job, Samples
 from stateless_pg.cli._bench.operations import OPERATIONS, Kind, bus_factor
@@ -114,7 +114,7 @@ def _row(group: StatelessProcessGroup, job: Job, case: Case, own: Samples) -> di
     return {
         "size": case.size,
         "count": case.numel,
-        "type": dtypes.name_of(case.dtype) if case.dtype else "bytes" if case.size else "none",
+        "type": dtype_name(case.dtype) if case.dtype else "bytes" if case.size else "none",
         "redop": case.op,
         "calls": len(micros),
         "time_us": max(means),

@@ -12,10 +12,10 @@ from typing import Any, NoReturn, overload
 import ray
 from ray.actor import ActorHandle
 
-from stateless_pg._comm.setup.connect import Device, parse_device
+from stateless_pg._comm import Device, parse_device
 from stateless_pg._core import arguments
 from stateless_pg._core.deadline import Deadline, Timeout, to_seconds
-from stateless_pg.errors import AbortedError, ClosedError, GroupTimeoutError, StatelessError
+from stateless_pg.errors import AbortedError, ClosedError, StatelessError
 from stateless_pg.integrations.ray import (
     _abort_on_error,
     _actor_groups,
@@ -24,7 +24,7 @@ from stateless_pg.integrations.ray import (
     _node,
     _placement,
 )
-from stateless_pg.integrations.ray._abort_on_error import Method, Traits
+from stateless_pg.integrations.ray._abort_on_error import Method, Traits, keeps_order
 from stateless_pg.integrations.ray._calls import GroupCall
 from stateless_pg.integrations.ray._placement import Placement, Seat
 from stateless_pg.integrations.ray._server import Place
@@ -43,7 +43,7 @@ class ActorGroup(Sequence[Any]):
         self._seconds = to_seconds(timeout)
         self._seats: list[Seat] = [Seat(actor) for actor in _checked(actors)]
         if isinstance(actors, ActorGroup):  # so that its placement group is not forgotten
-            self._seats = actors._seats
+            self._seats = actors._seats  # noqa: SLF001
 
     @classmethod
     def create(
@@ -130,7 +130,9 @@ class ActorGroup(Sequence[Any]):
     def set_torch_env(self) -> None:
         """Set the variables that `torch.distributed.init_process_group` reads, in each actor."""
         locations = self._ask("set_torch_env", _node.locate)
-        [port] = self[:1]._ask("set_torch_env", _node.reserve_port)
+        [port] = _calls.ask(
+            "set_torch_env", self._by_rank([0]), _node.reserve_port, Deadline(self._seconds)
+        )
         variables = _node.torch_variables(locations, port)
         self._ask("set_torch_env", _node.export, lambda rank: [variables[rank]])
 
@@ -155,33 +157,28 @@ class ActorGroup(Sequence[Any]):
         seconds = self._seconds if timeout is None else to_seconds(timeout)
         if device is not None and device != "cuda":  # which would start CUDA in the driver
             parse_device(device)
-        everyone = self._of_seats([seat for part in parts for seat in part._seats])
-        size = arguments.world_size(len(everyone._by_rank()))
+        everyone = sum(parts[1:], self[:])
+        actors = callable_actors(everyone)
+        size = arguments.world_size(len(actors))
         call, deadline = f"connect({name!r})", Deadline(seconds)
         connection = _driver_groups.Connection(name, everyone)
         try:
             # A roll call first: once all are waiting for one, the driver cannot tell which it is.
-            methods = everyone._ask(call, _abort_on_error.survey, deadline=deadline)
+            methods = _calls.ask(call, actors, _abort_on_error.survey, deadline)
             connection.methods = dict(zip(everyone, methods, strict=True))
             in_order = [
-                all(
-                    _abort_on_error.keeps_order(actor, each)
-                    for each in [Traits(), *traits.values()]
-                )
+                all(keeps_order(actor, each) for each in [Traits(), *traits.values()])
                 for actor, traits in connection.methods.items()
             ]
-            everyone._ask(
-                call,
-                _actor_groups.join,
-                lambda r: [
-                    connection.server_address,
-                    Place(name, size, r),
-                    device,
-                    seconds,
-                    in_order[r],
-                ],
-                Deadline(max(deadline.remaining(), _LEAST_SECONDS_TO_JOIN)),
+            where, limit = (
+                connection.server_address,
+                max(deadline.remaining(), _LEAST_SECONDS_TO_JOIN),
             )
+
+            def args_of(rank: int) -> list[Any]:
+                return [where, Place(name, size, rank), device, seconds, in_order[rank]]
+
+            _calls.ask(call, actors, _actor_groups.join, Deadline(limit), args_of)
         except BaseException as error:
             _driver_groups.end([connection], patience=0)
             if isinstance(error, AbortedError) and error.__cause__:
@@ -258,29 +255,12 @@ class ActorGroup(Sequence[Any]):
         _node.require_ray()
         return {rank: seat.actor for rank, seat in seats.items()}
 
-    def _ask(
-        self,
-        name: str,
-        function: Callable[..., Any],
-        args_of: Callable[[int], Sequence[Any]] = lambda rank: (),
-        deadline: Deadline | None = None,
-    ) -> list[Any]:
-        """Run a function of this package in every actor, in time. A failure breaks no group."""
-        actors, limit = self._by_rank(), deadline or Deadline(self._seconds)
+    def _ask(self, name: str, function: Callable[..., Any], *args_of: Any) -> list[Any]:
+        return _calls.ask(name, self._by_rank(), function, Deadline(self._seconds), *args_of)
 
-        def send() -> list[Any]:
-            return [actor.__ray_call__.remote(function, *args_of(r)) for r, actor in actors.items()]
 
-        def check() -> None:
-            if limit.out_of_grace():
-                raise GroupTimeoutError(
-                    f"{name} on an ActorGroup failed: timed out after {limit.seconds:g} s "
-                    "behind another thread's call, whose arguments are still being sent"
-                )
-
-        # Joining waits for the peers, so it must not cross another thread's collective.
-        refs = _driver_groups.in_one_order(_driver_groups.involving(actors.values()), send, check)
-        return GroupCall(name, actors, refs).result(limit)
+def callable_actors(group: ActorGroup) -> dict[int, Any]:
+    return group._by_rank()  # noqa: SLF001
 
 
 def _checked(actors: Iterable[Any]) -> list[Any]:

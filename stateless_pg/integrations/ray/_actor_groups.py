@@ -9,12 +9,9 @@ import threading
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from stateless_pg._comm.backends.base import Backend
-from stateless_pg._comm.communicator import PyNcclCommunicator
-from stateless_pg._comm.setup.connect import Device
+from stateless_pg._comm import Device, PyNcclCommunicator
 from stateless_pg._core.deadline import Deadline
-from stateless_pg._group.client.member import Member
-from stateless_pg._os import lifetime
+from stateless_pg._group import join_running_server, members_with_token
 from stateless_pg.integrations.ray import _node, _server, _uses
 from stateless_pg.integrations.ray._server import Place, ServerAddress
 
@@ -58,7 +55,7 @@ def join(
 ) -> None:
     """`in_order` says that Ray runs all of this actor's calls one by one, as they were made."""
     chosen = _node.choose_device(device)
-    group = _server.enter(server_address, place, Deadline(seconds), seconds)
+    group = join_running_server(server_address, place, Deadline(seconds), seconds)
     comm = _server.communicator_owning(group, chosen)
     if comm.backend == "nccl" or not in_order:
         _uses.watch(comm)
@@ -76,7 +73,7 @@ def leave(actor: object, name: str, token: bytes) -> None:
         _reached.pop(token, None)
     if held:
         held[1].destroy()
-    for member in _members([token]):
+    for member in members_with_token([token]):
         member.close()
 
 
@@ -96,17 +93,9 @@ def admit(tickets: Iterable[Ticket]) -> None:
 
 
 def abort(tokens: Collection[bytes], reason: str) -> None:
-    members = _members(tokens)
+    members = members_with_token(tokens)
     for member in members:
         member.abort(reason)
     # On a GPU, a communicator would go on taking calls until its watchdog had seen the abort.
-    for each in [each for member in members for each in list(member.dependents)]:
-        if isinstance(each, Backend):
-            each.abort(reason)
-
-
-def _members(tokens: Collection[bytes]) -> list[Member]:
-    """This process's places in those groups, and in any that were split off them."""
-    return [
-        each for each in lifetime.tracked() if isinstance(each, Member) and each.token in tokens
-    ]
+    for each in [each for member in members for each in list(member.lifeline.dependents)]:
+        each.abort(reason)

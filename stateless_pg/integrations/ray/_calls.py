@@ -181,3 +181,27 @@ def _is_death(error: BaseException) -> bool:
 
 def _is_echo(error: BaseException) -> bool:
     return isinstance(original(error), PeerLostError | AbortedError)
+
+
+def ask(
+    name: str,
+    actors: Mapping[int, Any],
+    function: Callable[..., Any],
+    limit: Deadline,
+    args_of: Callable[[int], Sequence[Any]] = lambda rank: (),
+) -> list[Any]:
+    """Run a function of this package in every actor, in time. A failure breaks no group."""
+
+    def send() -> list[Any]:
+        return [actor.__ray_call__.remote(function, *args_of(r)) for r, actor in actors.items()]
+
+    def check() -> None:
+        if limit.out_of_grace():
+            raise GroupTimeoutError(
+                f"{name} on an ActorGroup failed: timed out after {limit.seconds:g} s "
+                "behind another thread's call, whose arguments are still being sent"
+            )
+
+    # Joining waits for the peers, so it must not cross another thread's collective.
+    refs = _driver_groups.in_one_order(_driver_groups.involving(actors.values()), send, check)
+    return GroupCall(name, actors, refs).result(limit)

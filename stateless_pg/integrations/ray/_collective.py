@@ -18,9 +18,9 @@ from ray.util.collective.collective_group.base_collective_group import BaseGroup
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from stateless_pg._comm import cuda
+from stateless_pg._comm import cuda, internals_of
 from stateless_pg._core import arguments
-from stateless_pg._core.deadline import Deadline
+from stateless_pg._core.deadline import DEFAULT_TIMEOUT, Deadline
 from stateless_pg._core.reduce_op import Op
 from stateless_pg._core.text import describe_exception
 from stateless_pg.integrations.ray import _node, _ray_checks, _rendezvous, _server
@@ -28,7 +28,6 @@ from stateless_pg.integrations.ray._server import Place
 
 NAME = "STATELESS_PG"
 
-_SECONDS = 300.0
 _lock = threading.Lock()
 
 
@@ -71,7 +70,7 @@ class TensorTransport(CollectiveTensorTransport):
 @contextlib.contextmanager
 def _whole_or_aborted(route: Any) -> Iterator[None]:
     """Ray goes on to the next transfer, which would pair with the other half of this one."""
-    comm = get_group_handle(route.communicator_name)._comm
+    comm = get_group_handle(route.communicator_name).comm
     try:
         yield
     except BaseException as error:
@@ -88,8 +87,9 @@ class CollectiveGroup(BaseGroup):
         device = _node.choose_device(None)
         # As with Ray's own backends, jobs in different namespaces may each have a "default".
         key = f"collective/{ray.get_runtime_context().namespace}/{group_name}"
-        self._group = _rendezvous.meet(key, place, Deadline(_SECONDS), _SECONDS)
-        self._comm = _server.communicator_owning(self._group, device)
+        self._group = _rendezvous.meet(key, place, Deadline(DEFAULT_TIMEOUT), DEFAULT_TIMEOUT)
+        self.comm = _server.communicator_owning(self._group, device)
+        self.note_refusal = internals_of(self.comm).note_refusal
 
     @classmethod
     def backend(cls) -> str:
@@ -100,36 +100,36 @@ class CollectiveGroup(BaseGroup):
         return True
 
     def destroy_group(self) -> None:
-        self._comm.destroy()
+        self.comm.destroy()
 
     def barrier(self, barrier_options: Any = None) -> None:
-        self._comm.synchronize()
+        self.comm.synchronize()
         self._group.barrier()
 
     def allreduce(self, tensor: Any, allreduce_options: Any = None) -> None:
         with self._checking():
             own, op = _output(_only(tensor)), _op_in(allreduce_options)
-        self._run(self._comm.all_reduce, own, own, op)
+        self._run(self.comm.all_reduce, own, own, op)
 
     def reduce(self, tensor: Any, reduce_options: Any = None) -> None:
         root = getattr(reduce_options, "root_rank", 0)
         with self._checking():
             own = (_output if root == self.rank else _input)(_only(tensor))
             op = _op_in(reduce_options)
-        self._run(self._comm.reduce, own, own, root, op)
+        self._run(self.comm.reduce, own, own, root, op)
 
     def broadcast(self, tensor: Any, broadcast_options: Any = None) -> None:
         root = getattr(broadcast_options, "root_rank", 0)
         with self._checking():
             own = (_input if root == self.rank else _output)(_only(tensor))
-        self._run(self._comm.broadcast, own, root)
+        self._run(self.comm.broadcast, own, root)
 
     def allgather(self, tensor_list: Any, tensor: Any, allgather_options: Any = None) -> None:
         with self._checking():
             own, outputs = _input(_only(tensor)), [_output(each) for each in _only(tensor_list)]
             _check_alike(outputs, own)
             rows = own.new_empty((self.world_size, *own.shape))
-        self._run(self._comm.all_gather, rows, own)
+        self._run(self.comm.all_gather, rows, own)
         for output, row in zip(outputs, rows, strict=True):
             output.detach().copy_(row)
 
@@ -140,20 +140,17 @@ class CollectiveGroup(BaseGroup):
             own, inputs = _output(_only(tensor)), [_input(each) for each in _only(tensor_list)]
             _check_alike(inputs, own)
             shares, op = torch.stack(inputs), _op_in(reducescatter_options)
-        self._run(self._comm.reduce_scatter, own, shares, op)
+        self._run(self.comm.reduce_scatter, own, shares, op)
 
     def send(self, tensor: Any, send_options: Any) -> None:
         with self._checking(transfer=True):
             own = _first(_input(_only(tensor)), send_options)
-        self._run(self._comm.send, own, send_options.dst_rank)
+        self._run(self.comm.send, own, send_options.dst_rank)
 
     def recv(self, tensor: Any, recv_options: Any) -> None:
         with self._checking(transfer=True):
             own = _first(_output(_only(tensor)), recv_options)
-        self._run(self._comm.recv, own, recv_options.src_rank)
-
-    def _note_refusal(self, transfer: bool) -> None:
-        self._comm._note_refusal(transfer)
+        self._run(self.comm.recv, own, recv_options.src_rank)
 
     @contextlib.contextmanager
     def _checking(self, transfer: bool = False) -> Iterator[None]:
@@ -162,16 +159,16 @@ class CollectiveGroup(BaseGroup):
             with _as_in_ray():
                 yield
         except Exception:
-            self._note_refusal(transfer)
+            self.note_refusal(transfer)
             raise
 
     def _run(self, call: Callable[..., object], *arguments: Any) -> None:
         """To its end, as Ray's interface has no later call that could report its failure."""
         with _as_in_ray():
             call(*arguments)
-        device = self._comm.device
+        device = self.comm.device
         if not (device.type == "cuda" and cuda.Gpu(device.index).is_capturing()):
-            self._comm.synchronize()
+            self.comm.synchronize()
 
 
 class RefusedError(ValueError, RuntimeError):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import secrets
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, cast
@@ -17,22 +16,27 @@ from ray.experimental.channel.cpu_communicator import CPUCommunicator
 from ray.experimental.util.types import ReduceOp
 from torch import Tensor
 
-from stateless_pg._comm import cuda
-from stateless_pg._comm.communicator import PyNcclCommunicator
+from stateless_pg._comm import PyNcclCommunicator, cuda
 from stateless_pg._core import arguments
 from stateless_pg._core.deadline import Deadline, Timeout, to_seconds
-from stateless_pg._group.process_group import StatelessProcessGroup
+from stateless_pg._group import StatelessProcessGroup
 from stateless_pg.errors import ClosedError, StatelessError
-from stateless_pg.integrations.ray import _abort_on_error, _graph_tasks, _node, _rendezvous, _server
-from stateless_pg.integrations.ray._actor_group import ActorGroup
+from stateless_pg.integrations.ray import (
+    _abort_on_error,
+    _calls,
+    _graph_tasks,
+    _node,
+    _rendezvous,
+    _server,
+)
+from stateless_pg.integrations.ray._actor_group import ActorGroup, callable_actors
 from stateless_pg.integrations.ray._collective import reduction
 from stateless_pg.integrations.ray._server import Place
 
 _SECONDS_TO_DESTROY = 15.0
 
 # Ray keeps each actor's copy to itself. This is how the driver can destroy them.
-_initialized: list[CompiledGraphCommunicator] = []
-_lock = threading.Lock()
+_initialized: dict[CompiledGraphCommunicator, str] = {}
 
 
 class CompiledGraphCommunicator(Communicator):
@@ -44,10 +48,11 @@ class CompiledGraphCommunicator(Communicator):
 
     def __init__(self, actors: Iterable[Any], *, timeout: Timeout = 300) -> None:
         group = ActorGroup(actors, timeout=timeout)
-        locations = group._ask("CompiledGraphCommunicator()", _node.locate)
+        self._seconds = to_seconds(timeout)
+        call, deadline = "CompiledGraphCommunicator()", Deadline(self._seconds)
+        locations = _calls.ask(call, callable_actors(group), _node.locate, deadline)
         self._on_gpus = all(location.gpus for location in locations)
         self._actors = list(group)
-        self._seconds = to_seconds(timeout)
         self._name = self.generate_communicator_id()
         self._comm: PyNcclCommunicator | None = None
         self._roll_calls = 0
@@ -61,11 +66,10 @@ class CompiledGraphCommunicator(Communicator):
         size = self.get_world_size()
         place = Place(self._name, size, arguments.rank(rank, size))
         device = _node.choose_device(None if self._on_gpus else "cpu")
-        _graph_tasks.report_to(CompiledGraphCommunicator)
+        _graph_tasks.report_to(CompiledGraphCommunicator, CompiledGraphCommunicator._run_task)
         group = _rendezvous.meet(self._name, place, Deadline(self._seconds), self._seconds)
         self._comm = _server.communicator_owning(group, device)
-        with _lock:
-            _initialized.append(self)
+        _initialized[self] = self._name
         if self._on_gpus:
             self._streams = [torch.Stream(device), torch.Stream(device)]
 
@@ -134,8 +138,7 @@ class CompiledGraphCommunicator(Communicator):
     def destroy(self) -> None:
         """In an actor, free its copy. On the driver, free every actor's, and end their waits."""
         if self._comm:
-            with _lock:
-                _initialized[:] = [each for each in _initialized if each is not self]
+            _initialized.pop(self, None)
             self._comm.destroy()
         elif ray.is_initialized():
             refs = [actor.__ray_call__.remote(_destroy_all, self._name) for actor in self._actors]
@@ -152,10 +155,14 @@ class CompiledGraphCommunicator(Communicator):
             yield comm
             comm.synchronize()
 
-    def _sit_out(self, error: RayTaskError) -> None:
-        """For a collective that Ray skipped here, and whose output is `error`."""
-        with contextlib.suppress(RayChannelError), self._using() as comm:
-            self._roll_call(comm, error.to_bytes())  # type: ignore[no-untyped-call,unused-ignore]
+    def _run_task(self, run: Callable[[], bool], skipped_for: Callable[[], Any]) -> bool:
+        """If Ray skips the collective here, answer the roll call with the error that made it."""
+        answered, done = self._roll_calls, run()
+        if self._roll_calls == answered:
+            error = skipped_for()
+            with contextlib.suppress(RayChannelError), self._using() as comm:
+                self._roll_call(comm, error.to_bytes())
+        return done
 
     def _roll_call(self, comm: PyNcclCommunicator, excuse: bytes | None) -> RayTaskError | None:
         """The first absent rank's error. It is a call of its own, as such a rank has no tensor."""
@@ -185,6 +192,6 @@ CPUCommunicator.register(CompiledGraphCommunicator)
 
 
 def _destroy_all(actor: object, name: str) -> None:
-    for each in list(_initialized):
-        if each._name == name:
+    for each, its_name in _initialized.copy().items():
+        if its_name == name:
             each.destroy()

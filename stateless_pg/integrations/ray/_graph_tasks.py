@@ -8,6 +8,7 @@ methods are wrapped. Tasks of any other communicator run as before.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from ray.dag.compiled_dag_node import ExecutableTask
@@ -16,8 +17,8 @@ from ray.experimental.channel import ChannelContext
 
 
 @functools.cache
-def report_to(kind: type[Any]) -> None:
-    """In an actor: tell its communicators of class `kind` of each skip, and of the teardown."""
+def report_to(kind: type[Any], around: Callable[..., bool]) -> None:
+    """In an actor: run the collectives of class `kind` through `around`, and report a teardown."""
     operate, cancel = ExecutableTask.exec_operation, ExecutableTask.cancel
 
     def communicator_of(task: Any) -> Any:
@@ -26,13 +27,14 @@ def report_to(kind: type[Any]) -> None:
 
     def exec_operation(task: Any, actor: Any, operation: Any, overlap: bool = False) -> bool:
         own = communicator_of(task) if operation is _DAGNodeOperationType.COMPUTE else None
-        answered = own and own._roll_calls
-        done = operate(task, actor, operation, overlap)
-        if own and own._roll_calls == answered:
+        run = functools.partial(operate, task, actor, operation, overlap)
+
+        def skipped_for() -> Any:
             error = task.reset_and_wait_intermediate_future()  # which stands for its output
             task.wrap_and_set_intermediate_future(error, overlap)
-            own._sit_out(error)
-        return done
+            return error
+
+        return around(own, run, skipped_for) if own else run()
 
     def cancel_and_destroy(task: Any) -> None:
         own = communicator_of(task)

@@ -16,8 +16,7 @@ import ray
 import torch
 
 from stateless_pg import devices
-from stateless_pg._comm import cuda
-from stateless_pg._comm.setup.connect import Device, parse_device
+from stateless_pg._comm import Device, cuda, parse_device
 from stateless_pg.errors import RendezvousError
 
 _reservations: list[socket.socket] = []

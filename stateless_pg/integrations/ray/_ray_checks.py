@@ -48,7 +48,7 @@ def _watch(function: Any, kind: type[Any], transfer: bool) -> None:
                     name = signature.bind(*args, **kwargs).arguments.get("group_name", "default")
                     # This connects a group that was only declared, as the peers' calls do.
                     if isinstance(group := collective.get_group_handle(name), kind):
-                        group._note_refusal(transfer)
+                        group.note_refusal(transfer)
             raise
 
     # The function itself is changed, as a caller may have imported it by name already.

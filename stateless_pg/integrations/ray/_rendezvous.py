@@ -18,11 +18,10 @@ import ray
 from ray.exceptions import ActorAlreadyExistsError, RayActorError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from stateless_pg._comm.communicator import PyNcclCommunicator
-from stateless_pg._comm.setup.connect import Device
+from stateless_pg._comm import Device, PyNcclCommunicator
 from stateless_pg._core import arguments
 from stateless_pg._core.deadline import GRACE, SLICE, Deadline, Timeout, to_seconds
-from stateless_pg._group.process_group import StatelessProcessGroup
+from stateless_pg._group import StatelessProcessGroup, join_running_server
 from stateless_pg.errors import GroupTimeoutError, PeerLostError
 from stateless_pg.integrations.ray import _node, _server
 from stateless_pg.integrations.ray._server import Place, ServerAddress
@@ -92,7 +91,7 @@ def meet(
             del server
         if server_address is None or place.world_size > 1:
             server_address = _hear_from_rank_zero(key, place, server_address, deadline)
-        group = _server.enter(
+        group = join_running_server(
             server_address,
             place,
             _time_to_move(deadline),
@@ -144,7 +143,7 @@ def _enter_lobby(
             return None
         hosting.callback(ray.kill, address_actor)
     try:
-        return _server.enter(lobby.server_address, place, deadline, deadline.seconds)
+        return join_running_server(lobby.server_address, place, deadline, deadline.seconds)
     except PeerLostError as error:
         if _server.server_was_lost(error) and lobby.opener not in error.ranks:
             return None  # its opener had left it, so it belonged to an earlier meeting

@@ -15,7 +15,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-from stateless_pg._comm.communicator import PyNcclCommunicator
+from stateless_pg._comm import PyNcclCommunicator
 from stateless_pg.errors import AbortedError, StatelessError
 
 #: Methods that pair with nothing, or only through others.

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from stateless_pg._comm.cuda import Gpu
-from stateless_pg._comm.plan import dtypes, tensors
+from stateless_pg._core import tensors
+from stateless_pg._core.text import dtype_name
 from stateless_pg._weights import extra_state, wrappers
 from stateless_pg._weights.copying import as_bytes
 from stateless_pg._weights.manifest import Manifest, meta_of
@@ -41,7 +42,7 @@ class Batch:
 
     def announce(self, name: str, tensor: Tensor) -> None:
         self.names.append(name)
-        self.dtype_names.append(dtypes.name_of(tensor.dtype))
+        self.dtype_names.append(dtype_name(tensor.dtype))
         self.shapes.append(list(tensor.shape))
         self.nbytes += tensor.nbytes
 

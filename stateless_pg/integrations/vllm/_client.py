@@ -10,11 +10,10 @@ from typing import Literal, NoReturn
 
 from torch.nn import Module
 
-from stateless_pg._comm.setup import connect
-from stateless_pg._comm.setup.connect import Device, LibraryPath, Setup
+from stateless_pg._comm import Device, LibraryPath, Options, parse_device
 from stateless_pg._core import arguments
 from stateless_pg._core.call import Call
-from stateless_pg._core.deadline import SLICE, Deadline, Timeout, to_seconds
+from stateless_pg._core.deadline import DEFAULT_TIMEOUT, SLICE, Deadline, Timeout, to_seconds
 from stateless_pg._core.failure import FORKED, Cause, Failure
 from stateless_pg._os import lifetime
 from stateless_pg._os.address import parse_host, parse_port
@@ -25,7 +24,6 @@ from stateless_pg._weights.source_pass import SourcePass
 from stateless_pg._weights.summary import Summary, Version, check_version
 from stateless_pg.integrations._http.client import Server
 from stateless_pg.integrations.vllm._batches import Batch, batches, checked
-from stateless_pg.integrations.vllm._connect import DEFAULT_SECONDS
 from stateless_pg.integrations.vllm._layout import ALIGNMENT
 from stateless_pg.integrations.vllm._workers import StoreAddress, WorkerGroup
 
@@ -52,7 +50,7 @@ class WeightClient:
         device: Device,
         library_path: LibraryPath = None,
         *,
-        timeout: Timeout = DEFAULT_SECONDS,
+        timeout: Timeout = DEFAULT_TIMEOUT,
         api_key: str | None = None,
         pause: Literal["keep", "wait", "abort"] | None = "keep",
         packed: bool | None = None,
@@ -67,9 +65,9 @@ class WeightClient:
             raise TypeError(f"packed must be True, False or None, not {packed!r}")
         self._pause = pause
         self._store = _store_address(rendezvous, host, port, bind_host)
-        self._setup = Setup(connect.parse_device(device), library_path, to_seconds(timeout))
+        self._options = Options(parse_device(device), library_path, to_seconds(timeout))
         self._server = Server(url, api_key)
-        self._workers = WorkerGroup(self._server, self._setup, packed)
+        self._workers = WorkerGroup(self._server, self._options, packed)
         self._label = f"the vLLM server at {self._server.url}"
         self._process = lifetime.identity()
         self._lock = threading.Lock()
@@ -111,7 +109,7 @@ class WeightClient:
             pairs, manifest = checked(source_pass, layout, isinstance(named_tensors, Module))
             tracker = Progress(Header(version, size, size, manifest), "push", progress)
             try:
-                self._update(batches(pairs, manifest, layout, self._setup.device, size), tracker)
+                self._update(batches(pairs, manifest, layout, self._options.device, size), tracker)
                 self._commit(version)
             except BaseException as error:
                 try:
@@ -135,7 +133,7 @@ class WeightClient:
             return
         try:
             if self._workers.is_open and not self._abandoned:  # it is refused during an update
-                seconds = min(self._setup.seconds, _FAREWELL_SECONDS)
+                seconds = min(self._options.seconds, _FAREWELL_SECONDS)
                 self._server.post("/shutdown_weight_transfer_engine", seconds)
         except Failure as failure:
             _log.warning("%s may still hold its communicator: %s", self._label, failure)
@@ -153,13 +151,13 @@ class WeightClient:
         raise TypeError("a WeightClient cannot be pickled or copied; make it where it is used")
 
     def __repr__(self) -> str:
-        return f"<WeightClient for {self._server.url}, on {self._setup.device}>"
+        return f"<WeightClient for {self._server.url}, on {self._options.device}>"
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
         if self._process != lifetime.identity():
             raise Failure(FORKED)
-        deadline = Deadline(self._setup.seconds)
+        deadline = Deadline(self._options.seconds)
         while not self._lock.acquire(timeout=SLICE):
             if self._closed:
                 raise Failure(_CLOSED)
@@ -188,7 +186,7 @@ class WeightClient:
         self._asks_if_paused = self._pause is None and self._is_paused() is not None
 
     def _is_paused(self) -> object:
-        return self._server.ask("/is_paused", self._setup.seconds).get("is_paused")
+        return self._server.ask("/is_paused", self._options.seconds).get("is_paused")
 
     def _update(self, source: Iterator[Batch], tracker: Progress) -> None:
         for batch in source:
@@ -236,7 +234,7 @@ class WeightClient:
         self._workers.close()
 
     def _post(self, route: str, body: object = None) -> None:
-        self._server.post(route, self._setup.seconds, body)
+        self._server.post(route, self._options.seconds, body)
 
     def _post_unless(self, route: str, excuse: str = "") -> bool:
         """Returns False if the server refuses, and says `excuse`."""

@@ -9,13 +9,11 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from stateless_pg._comm.backends.base import PATIENCE
-from stateless_pg._comm.communicator import PyNcclCommunicator
-from stateless_pg._comm.link import Link
-from stateless_pg._comm.setup.connect import Setup
+from stateless_pg._comm import Options, PyNcclCommunicator, require_library
 from stateless_pg._core.arguments import MAX_WORLD_SIZE
-from stateless_pg._core.deadline import Deadline
+from stateless_pg._core.deadline import PATIENCE, Deadline
 from stateless_pg._core.failure import Cause, Failure
+from stateless_pg._group import PeerMonitor
 from stateless_pg._os.listening import listen
 from stateless_pg.errors import StatelessError
 from stateless_pg.integrations._http.client import Request, Server
@@ -41,14 +39,14 @@ class StoreAddress:
 class WorkerGroup:
     """One thread uses it, though any may `interrupt` it. A failure closes it."""
 
-    def __init__(self, server: Server, setup: Setup, packed: bool | None) -> None:
+    def __init__(self, server: Server, options: Options, packed: bool | None) -> None:
         #: Chosen at each `open`, as another server may have taken the URL.
         self.layout = Layout.UNPACKED
         self._workers = 0
         self._packed = packed
         self._server = server
-        self._setup = setup
-        self._link: Link | None = None
+        self._options = options
+        self._monitor: PeerMonitor | None = None
         self._comm: PyNcclCommunicator | None = None
         self._request: Request | None = None
 
@@ -70,9 +68,8 @@ class WorkerGroup:
     def open(self, store: StoreAddress | None) -> None:
         """Meet the workers through `store`, or with None by sending them the id."""
         self.close()
-        server, seconds = self._server, self._setup.seconds
-        unique_id = _connect.new_id(self._setup, 0)
-        assert unique_id is not None
+        server, seconds = self._server, self._options.seconds
+        unique_id = bytes(require_library(self._options, 0).ncclGetUniqueId())
         asked = Request(server, "GET", "/get_world_size", seconds, patient=True)
         workers = asked.answer().get("world_size")  # over all data-parallel replicas
         if type(workers) is not int or not 0 < workers < MAX_WORLD_SIZE:
@@ -83,8 +80,8 @@ class WorkerGroup:
             version = self._server.ask("/version", seconds).get("version")
             self.layout = layout_for(str(version), must_pack=bool(self._packed))
         packed = self.layout is not Layout.UNPACKED
-        link = self._link = Link(0, 1 + workers, server.url)
-        server.check()  # in case `interrupt` came before there was a link to break
+        monitor = self._monitor = PeerMonitor(0, 1 + workers, server.url)
+        server.check()  # in case `interrupt` came before there was a monitor to break
         info: dict[str, object] = {"rank_offset": 1, "world_size": 1 + workers, "packed": packed}
         if packed:
             info["packed_buffer_size_bytes"] = NO_LIMIT
@@ -101,7 +98,7 @@ class WorkerGroup:
                 info |= {"master_address": store.host or own, "master_port": id_store.endpoint.port}
             _latest[server.url] = self
             with self._beside("/init_weight_transfer_engine", {"init_info": info}):
-                self._comm = _connect.join(self._setup, link, unique_id)
+                self._comm = _connect.join(self._options, monitor, unique_id)
         self.wait_response()
 
     def send(self, batch: Batch) -> None:
@@ -132,15 +129,15 @@ class WorkerGroup:
         server, errors = self._server, self._server.errors
         try:
             for _ in range(errors if self._workers > 1 else 0):
-                server.post("/collective_rpc", self._setup.seconds, {"method": "check_health"})
+                server.post("/collective_rpc", self._options.seconds, {"method": "check_health"})
         except Failure as failure:
             if failure.cause.kind != "aborted" or server.errors != errors:
                 raise
             _log.warning("a worker's error may go unheard, as %s", failure.cause.text)
 
     def interrupt(self, cause: Cause) -> None:
-        if link := self._link:
-            link.line.fail(cause)
+        if monitor := self._monitor:
+            monitor.fail(cause)
 
     def close(self) -> None:
         request, comm, self._request, self._comm = self._request, self._comm, None, None
@@ -154,15 +151,15 @@ class WorkerGroup:
     @contextlib.contextmanager
     def _beside(self, route: str, body: object) -> Iterator[None]:
         """Run the block's collectives while a request is out. Its failure ends their wait."""
-        assert self._link is not None
-        line, seconds = self._link.line, self._setup.seconds
+        assert self._monitor is not None
+        monitor, seconds = self._monitor, self._options.seconds
         try:
-            request = Request(self._server, "POST", route, seconds, body, on_failure=line.fail)
+            request = Request(self._server, "POST", route, seconds, body, on_failure=monitor.fail)
             self._request = request
             try:
                 yield
             except (Failure, StatelessError) as error:
-                own = error.cause if isinstance(error, Failure) else line.cause
+                own = error.cause if isinstance(error, Failure) else monitor.cause
                 if own is None:
                     raise
                 self._server.check()

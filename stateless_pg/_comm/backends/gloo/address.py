@@ -5,24 +5,24 @@ from __future__ import annotations
 import ipaddress
 import socket
 
-from stateless_pg._comm.link import Exchange
-from stateless_pg._comm.setup import compatibility
 from stateless_pg._core.deadline import Deadline
+from stateless_pg._group import Bootstrap
+from stateless_pg._os import lifetime
 from stateless_pg._os.address import resolve
 
 _LOOPBACK = "127.0.0.1"
 _ANY_PORT = 9
 
 
-def choose(rendezvous_host: str | None, exchange: Exchange, deadline: Deadline) -> str:
-    """The address by which this rank reaches `rendezvous_host`, the host where the ranks met.
+def choose(bootstrap: Bootstrap, deadline: Deadline) -> str:
+    """The address by which this rank reaches the host where the ranks met.
 
     Without that, it is the address of this host's name, or loopback if all ranks are here.
     """
-    own = _toward(rendezvous_host or socket.gethostname(), deadline)
-    place = compatibility.surroundings()["memory"]
-    everyone = exchange([own, place], deadline)
-    if rendezvous_host is None and all(where == place for _, where in everyone):
+    met_at, place = bootstrap.rendezvous_host, lifetime.memory_domain()
+    own = _toward(met_at or socket.gethostname(), deadline)
+    everyone = bootstrap.all_gather_obj([own, place], deadline)
+    if met_at is None and all(where == place for _, where in everyone):
         return _LOOPBACK
     if not _is_loopback(own):
         return own

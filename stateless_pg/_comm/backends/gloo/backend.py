@@ -7,18 +7,19 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from stateless_pg._comm.backends.base import PATIENCE, Backend
+from stateless_pg._comm.backends.base import Backend
 from stateless_pg._comm.backends.call_counts import EVERYONE, CallCounts
 from stateless_pg._comm.backends.gloo import listeners
 from stateless_pg._comm.backends.gloo.algorithms import Algorithms, as_bytes, copy
 from stateless_pg._comm.backends.gloo.channel import Channel, sever
 from stateless_pg._comm.backends.gloo.connect import Connector
 from stateless_pg._comm.backends.gloo.worker import TRANSFERS, Worker
-from stateless_pg._comm.link import Exchange, Link, NoLifeline
+from stateless_pg._comm.options import Options
 from stateless_pg._comm.plan.steps import Step
-from stateless_pg._core.deadline import SLICE, Deadline, for_torch
+from stateless_pg._core.deadline import PATIENCE, SLICE, Deadline, for_torch
 from stateless_pg._core.failure import Cause, Failure, timed_out
-from stateless_pg._nccl.library import NCCLLibrary
+from stateless_pg._group import Bootstrap, PeerMonitor
+from stateless_pg._nccl.library import NCCLLibrary, binding_of
 from stateless_pg._os.threads import Event
 
 #: A worker's job, and the peer that it needs.
@@ -35,31 +36,34 @@ _STOP_SECONDS = 2.0
 class GlooBackend(Backend):
     name = "gloo"
 
-    def __init__(self, link: Link, seconds: float, library: NCCLLibrary, comm_id: int) -> None:
-        self.connector = Connector(link, seconds + _MARGIN_SECONDS, threads=1)
-        self._reduce = library._bind("statelessReduce")
-        self._call_counts = CallCounts(link, comm_id)
+    def __init__(
+        self, monitor: PeerMonitor, options: Options, library: NCCLLibrary, comm_id: int | None
+    ) -> None:
+        self._connector = Connector(monitor, options.seconds + _MARGIN_SECONDS, threads=1)
+        self._reduce = binding_of(library).bind("statelessReduce")
+        self._call_counts = CallCounts(monitor, comm_id or 0)
         self._gloo: Any = None
         self._workers: dict[_Key, Worker] = {}
         self._active: dict[_Key, Worker] = {}
         self._news = Event()
-        super().__init__(link, seconds)
+        super().__init__(monitor, options, library, comm_id)
 
-    def connect(self, rendezvous_host: str | None, exchange: Exchange, deadline: Deadline) -> None:
-        def dial() -> None:
-            self._gloo = self.connector.connect(
-                rendezvous_host, exchange, deadline, lambda: self.closed or self.link.departure()
+    def connect(self, bootstrap: Bootstrap, deadline: Deadline) -> None:
+        def init() -> None:
+            self._gloo = self._connector.connect(
+                bootstrap, deadline, lambda: self.closed or self.monitor.failure_or_departure()
             )
+            self.host = self._connector.ip
 
-        if self.link.world_size > 1:
-            self.guard(dial)
+        if self.monitor.world_size > 1:
+            self.guard(init)
 
     def execute(self, call: str, steps: Sequence[Step]) -> None:
         work: defaultdict[_Key, list[Step]] = defaultdict(list)
         for step in steps:
             peer = self._call_counts.count(step.name, step.peer)
             work[(step.name, peer) if step.name in TRANSFERS else _COLLECTIVES].append(step)
-        rank = self.link.rank
+        rank = self.monitor.rank
         to_self = zip(work.pop(("send", rank), []), work.pop(("recv", rank), []), strict=True)
         self._active = {key: self._workers.get(key) or self._new_worker(key) for key in work}
         for key, worker in self._active.items():
@@ -73,11 +77,9 @@ class GlooBackend(Backend):
         return sorted(peer for peer in peers if peer is not None)
 
     def overdue(self, call: str, seconds: float) -> Cause:
-        if isinstance(self.line, NoLifeline):
-            return timed_out(self.link.rank, call, seconds, self.awaited())
-        return self._call_counts.overdue(
-            call, seconds, self._needed(), self._call_counts.collectives
-        )
+        if not self.monitor.has_coordinator:
+            return timed_out(self.monitor.rank, call, seconds, self.awaited())
+        return self._call_counts.overdue(call, seconds, self._needed())
 
     def release(self, clean: bool) -> None:
         if self._gloo is not None:
@@ -100,10 +102,10 @@ class GlooBackend(Backend):
         # Gloo's destructors would join threads that a forked child does not have.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         if not self.failure:
-            listeners.blank(self.connector.listeners())
+            listeners.blank(self._connector.listeners())
 
     def _new_worker(self, key: _Key) -> Worker:
-        (job, peer), rank, size = key, self.link.rank, self.link.world_size
+        (job, peer), rank, size = key, self.monitor.rank, self.monitor.world_size
         channel = Channel(self._gloo, _TAGS[job], for_torch(self.seconds + _MARGIN_SECONDS))
         peers = [other for other in range(size) if other != rank] if peer == EVERYONE else [peer]
         algorithms = Algorithms(channel, rank, size, self._reduce)
@@ -148,5 +150,5 @@ class GlooBackend(Backend):
         def known() -> Cause | None:
             return self.closed or self.failure or self._call_counts.peer_failure(set(own.ranks))
 
-        self.line.wait(known, Deadline(PATIENCE).at)
+        self.monitor.wait(known, Deadline(PATIENCE).at)
         return known() or own

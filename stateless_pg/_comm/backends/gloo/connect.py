@@ -14,12 +14,11 @@ from typing import Any
 
 from torch._C._distributed_c10d import ProcessGroupGloo
 
-from stateless_pg._comm.backends.base import PATIENCE
 from stateless_pg._comm.backends.gloo import address, listeners
-from stateless_pg._comm.link import Exchange, Link, NoLifeline, refusal
-from stateless_pg._core.deadline import SLICE, Deadline, for_torch
+from stateless_pg._core.deadline import PATIENCE, SLICE, Deadline, for_torch
 from stateless_pg._core.failure import Cause, Failure
 from stateless_pg._core.text import name_ranks
+from stateless_pg._group import Bootstrap, PeerMonitor
 from stateless_pg._os import threads
 from stateless_pg._os.threads import Event
 from stateless_pg._store.torch_store import Store
@@ -67,10 +66,10 @@ class _Relay(Store):
 class Connector:
     """`seconds` and `threads` are for the group's own collectives."""
 
-    def __init__(self, link: Link, seconds: float, threads: int) -> None:
+    def __init__(self, monitor: PeerMonitor, seconds: float, threads: int) -> None:
         #: The address that this rank reaches the others by.
         self.ip: str | None = None
-        self._link = link
+        self._monitor = monitor
         self._seconds = seconds
         self._threads = threads
         self._relay = _Relay()
@@ -79,25 +78,21 @@ class Connector:
         self._problem: str | None = None
 
     def connect(
-        self,
-        rendezvous_host: str | None,
-        exchange: Exchange,
-        deadline: Deadline,
-        peer_failure: Callable[[], Cause | None],
+        self, bootstrap: Bootstrap, deadline: Deadline, peer_failure: Callable[[], Cause | None]
     ) -> ProcessGroupGloo:
         """Returns once every rank is connected. `peer_failure` says why they never will be."""
-        self.ip = address.choose(rendezvous_host, exchange, deadline)
+        self.ip = address.choose(bootstrap, deadline)
         thread = threads.Thread(target=self._construct, name="stateless-pg-gloo", daemon=True)
         try:
             thread.start()
-            self._carry_keys(exchange, deadline, peer_failure)
+            self._carry_keys(bootstrap, deadline, peer_failure)
             while not self._done.wait(SLICE):
                 self._check(deadline, peer_failure)
             # Peers may be waiting for this rank to connect, and only a lifeline reaches them there.
-            if self._problem and not isinstance(self._link.line, NoLifeline):
-                self._link.line.wait(peer_failure, Deadline(PATIENCE).at)
-                raise Failure(peer_failure() or _blame({self._link.rank: self._problem}).cause)
-            _require_none(exchange(self._problem, deadline))
+            if self._problem and self._monitor.has_coordinator:
+                self._monitor.wait(peer_failure, Deadline(PATIENCE).at)
+                raise Failure(peer_failure() or _blame({self._monitor.rank: self._problem}).cause)
+            _require_none(bootstrap.all_gather_obj(self._problem, deadline))
             thread.join()
             return self._made.pop()
         except BaseException:
@@ -109,14 +104,15 @@ class Connector:
         return [listener for listener in found if listener]
 
     def _construct(self) -> None:
-        rank, size = self._link.rank, self._link.world_size
+        rank, size = self._monitor.rank, self._monitor.world_size
         interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0].strip()
         where = {"interface": interface} if interface else {"hostname": self.ip}
         gloo: Any = ProcessGroupGloo
         try:
             options = gloo._Options()
             options._devices = [gloo.create_device(**where, lazy_init=False)]
-            options._threads, options._timeout = self._threads, for_torch(self._seconds)
+            options._threads = self._threads
+            options._timeout = for_torch(self._seconds)  # noqa: SLF001
             self._made.append(gloo(self._relay, rank, size, options))
         except Exception as error:
             self._problem = f"listening on {interface or self.ip}: {error}"
@@ -126,15 +122,15 @@ class Connector:
                 self._relay.change.notify_all()
 
     def _carry_keys(
-        self, exchange: Exchange, deadline: Deadline, peer_failure: Callable[[], Cause | None]
+        self, bootstrap: Bootstrap, deadline: Deadline, peer_failure: Callable[[], Cause | None]
     ) -> None:
         """Some versions of Gloo read the ranks' host names before they publish an address."""
-        relay, link = self._relay, self._link
+        relay, monitor = self._relay, self._monitor
 
         def ready() -> bool:
             with relay.lock:
                 return relay.change.wait_for(
-                    lambda: self._done.is_set() or relay.needs_others(link.rank), SLICE
+                    lambda: self._done.is_set() or relay.needs_others(monitor.rank), SLICE
                 )
 
         complete = False
@@ -142,22 +138,25 @@ class Connector:
             while not ready():
                 self._check(deadline, peer_failure)
             with relay.lock:
-                report = [relay.own.copy(), self._problem, bool(relay.address_of(link.rank))]
-            keys, problems, published = zip(*exchange(report, deadline), strict=True)
+                report = [relay.own.copy(), self._problem, bool(relay.address_of(monitor.rank))]
+            reports = bootstrap.all_gather_obj(report, deadline)
+            keys, problems, published = zip(*reports, strict=True)
             _require_none(list(problems))
-            complete = all(published) or link.world_size == 1
+            complete = all(published) or monitor.world_size == 1
             with relay.lock:
                 for own in keys:
                     relay.values |= own
                 relay.change.notify_all()
 
     def _check(self, deadline: Deadline, peer_failure: Callable[[], Cause | None]) -> None:
-        self._link.line.poll()
+        self._monitor.poll()
         if cause := peer_failure():
             raise Failure(cause)
         if deadline.passed():
-            text = f"rank {self._link.rank} timed out after {deadline.seconds:g} s connecting Gloo"
-            raise refusal("timeout", f"{text} from {self.ip}; {_ADVICE}", [])
+            text = (
+                f"rank {self._monitor.rank} timed out after {deadline.seconds:g} s connecting Gloo"
+            )
+            raise Failure(Cause("timeout", f"{text} from {self.ip}; {_ADVICE}", []))
 
     def _give_up(self, thread: threads.Thread) -> None:
         with self._relay.lock:
@@ -166,10 +165,23 @@ class Connector:
         if thread.is_alive():
             thread.join(SLICE / 5)
         if thread.is_alive():
-            own = listeners.announced_in(self._relay.address_of(self._link.rank))
-            with listeners.standing_in_for_peers(own, self._link.world_size):
+            own = listeners.announced_in(self._relay.address_of(self._monitor.rank))
+            with listeners.standing_in_for_peers(own, self._monitor.world_size):
                 thread.join(2 * SLICE)
         self._made.clear()
+
+
+def connect_gloo(bootstrap: Bootstrap, deadline: Deadline, threads: int) -> ProcessGroupGloo:
+    """One for torch's own use, whose collectives have the deadline's seconds as their timeout."""
+    monitor = bootstrap.monitor
+    monitor.watch()
+    try:
+        connector = Connector(monitor, deadline.seconds, threads)
+        return connector.connect(bootstrap, deadline, monitor.failure_or_departure)
+    except Failure as failure:
+        raise Failure(monitor.fail(failure.cause, 0)) from None
+    finally:
+        monitor.unwatch()
 
 
 def _require_none(problems: list[str | None]) -> None:
@@ -180,4 +192,4 @@ def _require_none(problems: list[str | None]) -> None:
 def _blame(problems: dict[int, str]) -> Failure:
     ranks = list(problems)
     text = f"Gloo could not connect on {name_ranks(ranks)}, {problems[ranks[0]]}; {_ADVICE}"
-    return refusal("rendezvous", text, ranks)
+    return Failure(Cause("rendezvous", text, ranks))

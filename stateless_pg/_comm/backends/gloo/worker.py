@@ -1,6 +1,6 @@
 """A thread that carries out steps in order: the collectives, or one direction to one peer.
 
-Gloo's waits block and cannot be polled, so whatever must progress together gets a worker of its own.
+Gloo's waits block and cannot be polled, so all that must progress together gets its own worker.
 """
 
 from __future__ import annotations
@@ -96,7 +96,7 @@ class Worker:
     def _compare(self, step: Step) -> None:
         own = describe(step.facts)
         header = _header(own)[1]
-        # An awaited root is heard first, so that its arrival or its death is seen whoever else is late.
+        # An awaited root is heard first, so that its arrival or death is seen whoever is late.
         order = self._peers
         if self._root is not None:
             order = sorted(order, key=lambda peer: peer != self._root)

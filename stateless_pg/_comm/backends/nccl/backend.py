@@ -12,6 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
+from stateless_pg._comm.backends.base import FastCalls
 from stateless_pg._comm.backends.call_counts import EVERYONE, CallCounts
 from stateless_pg._comm.backends.library import IN_PROGRESS, LibraryBackend
 from stateless_pg._comm.backends.nccl.call_checks import CallChecks
@@ -20,12 +21,13 @@ from stateless_pg._comm.backends.nccl.handover import Handover
 from stateless_pg._comm.backends.nccl.in_flight import InFlight
 from stateless_pg._comm.backends.nccl.watchdog import LAST_CHANCE_SECONDS, Watchdog, pause
 from stateless_pg._comm.cuda import Gpu
-from stateless_pg._comm.link import Link, NoLifeline
+from stateless_pg._comm.options import Options
 from stateless_pg._comm.plan.steps import COLLECTIVES, Facts, Plan, Step
 from stateless_pg._core import callers
 from stateless_pg._core.callers import Caller
 from stateless_pg._core.deadline import SLICE, Deadline
 from stateless_pg._core.failure import Cause, Failure, timed_out
+from stateless_pg._group import Bootstrap, PeerMonitor
 from stateless_pg._nccl import abi
 from stateless_pg._nccl.library import NCCLLibrary
 from stateless_pg._os import threads
@@ -33,63 +35,57 @@ from stateless_pg._os.threads import Event
 
 _ALL = frozenset([EVERYONE])
 _ASK_EVERY_SECONDS = 0.25
-#: Peers that synchronize too have reported their calls within this time.
-_ASK_AFTER_SECONDS = 0.003
 _WINDOW_ALIGNMENT = 4096
 
 _log = logging.getLogger("stateless_pg")
 
 
 class NcclBackend(LibraryBackend):
-    """With `blocking`, every rank must be one of ours. See `Watchdog._connect`."""
-
     name = "nccl"
     #: Past this many unfinished calls on a stream, the caller waits here, where Ctrl-C can reach
     #: it, rather than inside CUDA once the launch queue is full.
     most_ahead = 256
 
     def __init__(
-        self,
-        link: Link,
-        seconds: float,
-        library: NCCLLibrary,
-        gpu: Gpu,
-        comm_id: int,
-        blocking: bool,
+        self, monitor: PeerMonitor, options: Options, library: NCCLLibrary, comm_id: int | None
     ) -> None:
-        self.gpu = gpu
-        self.blocking = blocking
+        self.gpu: Gpu = Gpu(options.device.index)
         self.checks: CallChecks | None = None
-        self.call_counts = CallCounts(link, comm_id)
-        self.in_flight = InFlight(gpu)
-        #: The call that is being made, the peers that it needs and its thread. Each is a new tuple.
-        self.current: tuple[str, frozenset[int], Caller] | None = None
-        #: The thread that is making it in the caller's place, if any.
-        self.proxy: threads.Thread | None = None
-        #: The threads whose graphs may replay its work, unseen by `in_flight`, each with when.
-        self.capturers: dict[Caller, float] = {}
-        #: The thread that waits for it to close, which `check_outputs` then tells of any failure.
-        self.closer: Caller | None = None
-        compared = link.world_size > 1 and not isinstance(link.line, NoLifeline)
-        self.log = CallLog(link, comm_id) if compared else None
+        self._wants_checks = options.check
+        self._blocking, number = comm_id is not None, comm_id or 0
+        counts = self.call_counts = CallCounts(monitor, number)
+        self.in_flight = InFlight(self.gpu)
+        compared = monitor.world_size > 1 and monitor.has_coordinator
+        self.log = CallLog(monitor, number, counts) if compared else None
         self._tried: set[Hashable] = set()
         self._began = 0.0
         self._last_collective: Caller | None = None
-        self._watchdog = Watchdog(self)
-        self.handover = Handover(self, link.line, comm_id)
-        super().__init__(link, seconds, library)
+        parts = monitor, self.in_flight, counts, self.log
+        self.handover = Handover(self, *parts, number)
+        self._watchdog = Watchdog(self, *parts, self.handover, self._blocking)
+        super().__init__(monitor, options, library, comm_id)
 
-    def connect(self, unique_id: abi.UniqueId, deadline: Deadline) -> None:
+    def connect_by_id(self, unique_id: abi.UniqueId, deadline: Deadline) -> None:
         def init() -> None:
             self._watchdog.start(unique_id)
             self.wait(
                 "PyNcclCommunicator()",
                 lambda: self._watchdog.connected.wait(SLICE),
-                lambda: self.failure or self.link.departure(),
+                lambda: self.failure or self.monitor.failure_or_departure(),
                 deadline,
             )
 
         self.guard(init)
+
+    def finish_connecting(self, bootstrap: Bootstrap, deadline: Deadline) -> None:
+        if self._wants_checks and (own := bootstrap.private_subgroup(deadline)):
+            self.checks = CallChecks(own)
+        super().finish_connecting(bootstrap, deadline)
+
+    def fast_calls(self) -> FastCalls | None:
+        if self.checks or self.monitor.world_size == 1:
+            return None
+        return FastCalls(self.handle.cell, self.functions, self.wait_result, self.enqueue_one)
 
     def carry_out(self, call: str, plans: Sequence[Plan]) -> None:
         if self.checks:
@@ -127,7 +123,7 @@ class NcclBackend(LibraryBackend):
         with self.gpu.guard():
             if self.gpu.is_capturing():
                 raise ValueError("synchronize() cannot be called while a graph is captured")
-            if self.capturers:
+            if self.in_flight.capturers:
                 self.guard(self._mark, "a graph's replay", _ALL)
             try:
                 counts = self.log.counts() if self.log else {}
@@ -137,37 +133,16 @@ class NcclBackend(LibraryBackend):
                 )
                 with self.claiming([COLLECTIVES] if blocking and not self.claims else []):
                     self._catch_up(self.in_flight.unfinished, locked=False)
-                self.confirm(counts, "synchronize", Deadline(self.seconds))
+                if self.log:
+                    self.log.confirm(
+                        counts, "synchronize", Deadline(self.seconds), lambda: self.failure
+                    )
                 # Work that finished proves nothing if a peer has aborted meanwhile.
-                self.line.poll()
+                self.monitor.poll()
                 if cause := self.call_counts.peer_failure(frozenset()):
                     raise Failure(cause)
             except BaseException as error:
                 raise self.fail(error) from None
-
-    def confirm(self, counts: dict[int, int], call: str, deadline: Deadline) -> None:
-        """Wait until every rank is known to have made the same calls as those counted."""
-        line, log = self.line, self.log
-
-        def settled() -> bool:
-            return not (log and log.unconfirmed(counts)) or bool(line.cause)
-
-        while log and log.unconfirmed(counts):
-            if not line.wait(settled, monotonic() + _ASK_AFTER_SECONDS):
-                log.ask()
-                line.wait(settled, monotonic() + SLICE)
-            if peers := log.unconfirmed(counts):
-                if cause := self.failure or self.call_counts.peer_failure(peers) or line.cause:
-                    raise Failure(cause)
-                if deadline.passed():
-                    made = self.call_counts.collectives
-                    raise Failure(self.call_counts.overdue(call, deadline.seconds, peers, made))
-
-    def needed_peers(self) -> set[int]:
-        current = self.current  # first, as a call is added to `in_flight` before this is cleared
-        return self.in_flight.peers().union(
-            current[1] if current else (), _ALL if self.capturers else ()
-        )
 
     def suspend(self) -> None:
         if self.handle.shares_resources:
@@ -216,9 +191,9 @@ class NcclBackend(LibraryBackend):
             return bool(self.known_failure()) or self.call_counts.root_is_ready(root)
 
         def finished() -> bool:
-            return self.line.wait(ready, monotonic() + SLICE)
+            return self.monitor.wait(ready, monotonic() + SLICE)
 
-        if not (isinstance(self.line, NoLifeline) or ready()):
+        if self.monitor.has_coordinator and not ready():
             self.wait(f"a wait for rank {root}", finished, self.known_failure, Deadline(math.inf))
         yield
 
@@ -232,12 +207,10 @@ class NcclBackend(LibraryBackend):
         return result
 
     def overdue(self, call: str, seconds: float) -> Cause:
-        if self.current is None:
-            cause = timed_out(self.link.rank, call, seconds, [])
+        if self.in_flight.current is None:
+            cause = timed_out(self.monitor.rank, call, seconds, [])
             return cause._replace(text=f"{cause.text}; NCCL_DEBUG=INFO shows how far NCCL got")
-        return self.call_counts.overdue(
-            call, seconds, self.current[1], self.call_counts.collectives
-        )
+        return self.call_counts.overdue(call, seconds, self.in_flight.current[1])
 
     def explain(self, call: str, result: int) -> Cause:
         # NCCL's "remote error" is mostly a death, of which the lifeline can name the rank.
@@ -245,18 +218,18 @@ class NcclBackend(LibraryBackend):
             return self.failure or self.call_counts.peer_failure(_ALL)
 
         own = super().explain(call, result)
-        self.line.wait(known, monotonic() + LAST_CHANCE_SECONDS)
+        self.monitor.wait(known, monotonic() + LAST_CHANCE_SECONDS)
         return known() or own
 
     def release(self, clean: bool) -> None:
         self._watchdog.ending.set()
 
     def close(self, cause: Cause, block: bool) -> None:
-        if block and self.capturers and not (self.closed or self.lock.locked()):
+        if block and self.in_flight.capturers and not (self.closed or self.lock.locked()):
             with contextlib.suppress(Exception):  # it has failed, and so will be aborted anyway
                 self.guard(self._mark, "a graph's replay", _ALL)
         if block:
-            self.closer = callers.current()
+            self.in_flight.closer = callers.current()
         if not self.closed:
             self.closed = cause
             if not self.failure:
@@ -271,10 +244,10 @@ class NcclBackend(LibraryBackend):
 
     def check_outputs(self) -> None:
         readers, caller = self.handover.readers, callers.current()
-        if self.failure and self.closer == caller:
+        if self.failure and self.in_flight.closer == caller:
             readers.add(self.log.doubtful_threads() if self.log else ())
             if readers.first and not readers.knows(caller):
-                self.line.told.note()
+                self.monitor.told.note()
                 raise Failure(self.failure)
 
     def close_at_exit(self) -> None:
@@ -282,7 +255,7 @@ class NcclBackend(LibraryBackend):
         try:
             self.check_outputs()
         except Failure as failure:
-            _log.error("%s", failure.cause.error("an enqueued call", self.link.label))
+            _log.error("%s", failure.cause.error("an enqueued call", self.monitor.label))
 
     def forget(self) -> None:
         self.call_counts.forget()
@@ -297,18 +270,18 @@ class NcclBackend(LibraryBackend):
                 self._enqueue(call, peers, novel, launch, *given)
             return
         stream = gpu.current_stream_handle()
-        self.current = call, peers, (caller := callers.current())
+        self.in_flight.current = call, peers, (caller := callers.current())
         if EVERYONE in peers:
             self._last_collective = caller
         backlog = 0
         try:
             self._make(call, peers, novel, launch, (*given, stream))
             if gpu.is_capturing():
-                self.capturers[caller] = monotonic()
+                self.in_flight.capturers[caller] = monotonic()
             else:
                 backlog = self.in_flight.add(stream, call, peers, self.call_counts.collectives)
         finally:
-            self.current = None
+            self.in_flight.current = None
         if self.failure:  # the handover counts on this, for a thread that it finds in a call
             raise Failure(self.failure)
         if backlog > self.most_ahead:
@@ -348,7 +321,7 @@ class NcclBackend(LibraryBackend):
 
         def control() -> None:
             peers = _ALL if collective else frozenset()
-            self.current = name, peers, callers.current()
+            self.in_flight.current = name, peers, callers.current()
             self.call_counts.collectives += collective
             if collective and self.log:
                 self.log.add(("compare", 0, 0, 0, 0, name.encode()))
@@ -356,7 +329,7 @@ class NcclBackend(LibraryBackend):
                 with self.gpu.guard():
                     self._make(name, peers, True, launch, ())
             finally:
-                self.current = None
+                self.in_flight.current = None
 
         self.guard(control)
 
@@ -369,18 +342,13 @@ class NcclBackend(LibraryBackend):
         given: tuple[Any, ...],
     ) -> None:
         # Once the server has ended, nothing would compare a new call or warn of its abort.
-        if (
-            cause := self.closed
-            or self.call_counts.peer_failure(peers)
-            or (peers and self.line.cause)
-        ):
+        counts = self.call_counts
+        if cause := self.closed or counts.peer_failure(peers) or (peers and self.monitor.cause):
             raise Failure(cause)
-        result = self._by_proxy(call, launch, given) if novel and self.blocking else launch(*given)
+        result = self._by_proxy(call, launch, given) if novel and self._blocking else launch(*given)
         if result:
             self._began = monotonic()
-            self.wait_result(
-                call, result, lambda: self.failure or self.call_counts.peer_failure(peers)
-            )
+            self.wait_result(call, result, lambda: self.failure or counts.peer_failure(peers))
         if self.failure:  # the watchdog cut it short
             raise Failure(self.failure)
 
@@ -395,8 +363,8 @@ class NcclBackend(LibraryBackend):
             finally:
                 done.set()
 
-        self.proxy = threads.Thread(target=make, name="stateless-pg-connect", daemon=True)
-        self.proxy.start()
+        self.in_flight.proxy = threads.Thread(target=make, name="stateless-pg-connect", daemon=True)
+        self.in_flight.proxy.start()
         self.wait(call, lambda: done.wait(SLICE), lambda: self.failure, Deadline(self.seconds))
-        self.proxy = None
+        self.in_flight.proxy = None
         return results[-1]

@@ -8,15 +8,14 @@ from stateless_pg._comm.plan import dtypes
 from stateless_pg._comm.plan.steps import Plan, Step
 from stateless_pg._core.deadline import Deadline
 from stateless_pg._core.failure import Cause, Failure
-from stateless_pg._group.process_group import StatelessProcessGroup
+from stateless_pg._group import GroupBootstrap
 
 
 class CallChecks:
     """It has a group to itself, so that descriptions never mix with the caller's objects."""
 
-    def __init__(self, parent: StatelessProcessGroup, deadline: Deadline) -> None:
-        self._group = parent._derive("subgroup", deadline, list(range(parent.world_size)))
-        self._member = self._group._member
+    def __init__(self, own: GroupBootstrap) -> None:
+        self._own, self._member = own, own.member  # the first keeps the group open
 
     def compare(self, plans: Sequence[Plan], deadline: Deadline) -> None:
         member = self._member

@@ -9,27 +9,30 @@ from __future__ import annotations
 import functools
 import threading
 from collections import Counter, defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from time import monotonic
 
-from stateless_pg._comm.backends.call_counts import EVERYONE
-from stateless_pg._comm.link import Link
+from stateless_pg._comm.backends.call_counts import EVERYONE, CallCounts
 from stateless_pg._comm.plan.steps import COLLECTIVES, Facts, Plan, describe, lane_of
 from stateless_pg._core import callers
 from stateless_pg._core.callers import Caller
 from stateless_pg._core.deadline import SLICE, Deadline
+from stateless_pg._core.failure import Cause, Failure
+from stateless_pg._group import PeerMonitor
 
 #: So many descriptions fit in a frame, however long.
 _MOST_AT_ONCE = 2048
 _AWAITED_SECONDS = 2.0
+#: Peers that synchronize too have reported their calls within this time.
+_ASK_AFTER_SECONDS = 0.003
 
 
 class CallLog:
-    def __init__(self, link: Link, comm_id: int) -> None:
-        self._line = link.line
-        self._rank = link.rank
+    def __init__(self, monitor: PeerMonitor, comm_id: int, call_counts: CallCounts) -> None:
+        self._monitor = monitor
+        self._call_counts = call_counts
         self._comm_id = comm_id
-        self._heard = link.line.heard.setdefault(comm_id, {})
+        self._news = monitor.news_of(comm_id)
         #: Each call's facts, thread and time, and `_exchanges` as it then was.
         self._unsent: deque[tuple[Facts, Caller, float, int]] = deque()
         #: How many collectives that are made of transfers there have been.
@@ -66,17 +69,34 @@ class CallLog:
         self.publish()
         return dict(self._sent)
 
-    def unconfirmed(self, counts: Mapping[int, int]) -> set[int]:
-        """The peers, as `CallCounts` names them, that have yet to be heard to match those calls."""
-        behind = (lane for lane, count in counts.items() if self._heard.get(lane, 0) < count)
-        return {EVERYONE if lane == COLLECTIVES else lane // 2 for lane in behind}
+    def confirm(
+        self,
+        counts: Mapping[int, int],
+        call: str,
+        deadline: Deadline,
+        failure: Callable[[], Cause | None],
+    ) -> None:
+        """Wait until every rank is known to have made the same calls as those counted."""
+        monitor = self._monitor
 
-    def ask(self) -> None:
-        """Have the peers that are behind report their calls promptly for a while."""
-        self._line.send(["say", self._comm_id, "asking"])
+        def done() -> object:
+            return not self._unconfirmed(counts) or monitor.cause
+
+        while self._unconfirmed(counts):
+            if not monitor.wait(done, monotonic() + _ASK_AFTER_SECONDS):
+                monitor.say(
+                    self._comm_id, "asking"
+                )  # those behind then report promptly for a while
+                monitor.wait(done, monotonic() + SLICE)
+            if peers := self._unconfirmed(counts):
+                if cause := failure() or self._call_counts.peer_failure(peers) or monitor.cause:
+                    raise Failure(cause)
+                if deadline.passed():
+                    raise Failure(self._call_counts.overdue(call, deadline.seconds, peers))
 
     def is_awaited(self) -> bool:
-        if self._heard.pop("asked", 0):
+        if "asked" in self._news.words:
+            self._news.words.discard("asked")
             self._awaited = Deadline(_AWAITED_SECONDS)
         return not self._awaited.passed()
 
@@ -86,22 +106,26 @@ class CallLog:
         return [
             (thread, when)
             for (lane, thread), (count, when) in self._latest.copy().items()
-            if self._heard.get(lane, 0) < count
+            if self._news.agreed.get(lane, 0) < count
         ]
+
+    def _unconfirmed(self, counts: Mapping[int, int]) -> set[int]:
+        """The peers, as `CallCounts` names them, that have yet to be heard to match those calls."""
+        behind = (lane for lane, count in counts.items() if self._news.agreed.get(lane, 0) < count)
+        return {EVERYONE if lane == COLLECTIVES else lane // 2 for lane in behind}
 
     def _publish_some(self) -> None:
         lanes: defaultdict[int, list[str]] = defaultdict(list)
         for _ in range(min(len(self._unsent), _MOST_AT_ONCE)):
             facts, thread, when, exchanges = self._unsent.popleft()
             lane = lane_of(facts[0], facts[4])
-            if lane != COLLECTIVES and facts[4] == self._rank:
+            if lane != COLLECTIVES and facts[4] == self._monitor.rank:
                 continue
             lanes[lane].append(_words(facts, exchanges * (lane != COLLECTIVES)))
             self._sent[lane] += 1
             self._latest[lane, thread] = self._sent[lane], when
         for lane, calls in lanes.items():
-            table = {text: index for index, text in enumerate(dict.fromkeys(calls))}
-            self._line.send(["calls", self._comm_id, lane, list(table), [table[c] for c in calls]])
+            self._monitor.report_calls(self._comm_id, lane, calls)
 
 
 @functools.lru_cache(maxsize=4096)

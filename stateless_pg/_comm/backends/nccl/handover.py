@@ -8,19 +8,17 @@ a call of ours, or else as an asynchronous exception. Until the abort, it cannot
 from __future__ import annotations
 
 import time
-from typing import TYPE_CHECKING
 
-from stateless_pg._comm.backends.call_counts import EVERYONE
+from stateless_pg._comm.backends.base import Backend
+from stateless_pg._comm.backends.call_counts import EVERYONE, CallCounts
+from stateless_pg._comm.backends.nccl.call_log import CallLog
+from stateless_pg._comm.backends.nccl.in_flight import InFlight
 from stateless_pg._comm.backends.nccl.readers import Readers
-from stateless_pg._comm.link import NoLifeline
 from stateless_pg._core.deadline import Deadline
 from stateless_pg._core.failure import Cause, aborted
+from stateless_pg._group import PeerMonitor
 from stateless_pg._os import lifetime
 from stateless_pg._os.threads import Event
-
-if TYPE_CHECKING:
-    from stateless_pg._comm.backends.nccl.backend import NcclBackend
-    from stateless_pg._group.client.lifeline import Lifeline
 
 #: How long a thread that is not seen to wait for the GPU has to make a call of ours.
 HOLD_SECONDS = 5.0
@@ -39,17 +37,26 @@ _NAP_SECONDS = 0.01
 
 
 class Handover:
-    def __init__(self, backend: NcclBackend, line: Lifeline | NoLifeline, comm_id: int) -> None:
-        self.readers = Readers(line.told)
+    def __init__(
+        self,
+        backend: Backend,
+        monitor: PeerMonitor,
+        in_flight: InFlight,
+        call_counts: CallCounts,
+        log: CallLog | None,
+        comm_id: int,
+    ) -> None:
+        self.backend, self.monitor, self.in_flight = backend, monitor, in_flight
+        self._call_counts, self._log = call_counts, log
+        self.readers = Readers(monitor.told)
         #: Set once an abort here can harm no rank.
         self.done = Event()
-        self._backend = backend
         self._comm_id = comm_id
-        self._heard = line.heard.setdefault(comm_id, {})
+        self._heard = monitor.news_of(comm_id).words
         self._hurried = False
         self._spared: set[int] = set()
         #: Other communicators, whose calls are queued behind those that failed.
-        self._spoilt: set[NcclBackend] = set()
+        self._spoilt: set[Handover] = set()
         #: In one of those, the first failure and its group's label.
         self.origin: tuple[Cause, str] | None = None
 
@@ -80,8 +87,8 @@ class Handover:
 
     def spare_leavers(self) -> None:
         """Let ranks that have destroyed the communicator go, once no call here needs them."""
-        if leavers := self._backend.call_counts.leavers() - self._spared:
-            needed = self._backend.in_flight.peers()
+        if leavers := self._call_counts.leavers() - self._spared:
+            needed = self.in_flight.peers()
             if free := set() if EVERYONE in needed else leavers - needed:
                 self._spared |= free
                 self._say(sorted(free))
@@ -89,69 +96,69 @@ class Handover:
                 self._say("holding")
 
     def _tell_readers(self, cause: Cause) -> None:
-        backend, readers = self._backend, self.readers
+        work, readers = self.in_flight, self.readers
         grace, hold = Deadline(_GRACE_SECONDS), Deadline(HOLD_SECONDS)
-        if cause.kind == "mismatch" and backend.log:  # such calls finish, with the wrong data
-            readers.add(backend.log.doubtful_threads())
-        for thread, when in backend.capturers.copy().items():  # it may have replayed until now
+        if cause.kind == "mismatch" and self._log:  # such calls finish, with the wrong data
+            readers.add(self._log.doubtful_threads())
+        for thread, when in work.capturers.copy().items():  # it may have replayed until now
             readers.add([(thread, when), (thread, time.monotonic() - _NOTICE_SECONDS)])
         while True:
-            current = backend.current  # first, as its thread looks for a failure after clearing it
-            readers.add(backend.in_flight.makers())
-            threads = readers.untold() - {backend.closer, current and current[2]}
+            current = work.current  # first, as its thread looks for a failure after clearing it
+            readers.add(work.makers())
+            threads = readers.untold() - {work.closer, current and current[2]}
             self._spoil_later_calls(cause)
             if not threads:
                 return
-            backend.line.poll()
+            self.monitor.poll()
             unheld = cause.kind == "mismatch" or self._is_unguided(cause)
             if readers.wait_in_cuda(threads) or hold.passed():
                 self.hurry()
             elif not ("hurry" in self._heard or (unheld and grace.passed())):
                 time.sleep(_NAP_SECONDS)
                 continue
-            first, label = self.origin or (cause, backend.link.label)
+            first, label = self.origin or (cause, self.monitor.label)
             for thread in threads:
                 readers.interrupt(thread, first.error("an enqueued call", label))
 
     def _spoil_later_calls(self, cause: Cause) -> None:
         """They would pass garbage on to ranks that know nothing of this failure."""
-        backend = self._backend
-        for other in lifetime.tracked():
-            if other is backend or other in self._spoilt or not isinstance(other, type(backend)):
+        label = self.monitor.label
+        for other in [getattr(each, "handover", None) for each in lifetime.tracked()]:
+            if other is self or other in self._spoilt or not isinstance(other, Handover):
                 continue
             # A replay is not seen. It may share a graph with the failed call, or follow unawares.
-            replayers = backend.capturers.keys() | self.readers.interrupted
-            if not replayers.isdisjoint(other.capturers) or any(
+            replayers = self.in_flight.capturers.keys() | self.readers.interrupted
+            if not replayers.isdisjoint(other.in_flight.capturers) or any(
                 self.readers.made_unawares(*maker) for maker in other.in_flight.makers()
             ):
                 self._spoilt.add(other)
-                if not other.failure:
-                    other.handover.origin = self.origin or (cause, backend.link.label)
+                if not other.backend.failure:
+                    other.origin = self.origin or (cause, label)
                 # One error tells a thread of both.
-                self.readers.sources.append(other.line.told)
-                other.handover.readers.sources.append(backend.line.told)
-                reason = f"its calls came behind a failed one on {backend.link.label}: {cause.text}"
-                own = aborted(other.link.rank, reason)
-                other.failure = other.failure or other.line.fail(own, 0)
-                other.release(clean=False)
+                self.readers.sources.append(other.monitor.told)
+                other.readers.sources.append(self.monitor.told)
+                reason = f"its calls came behind a failed one on {label}: {cause.text}"
+                own = aborted(other.monitor.rank, reason)
+                other.backend.failure = other.backend.failure or other.monitor.fail(own, 0)
+                other.backend.release(clean=False)
 
     def _await_spoilt(self) -> None:
         """Any rank's abort of this communicator could set their kernels going."""
         patience = Deadline(_SPOILT_SECONDS)
         for other in self._spoilt:
-            other.handover.hurry()
+            other.hurry()
         for other in self._spoilt:
-            other.line.wait(other.handover.is_clear, patience.at)
+            other.monitor.wait(other.is_clear, patience.at)
 
     def _await_peers(self, seconds: float, cause: Cause | None) -> None:
-        line, silence = self._backend.line, Deadline(_SILENCE_SECONDS)
-        if not line.wait(self.is_clear, silence.at):
+        monitor, silence = self.monitor, Deadline(_SILENCE_SECONDS)
+        if not monitor.wait(self.is_clear, silence.at):
             self._say("impatient")
-            if line.announced or not cause:  # or the server is frozen, and will not answer
-                line.wait(self.is_clear, silence.at + seconds)
-        if line.lost and not self.is_clear() and (not cause or self._is_unguided(cause)):
+            if monitor.announced or not cause:  # or the server is frozen, and will not answer
+                monitor.wait(self.is_clear, silence.at + seconds)
+        if monitor.lost and not self.is_clear() and (not cause or self._is_unguided(cause)):
             # The others' grace runs out meanwhile. If this rank has merely left, they are holding.
-            holding = cause and line.lost.kind == "closed" and not self._hurried
+            holding = cause and monitor.lost.kind == "closed" and not self._hurried
             time.sleep(silence.remaining() + seconds * bool(holding))
 
     def is_clear(self) -> bool:
@@ -159,11 +166,11 @@ class Handover:
 
     def _is_unguided(self, cause: Cause) -> bool:
         """Whether other ranks may abort with no coordinator to make them wait for this one."""
-        link, line = self._backend.link, self._backend.line
+        monitor = self.monitor
         dead = set(cause.ranks) if cause.kind == "lost" else set()
-        return link.world_size > len(dead | {link.rank}) and (
-            isinstance(line, NoLifeline) or line.lost is not None or not line.announced
+        return monitor.world_size > len(dead | {monitor.rank}) and (
+            not monitor.has_coordinator or monitor.lost is not None or not monitor.announced
         )
 
     def _say(self, word: str | list[int]) -> None:
-        self._backend.line.send(["say", self._comm_id, word])
+        self.monitor.say(self._comm_id, word)

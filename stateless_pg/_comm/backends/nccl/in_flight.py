@@ -13,9 +13,11 @@ from collections.abc import Set
 from time import monotonic
 from typing import NamedTuple
 
+from stateless_pg._comm.backends.call_counts import EVERYONE
 from stateless_pg._comm.cuda import Counter, Gpu
 from stateless_pg._core import callers
 from stateless_pg._core.callers import Caller
+from stateless_pg._os import threads
 
 _MASK = 0xFFFFFFFF
 
@@ -44,7 +46,15 @@ class InFlight:
     """One thread at a time adds. Any may ask."""
 
     def __init__(self, gpu: Gpu) -> None:
-        self._gpu = gpu
+        self.gpu = gpu
+        #: The call that is being made, the peers that it needs and its thread. Each is a new tuple.
+        self.current: tuple[str, frozenset[int], Caller] | None = None
+        #: The thread that is making it in the caller's place, if any.
+        self.proxy: threads.Thread | None = None
+        #: The threads whose graphs may replay its work, which is not followed, each with when.
+        self.capturers: dict[Caller, float] = {}
+        #: The thread that waits for it to close, which `check_outputs` then tells of any failure.
+        self.closer: Caller | None = None
         self._queues: dict[int, _StreamCalls] = {}
         self._asking = threading.Lock()
 
@@ -52,7 +62,7 @@ class InFlight:
         """Returns how many calls on the stream were unfinished at the last look, this included."""
         queue = self._queues.get(stream)
         if queue is None:
-            queue = self._queues[stream] = _StreamCalls(self._gpu.new_counter())
+            queue = self._queues[stream] = _StreamCalls(self.gpu.new_counter())
         queue.calls.append((call, peers, collectives, callers.current(), monotonic()))
         queue.enqueued += 1
         queue.counter.write(stream, queue.enqueued & _MASK)
@@ -82,6 +92,11 @@ class InFlight:
     def peers(self) -> set[int]:
         """Those that any unfinished call needs."""
         return {peer for call in self._unfinished_calls() for peer in call[1]}
+
+    def needed_peers(self) -> set[int]:
+        """The same, with the call that is being made and any graph's replay."""
+        current = self.current  # first, as a call is added before this is cleared
+        return self.peers().union(current[1] if current else (), [EVERYONE] * bool(self.capturers))
 
     def _unfinished_calls(self) -> list[tuple[str, Set[int], int, Caller, float]]:
         self.unfinished()

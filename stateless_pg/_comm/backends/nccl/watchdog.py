@@ -7,24 +7,26 @@ callers do neither: they wait for this thread, under a deadline.
 from __future__ import annotations
 
 import os
+import threading
 import time
 from collections.abc import Callable
 from time import monotonic
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from stateless_pg._comm.backends.base import PATIENCE
+from stateless_pg._comm.backends.call_counts import CallCounts
 from stateless_pg._comm.backends.library import IN_PROGRESS
-from stateless_pg._comm.backends.nccl import handover
-from stateless_pg._comm.backends.nccl.in_flight import Unfinished
-from stateless_pg._core.deadline import SLICE, Deadline
+from stateless_pg._comm.backends.nccl.call_checks import CallChecks
+from stateless_pg._comm.backends.nccl.call_log import CallLog
+from stateless_pg._comm.backends.nccl.handover import LONGEST_SECONDS, Handover
+from stateless_pg._comm.backends.nccl.in_flight import InFlight, Unfinished
+from stateless_pg._core.deadline import PATIENCE, SLICE, Deadline
 from stateless_pg._core.failure import Cause, Failure
 from stateless_pg._core.text import describe_exception
+from stateless_pg._group import PeerMonitor
 from stateless_pg._nccl.abi import UniqueId
+from stateless_pg._nccl.handle import Handle
 from stateless_pg._os import threads
 from stateless_pg._os.threads import Event
-
-if TYPE_CHECKING:
-    from stateless_pg._comm.backends.nccl.backend import NcclBackend
 
 #: `destroy` lets enqueued work run this long, or the timeout if that is less, and then aborts it.
 DRAIN_SECONDS = 10.0
@@ -51,12 +53,40 @@ def pause(began: float) -> None:
         time.sleep(_NAP_SECONDS)
 
 
+class Watched(Protocol):
+    """The backend, as far as its watchdog knows it."""
+
+    handle: Handle
+    lock: threading.Lock
+    seconds: float
+    failure: Cause | None
+    closed: Cause | None
+    doing: str | None
+    checks: CallChecks | None
+
+    def explain(self, call: str, result: int) -> Cause: ...
+
+    def forget(self) -> None: ...
+
+
 class Watchdog:
-    def __init__(self, backend: NcclBackend) -> None:
+    def __init__(
+        self,
+        backend: Watched,
+        monitor: PeerMonitor,
+        in_flight: InFlight,
+        call_counts: CallCounts,
+        log: CallLog | None,
+        handover: Handover,
+        blocking: bool,
+    ) -> None:
+        """For `blocking`, every rank must be one of ours. See `_connect`."""
+        self._backend, self._monitor, self._in_flight = backend, monitor, in_flight
+        self._counts, self._log, self._handover = call_counts, log, handover
+        self._blocking = blocking
         self.connected = Event()
         self.ending = Event()
         self._reported = False
-        self._backend = backend
         self._thread: threads.Thread | None = None
         self._seen: object = None
         self._seen_since = 0.0
@@ -73,7 +103,7 @@ class Watchdog:
         if self._thread and block:
             draining = 0 if self._backend.failure else min(self._backend.seconds, DRAIN_SECONDS)
             if self.connected.is_set():  # the handover needs the lifeline, which may be closed next
-                self._backend.handover.done.wait(draining + handover.LONGEST_SECONDS)
+                self._handover.done.wait(draining + LONGEST_SECONDS)
             self._thread.join(RELEASE_SECONDS)
         return block or not self._thread
 
@@ -87,22 +117,22 @@ class Watchdog:
     def _live(self, unique_id: UniqueId) -> None:
         backend = self._backend
         try:
-            backend.gpu.adopt_thread()
+            self._in_flight.gpu.adopt_thread()
             self._connect(unique_id)
             self._watch()
             if not backend.failure:
                 self._drain()
         except Exception as error:
-            text = f"CUDA failed on rank {backend.link.rank}: {describe_exception(error)}"
+            text = f"CUDA failed on rank {self._monitor.rank}: {describe_exception(error)}"
             cause = error.cause if isinstance(error, Failure) else Cause("nccl", text)
             if cause.kind != "closed":
-                cause = backend.line.fail(cause, PATIENCE)
+                cause = self._monitor.fail(cause, PATIENCE)
             backend.failure = backend.failure or cause
         finally:
             self._end()
 
     def _watch(self) -> None:
-        log, inspection = self._backend.log, Deadline(SLICE)
+        log, inspection = self._log, Deadline(SLICE)
         while not self.ending.wait(_PROMPT_SECONDS if log and log.is_awaited() else SLICE):
             if log:
                 log.publish()
@@ -115,10 +145,10 @@ class Watchdog:
 
         So a non-blocking communicator forms first, and a blocking copy is split off it for use.
         """
-        backend, handle = self._backend, self._backend.handle
-        self._require("ncclCommInitRankConfig", handle.init(unique_id, backend.link.rank))
-        if backend.blocking:
-            self._require("ncclCommSplit", handle.split_blocking(backend.link.rank) or IN_PROGRESS)
+        handle = self._backend.handle
+        self._require("ncclCommInitRankConfig", handle.init(unique_id, self._monitor.rank))
+        if self._blocking:
+            self._require("ncclCommSplit", handle.split_blocking(self._monitor.rank) or IN_PROGRESS)
             handle.become_child()
         self.connected.set()
 
@@ -129,53 +159,50 @@ class Watchdog:
 
     def _inspect(self) -> list[Unfinished]:
         """Raise if the work in hand cannot finish, or return what has not finished yet."""
-        backend, call_counts = self._backend, self._backend.call_counts
-        backend.line.poll()
+        backend, call_counts = self._backend, self._counts
+        self._monitor.poll()
         call_counts.publish()
         if cause := self._peer_failure():
-            time.sleep(LAST_CHANCE_SECONDS if backend.in_flight.unfinished() else 0)
-            backend.line.poll()
+            time.sleep(LAST_CHANCE_SECONDS if self._in_flight.unfinished() else 0)
+            self._monitor.poll()
             if self._peer_failure():
                 raise Failure(cause)
-        oldest = backend.in_flight.unfinished()
+        oldest = self._in_flight.unfinished()
         # Without the lock, a caller is inside NCCL and sees its errors for itself.
-        if (oldest or backend.capturers) and backend.lock.acquire(False):
+        if (oldest or self._in_flight.capturers) and backend.lock.acquire(False):
             try:
-                result = 0 if backend.proxy else backend.handle.state()
+                result = 0 if self._in_flight.proxy else backend.handle.state()
             finally:
                 backend.lock.release()
             if result not in (0, IN_PROGRESS):
                 raise Failure(backend.explain("enqueued work", result))
-        now, seconds, current = monotonic(), backend.seconds, backend.current
+        now, seconds, current = monotonic(), backend.seconds, self._in_flight.current
         for work in oldest:
             if now - work.since >= seconds:
                 raise Failure(call_counts.overdue(work.call, seconds, work.peers, work.collectives))
-        backend.handover.spare_leavers()
+        self._handover.spare_leavers()
         self._report([work for work in oldest if now - work.since >= _REPORT_AFTER_SECONDS])
         if current is not self._seen:
             self._seen, self._seen_since = current, now
         elif current and now - self._seen_since >= seconds:
-            raise Failure(
-                call_counts.overdue(current[0], seconds, current[1], call_counts.collectives)
-            )
+            raise Failure(call_counts.overdue(current[0], seconds, current[1]))
         return oldest
 
     def _report(self, slow: list[Unfinished]) -> None:
         """For `status`."""
-        backend = self._backend
         if slow and not self._reported:
             call, peers, _, since = slow[0]
             ranks = sorted(peer for peer in peers if peer >= 0)
-            backend.line.send(["waiting", backend.doing or call, monotonic() - since, ranks])
+            self._monitor.waiting(self._backend.doing or call, monotonic() - since, ranks)
         elif self._reported and not slow:
-            backend.line.send(["waited"])
+            self._monitor.waited()
         self._reported = bool(slow)
 
     def _peer_failure(self) -> Cause | None:
-        backend, line = self._backend, self._backend.line
-        if not (line.cause or line.left or backend.call_counts.leavers()):
+        monitor = self._monitor
+        if not (monitor.cause or monitor.departures or self._counts.leavers()):
             return None
-        cause = backend.call_counts.peer_failure(backend.needed_peers())
+        cause = self._counts.peer_failure(self._in_flight.needed_peers())
         return None if cause and cause.kind == "closed" else cause
 
     def _drain(self) -> None:
@@ -183,44 +210,40 @@ class Watchdog:
         deadline = Deadline(min(backend.seconds, DRAIN_SECONDS))
         while oldest := self._inspect():
             if deadline.passed():
-                first = oldest[0]
-                call = f"destroy(), waiting for {first.call}"
-                raise Failure(
-                    backend.call_counts.overdue(
-                        call, deadline.seconds, first.peers, first.collectives
-                    )
-                )
+                first, peers, number, _ = oldest[0]
+                call = f"destroy(), waiting for {first}"
+                raise Failure(self._counts.overdue(call, deadline.seconds, peers, number))
             time.sleep(_NAP_SECONDS)
-        if backend.log and not (backend.line.cause and backend.line.cause.kind == "closed"):
-            backend.confirm(backend.log.counts(), "destroy()", deadline)
+        if self._log and not (self._monitor.cause and self._monitor.cause.kind == "closed"):
+            self._log.confirm(self._log.counts(), "destroy()", deadline, lambda: backend.failure)
 
     def _end(self) -> None:
         backend, handle = self._backend, self._backend.handle
         if backend.checks:
             backend.checks.close(backend.failure)
         clean = not backend.failure
-        together = handle.library.ncclGetRawVersion() >= _FIRST_VERSION_THAT_ENDS_TOGETHER
+        together = handle.binding.version >= _FIRST_VERSION_THAT_ENDS_TOGETHER
         if backend.failure and self.connected.is_set():
-            backend.handover.after_failure(backend.failure)
-        elif clean and together and backend.log:
+            self._handover.after_failure(backend.failure)
+        elif clean and together and self._log:
             # An abort waits for nobody, and is harmless once no peer needs this rank.
-            backend.handover.after_success(DRAIN_SECONDS)
+            self._handover.after_success(DRAIN_SECONDS)
             clean = False
         else:
-            backend.handover.after_success(None)
+            self._handover.after_success(None)
         if not self._vacated(2 * SLICE):
             # A thread is blocked inside NCCL. Revoking frees the thread but not yet the memory that
             # it uses. Before NCCL 2.28 there is only the abort below, which does both at once.
             clean = False
-            if backend.blocking and self.connected.is_set():
+            if self._blocking and self.connected.is_set():
                 handle.revoke()
-            self._vacated(PATIENCE if handle.revoked or not backend.blocking else 0)
+            self._vacated(PATIENCE if handle.revoked or not self._blocking else 0)
         if clean:
             clean = not self.poll_until_done(
                 handle.finalize(), Deadline(RELEASE_SECONDS / 2).passed
             )
         handle.release(clean)
-        backend.in_flight.close()
+        self._in_flight.close()
         backend.forget()
 
     def _vacated(self, seconds: float) -> bool:
@@ -228,7 +251,7 @@ class Watchdog:
         backend, deadline = self._backend, Deadline(seconds)
         if not deadline.acquire(backend.lock):
             return False
-        proxy = backend.proxy
+        proxy = self._in_flight.proxy
         backend.lock.release()
         if proxy and proxy.is_alive():
             proxy.join(deadline.remaining())

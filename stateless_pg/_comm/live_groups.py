@@ -6,20 +6,24 @@ import contextlib
 import functools
 import re
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torch import distributed
 
-from stateless_pg._comm import made_groups
 from stateless_pg._comm.backends.base import Backend
 from stateless_pg._comm.communicator import PyNcclCommunicator
-from stateless_pg._group.client.member import Member
+from stateless_pg._comm.internals import internals_of
+from stateless_pg._group import Member
 from stateless_pg._os import lifetime
 
 #: What `subgroup` and `shrink` add to a group's name. A long list of ranks is cut short.
 _STEP = r"\[[\d,.]+\]|'"
 _LABEL = re.compile(rf'group (?:"(.*?)((?:{_STEP})*)" \((.*)\)|(.*))', re.DOTALL)
+
+#: The torch groups that this package made, which torch does not list, each with its origin's label.
+made_here: weakref.WeakKeyDictionary[distributed.ProcessGroup, str] = weakref.WeakKeyDictionary()
 
 
 class LiveGroup(NamedTuple):
@@ -42,7 +46,7 @@ def live() -> list[LiveGroup]:
 def labels_of(comm: PyNcclCommunicator) -> set[str]:
     """Its own, and that of the torch group that it was made from, if any."""
     theirs = [comm.group] if isinstance(comm.group, distributed.ProcessGroup) else []
-    return {comm._backend.link.label, *map(_torch_label, theirs)}
+    return {internals_of(comm).monitor.label, *map(_torch_label, theirs)}
 
 
 def names_a_group(label: str) -> bool:
@@ -73,15 +77,15 @@ def _ours() -> Iterator[LiveGroup]:
             calls = functools.partial(getattr, each, "collectives")
             thread = functools.partial(getattr, each, "last_thread")
             yield LiveGroup(each, "", each.label, each.world_size, calls, thread)
-        elif isinstance(each, Backend) and not (each.failure or each.line.cause):
+        elif isinstance(each, Backend) and not (each.failure or each.monitor.cause):
             calls = functools.partial(getattr, each.calls, "value")
             thread = functools.partial(getattr, each.last_thread, "value")
-            yield LiveGroup(each, "", each.link.label, each.link.world_size, calls, thread)
+            yield LiveGroup(each, "", each.monitor.label, each.monitor.world_size, calls, thread)
 
 
 def _torchs() -> Iterator[LiveGroup]:
     registered = distributed.distributed_c10d._world.pg_map
-    groups: list[Any] = [*registered, *made_groups.labels]
+    groups: list[Any] = [*registered, *made_here]
     for group in groups:
         with contextlib.suppress(RuntimeError, AttributeError):  # a backend that does not count
             for device in group._device_types:
@@ -91,4 +95,4 @@ def _torchs() -> Iterator[LiveGroup]:
 
 
 def _torch_label(group: distributed.ProcessGroup) -> str:
-    return made_groups.labels.get(group) or f"torch's group {id(group)}"
+    return made_here.get(group) or f"torch's group {id(group)}"
