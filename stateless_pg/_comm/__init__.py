@@ -7,19 +7,3 @@ from .internals import communicator_from_id, internals_of
 from .options import Device, LibraryPath, Options, parse_device
 from .plan.dtypes import WITHOUT_FP8
 from .setup.connect import get_unique_id, parse_unique_id, require_library
-
-__all__ = [
-    "WITHOUT_FP8",
-    "Device",
-    "LibraryPath",
-    "Options",
-    "PyNcclCommunicator",
-    "communicator_from_id",
-    "connect_gloo",
-    "get_unique_id",
-    "internals_of",
-    "parse_device",
-    "parse_unique_id",
-    "require_library",
-    "trampoline",
-]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from types import TracebackType
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch
@@ -429,12 +428,7 @@ class PyNcclCommunicator:
     def __enter__(self: _C) -> _C:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if reason := abort_reason(error):
             self.abort(reason)
         self.destroy()

@@ -11,6 +11,8 @@ from contextlib import AbstractContextManager
 import torch
 from torch import Tensor
 
+from stateless_pg._os import lifetime
+
 Stream = torch.cuda.Stream
 
 _CAPTURE_MODE_RELAXED = 2
@@ -41,7 +43,7 @@ class Counter:
 
     def leak(self) -> None:
         """A write is still to come, so the memory must never be given to anyone else."""
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._memory))
+        lifetime.leak(self._memory)
 
 
 def visible_gpus() -> int:

@@ -148,7 +148,7 @@ class Dispatcher:
     def public(self, call: str, error: BaseException) -> BaseException:
         if isinstance(error, Failure):
             return public_error(error.cause, call, self._backend.monitor.label)
-        if not isinstance(error, Exception):  # Ctrl-C, while staging
+        if not isinstance(error, Exception):
             self._backend.abort(describe_exception(error))
         return error
 

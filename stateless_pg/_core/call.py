@@ -10,8 +10,7 @@ from stateless_pg._core.failure import EXITING, Cause, Failure, Malformed
 from stateless_pg._core.text import describe_exception
 from stateless_pg.errors import StatelessError
 
-#: A bad argument or object, or an inner call's error. Any other is a Ctrl-C or a signal handler's,
-#: which may have landed anywhere, even between taking a lock and the `try` that releases it.
+#: A bad argument or object, or an inner call's error. Any other may have landed anywhere.
 _HARMLESS = (ValueError, TypeError, MemoryError, StatelessError)
 
 

@@ -6,11 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from stateless_pg import errors
-from stateless_pg._core.text import (
-    clip,
-    describe_exception,
-    name_ranks,
-)
+from stateless_pg._core.text import clip, describe_exception, name_ranks
 
 _ERRORS: dict[str, type[errors.StatelessError]] = {
     "aborted": errors.AbortedError,

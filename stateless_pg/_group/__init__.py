@@ -10,21 +10,3 @@ from .protocol.auth import find_token
 from .protocol.messages import COLLECTIVES
 from .server.public import RendezvousServer, server_of
 from .server.server import start_on
-
-__all__ = [
-    "COLLECTIVES",
-    "Bootstrap",
-    "GroupBootstrap",
-    "Member",
-    "PeerMonitor",
-    "RendezvousServer",
-    "StatelessProcessGroup",
-    "find_token",
-    "form_over",
-    "join_running_server",
-    "members_with_token",
-    "read_launch",
-    "server_of",
-    "server_status",
-    "start_on",
-]

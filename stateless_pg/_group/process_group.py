@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from socket import socket as Socket
-from types import TracebackType
 from typing import Any, NoReturn, TypeVar
 
 from stateless_pg import _codec as codec
@@ -364,12 +363,7 @@ class StatelessProcessGroup(StoreTensors):
     def __enter__(self: _G) -> _G:
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         if reason := abort_reason(error):
             self.abort(reason)
         self.close()

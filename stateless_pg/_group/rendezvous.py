@@ -149,7 +149,7 @@ def from_parent(parent: Member, request: Message, deadline: Deadline) -> Joined:
             raise Failure(parent.lifeline.lost)
         return [parent.endpoint], request
 
-    if parent.lifeline.lost:  # in a forked child, before any lock is taken
+    if parent.lifeline.lost:
         raise Failure(parent.lifeline.lost)
     hosts = parent.lifeline.hosts
     try:

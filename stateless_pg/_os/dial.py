@@ -1,8 +1,9 @@
-"""Connecting to a stock peer, which may not be listening yet."""
+"""Connecting to a host by any of its addresses."""
 
 from __future__ import annotations
 
 import time
+from collections.abc import Callable, Sequence
 
 from stateless_pg._core.deadline import SLICE, Deadline, seconds_from_env
 from stateless_pg._os import sockets
@@ -14,12 +15,39 @@ class Unreachable(Exception):
     """No connection could be made."""
 
 
+def keepalive_seconds() -> float:
+    return seconds_from_env("STATELESS_PG_KEEPALIVE", 30.0, least=5)
+
+
+def first_of(
+    endpoints: Sequence[Endpoint], seconds: float, give_up: Callable[[], object], advice: str = ""
+) -> tuple[Socket, Endpoint]:
+    """Each gets `seconds`, so that one which drops packets leaves time for the others."""
+    errors = []
+    for endpoint in map(Endpoint.reachable, endpoints):
+        turn = Deadline(seconds)
+
+        def check(turn: Deadline = turn, endpoint: Endpoint = endpoint) -> None:
+            if give_up() or turn.passed():
+                raise ConnectionError(f"{endpoint} does not answer{advice}")
+
+        try:
+            return sockets.connect(endpoint, check), endpoint
+        except OSError as error:
+            if not sockets.is_network_trouble(error):
+                raise
+            errors.append(error)
+    raise errors[0]
+
+
 def dial(host: str, port: int, deadline: Deadline, check: Check, patient: bool) -> Socket:
     """Try each of the host's addresses once or, if `patient`, until the deadline."""
-    keepalive = seconds_from_env("STATELESS_PG_KEEPALIVE", 30.0, least=5)
+    keepalive = keepalive_seconds()
     while True:
         try:
-            made = _first_of(resolve(host, port, deadline), deadline, keepalive, check)
+            endpoints = resolve(host, port, deadline)
+            share = min(keepalive, deadline.remaining()) / len(endpoints)
+            made, _ = first_of(endpoints, share, check)
         except OSError as error:
             if not sockets.is_network_trouble(error):
                 raise
@@ -30,24 +58,3 @@ def dial(host: str, port: int, deadline: Deadline, check: Check, patient: bool) 
             return made
         check()
         time.sleep(SLICE)
-
-
-def _first_of(endpoints: list[Endpoint], deadline: Deadline, most: float, check: Check) -> Socket:
-    # One address that drops packets must leave time for the others.
-    seconds = min(most, deadline.remaining()) / len(endpoints)
-    for endpoint in endpoints[:-1]:
-        try:
-            return _connect(endpoint, Deadline(seconds), check)
-        except OSError as error:
-            if not sockets.is_network_trouble(error):
-                raise
-    return _connect(endpoints[-1], Deadline(seconds), check)
-
-
-def _connect(endpoint: Endpoint, deadline: Deadline, check: Check) -> Socket:
-    def check_time() -> None:
-        check()
-        if deadline.passed():
-            raise ConnectionError(f"{endpoint} does not answer")
-
-    return sockets.connect(endpoint.reachable(), check_time)

@@ -7,6 +7,7 @@ exiting process can close it in order.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import multiprocessing.util
 import os
 import secrets
@@ -39,7 +40,7 @@ SERVERS = -1
 fork_lock = threading.RLock()
 
 _open: dict[Resource, int] = {}
-#: Held weakly, so that one which Ctrl-C parted from its owner still closes, and its peer is told.
+#: Held weakly, so that one which an interrupt parted from its owner still closes, and its peer is told.
 _sockets: weakref.WeakSet[Inherited] = weakref.WeakSet()
 _identity = secrets.token_hex(8)
 _exit_hooked = False
@@ -100,6 +101,11 @@ def forget(resource: Inherited) -> None:
 
 def tracked() -> list[Resource]:
     return list(_open.copy())
+
+
+def leak(value: object) -> None:
+    """Keep it from ever being freed."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
 
 
 def finish_closing(closing: Callable[[bool], None], block: bool) -> None:

@@ -7,6 +7,7 @@ import errno
 import os
 import select
 import socket
+import stat
 from collections.abc import Callable, Sequence
 
 from stateless_pg._core.deadline import SLICE
@@ -176,3 +177,22 @@ def check_listen_socket(given: socket.socket) -> None:
 def adopt_listener(given: socket.socket) -> Socket:
     given.listen(_BACKLOG)
     return Socket.adopt(given)
+
+
+def close_inherited(is_ours: Callable[[socket.socket], bool]) -> None:
+    """After a fork, put /dev/null over TCP sockets that torch gives us no handle on."""
+    with contextlib.suppress(FileNotFoundError), open(os.devnull, "rb") as null:
+        for descriptor in map(int, os.listdir("/proc/self/fd")):
+            with contextlib.suppress(OSError):
+                if stat.S_ISSOCK(os.fstat(descriptor).st_mode) and _is(is_ours, descriptor):
+                    os.dup2(null.fileno(), descriptor, inheritable=False)
+
+
+def _is(test: Callable[[socket.socket], bool], descriptor: int) -> bool:
+    # SOCK_NONBLOCK keeps Python from changing the mode of a socket that the parent shares.
+    probe = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=descriptor)
+    try:
+        is_tcp = probe.getsockopt(socket.SOL_SOCKET, socket.SO_PROTOCOL) == socket.IPPROTO_TCP
+        return is_tcp and test(probe)
+    finally:
+        probe.detach()

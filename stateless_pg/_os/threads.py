@@ -1,11 +1,20 @@
-"""The package's threads, whose exits are kept apart from forks.
+"""The package's threads and waits, and its one rule for Ctrl-C and forks.
 
-When Python counts a thread as ended, the C library has yet to free what it held, under locks that
-a fork does not reset. A child that inherits the resolver's lock hangs in every name look-up.
+A signal's handler or a finaliser can run, raise or fork between any two steps of our code, and may
+call the package. Nothing may then hang or pass for a success. So everywhere:
 
-An exit and a fork each announce themselves and then look for the other, and the exit gives way.
-There is no lock and no wait is endless, as a signal handler or a finaliser can run in the middle
-of either, and may join a thread.
+- No wait is endless. A caller sleeps a `SLICE` at a time, on this module's `Event`, and what cannot
+  be interrupted runs on a spare thread, as in `run_interruptibly`.
+- An exception that is not ours breaks the group, as the call may be half made (`_core/call.py`).
+- A thing gets its owner before it is opened, and state is cleared before it is acted on. Closing
+  goes through `lifetime.finish_closing`. Locks are taken directly, never through a `Condition`.
+- A forked child disowns all that is open (`lifetime`), so each call looks for a cause before it
+  takes a lock or touches CUDA.
+
+Races inside CPython, glibc or torch are not guarded. An interrupt while Python itself wraps a
+socket or starts a thread can lose that one, or come out as a RuntimeError. What was half made stays
+open until the exception is collected. A fork during another thread's name look-up can inherit the
+resolver's lock, and a handler that closes a group in the middle of a fork takes some seconds.
 """
 
 from __future__ import annotations
@@ -31,6 +40,11 @@ _T = TypeVar("_T")
 
 
 class Thread(threading.Thread):  # noqa: TID251
+    """Its exit is kept apart from forks, as the C library then frees what it held under locks.
+
+    An exit and a fork each announce themselves and then look for the other, and the exit gives way.
+    """
+
     def run(self) -> None:
         try:
             super().run()
@@ -75,10 +89,7 @@ os.register_at_fork(
 
 
 class Event:
-    """It shares no lock, unlike `threading.Event`, which a signal's handler can leave held.
-
-    An interrupted `set` can still leave a waiter to its timeout.
-    """
+    """Unlike `threading.Event`, it has no lock to jam. An interrupted `set` may miss a waiter."""
 
     def __init__(self) -> None:
         self._is_set = False

@@ -2,34 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
-import os
 import socket
-import stat
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
-from stateless_pg._core.deadline import Deadline
+from stateless_pg._core.deadline import Deadline, for_torch
 from stateless_pg._core.failure import Cause, Failure
 from stateless_pg._os import lifetime, threads
-from stateless_pg._os.address import Endpoint, format_address
-from stateless_pg._os.sockets import Check, Socket
+from stateless_pg._os.address import format_address
+from stateless_pg._os.sockets import Check, Socket, close_inherited
 from stateless_pg._store.client import LocalClient
 
-__all__ = [
-    "GroupStore",
-    "PrefixStore",
-    "Store",
-    "StoreHost",
-    "open_client",
-    "stalled",
-    "tcp_host_of",
-]
-
-_LONGEST_TIMEOUT = 365 * 86400.0
 #: An abandoned attempt goes on dialling a dead server, and printing, for this and one more pause.
 _ATTEMPT_SECONDS = 20.0
 
@@ -45,7 +30,7 @@ class StoreHost:
         self._client: LocalClient | None = None
 
     def start(self) -> None:
-        """May stall on torch's reverse DNS look-up, so it runs on the server's own thread."""
+        """May stall on torch's reverse DNS look-up, and cannot be closed until that ends."""
         with lifetime.fork_lock:
             descriptor = self._listener.detach()
             lifetime.forget(self._listener)
@@ -91,12 +76,19 @@ class StoreHost:
 
     def disown(self) -> None:
         # Its destructor would join a thread that a forked child does not have, and abort.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._store))
-        _blank_sockets_at(self.endpoint)
+        lifetime.leak(self._store)
+        close_inherited(self._owns)
+
+    def _owns(self, probe: socket.socket) -> bool:
+        (ip, port, *_), own = probe.getsockname(), self.endpoint
+        return probe.family == own.family and port == own.port and (own.is_wildcard or ip == own.ip)
 
 
 class GroupStore(PrefixStore):
-    """`group.store`. torch cannot list queues, so this names each before it fills it."""
+    """`group.store`. torch cannot list queues, so this names each before it fills it.
+
+    One that is filled through a caller's own `PrefixStore` is not seen, and so is never emptied.
+    """
 
     def __init__(self, prefix: str, client: Store, note_queue: Callable[[bytes], None]) -> None:
         super().__init__(prefix, client)
@@ -115,34 +107,11 @@ class GroupStore(PrefixStore):
         return GroupStore(self._prefix, client, self._note_queue)
 
 
-def _blank_sockets_at(endpoint: Endpoint) -> None:
-    """Put /dev/null over the server's sockets, which torch gives us no handle on."""
-    with contextlib.suppress(FileNotFoundError), open(os.devnull, "rb") as null:
-        for descriptor in map(int, os.listdir("/proc/self/fd")):
-            with contextlib.suppress(OSError):
-                if _is_bound_to(descriptor, endpoint):
-                    os.dup2(null.fileno(), descriptor, inheritable=False)
-
-
-def _is_bound_to(descriptor: int, endpoint: Endpoint) -> bool:
-    if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
-        return False
-    # SOCK_NONBLOCK keeps Python from changing the mode of a socket that the parent shares.
-    probe = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=descriptor)
-    try:
-        kind = probe.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE)
-        if probe.family != endpoint.family or kind != socket.SOCK_STREAM:
-            return False
-        ip, port = probe.getsockname()[:2]
-        return bool(port == endpoint.port and (endpoint.is_wildcard or ip == endpoint.ip))
-    finally:
-        probe.detach()
-
-
 def open_client(host: str, port: int, seconds: float, check: Check) -> Store:
     """torch's own client, for a server that is known to be up.
 
-    Its constructor heeds neither its timeout nor Ctrl-C while a name server or the store is silent.
+    Its constructor cannot be ended while a name server or the store is silent, and aborts the
+    process if an abandoned attempt ends just as Python shuts down.
     """
 
     def attempt() -> Store | None:
@@ -159,7 +128,7 @@ def open_client(host: str, port: int, seconds: float, check: Check) -> Store:
 
     while (client := threads.run_interruptibly("store", attempt, check)) is None:
         check()
-    client.set_timeout(timedelta(seconds=min(max(seconds, 1.0), _LONGEST_TIMEOUT)))
+    client.set_timeout(for_torch(max(seconds, 1.0)))
     return client
 
 

@@ -6,6 +6,8 @@ from collections.abc import Hashable, Iterable, Mapping
 
 from torch import Tensor
 
+from stateless_pg._core import tensors
+
 
 def find_ties(given: Iterable[Tensor]) -> dict[int, int]:
     """For each tensor that is the same view of memory as an earlier one, the first one's index."""
@@ -25,20 +27,12 @@ def find_overlaps(named: Mapping[str, Tensor]) -> set[str]:
     """Those that may share an element with another. Views that merely interleave are included."""
     overlapping, reach, farthest = set(), 0, ""
     for start, name in sorted((tensor.data_ptr(), name) for name, tensor in named.items()):
-        if span := _span(named[name]):
+        if span := tensors.span(named[name]):
             if start < reach:
                 overlapping |= {name, farthest}
             if start + span > reach:
                 reach, farthest = start + span, name
     return overlapping
-
-
-def _span(tensor: Tensor) -> int:
-    """The bytes from its first element to the end of its last."""
-    if tensor.is_contiguous():
-        return tensor.nbytes
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return (1 + sum((size - 1) * stride for size, stride in steps)) * tensor.itemsize
 
 
 def _identity(tensor: Tensor) -> Hashable:

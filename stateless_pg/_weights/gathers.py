@@ -1,7 +1,8 @@
 """Sources that gather shards, by collectives that the trainer's other ranks make too.
 
 Those ranks hear nothing of a failed push. If the sender alone began again, its gathers would pair
-with their later ones, and join shards of different tensors or steps with no error.
+with their later ones, and join shards of different tensors or steps with no error. Gathers that
+are made before the call, on another thread or by other means than a collective are not seen.
 """
 
 from __future__ import annotations

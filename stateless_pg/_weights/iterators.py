@@ -1,4 +1,8 @@
-"""What can be told of an iterator without drawing on it."""
+"""What can be told of an iterator without drawing on it.
+
+Use does not show in an iterator of the user's own class, one that is reached through an attribute
+or a global, or one that is passed to a generator beside other tensors.
+"""
 
 from __future__ import annotations
 

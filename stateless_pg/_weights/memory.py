@@ -49,6 +49,6 @@ def zeros(nbytes: int, device: torch.device) -> Tensor:
 
 def _advise(tensor: Tensor, advice: int) -> None:
     """A kernel that does not know the advice refuses it, and nothing is lost."""
-    announce_root = -tensor.data_ptr() % mmap.PAGESIZE
-    length = (tensor.nbytes - announce_root) & -mmap.PAGESIZE
-    _madvise(tensor.data_ptr() + announce_root, length, advice)
+    skipped = -tensor.data_ptr() % mmap.PAGESIZE
+    length = (tensor.nbytes - skipped) & -mmap.PAGESIZE
+    _madvise(tensor.data_ptr() + skipped, length, advice)

@@ -1,4 +1,10 @@
-"""The rounds of one transfer. In each, every rank says how it stands, so all go on or none does."""
+"""The rounds of one transfer. In each, every rank says how it stands, so all go on or none does.
+
+A round is an all-gather of `RoundHeader`s and then a broadcast of the text, if there is any: a
+failing or refusing rank's reason, or else the sender's. The sender says OPEN with the `Header`,
+BATCH before each batch's data, and END. A round for the receivers' verdict follows OPEN, END and
+each BATCH that brings its own manifest.
+"""
 
 from __future__ import annotations
 

@@ -50,12 +50,11 @@ def send_weights(
     iterator is refused, unless `partial`. `version` is a label for the receivers.
     """
     rounds = Rounds(comm, "send_weights", None)
-    terms = check_version(version), *_sizes(comm.backend, bucket_bytes)
+    settings = check_version(version), *_sizes(comm.backend, bucket_bytes)
     source_pass = SourcePass(named_tensors, comm, None, partial)
-    manifest, tensors = (
-        (None, []) if source_pass.listed is None else _list(source_pass.listed, source_pass.wrapped)
-    )
-    header = Header(*terms, manifest)
+    listed = source_pass.listed
+    manifest, tensors = (None, []) if listed is None else _list(listed, source_pass.wrapped)
+    header = Header(*settings, manifest)
     text = encode_header(header)
     sender = None
     try:
@@ -94,7 +93,7 @@ def _tell(rounds: Rounds, sender: _Sender | None, error: BaseException, refused:
 
 class _Sender:
     def __init__(self, rounds: Rounds, header: Header, progress: bool) -> None:
-        self.tracker = Progress(header, rounds.call, progress)
+        self.tracker = Progress(header.version, header.nbytes, rounds.call, progress)
         self.last: str | None = None
         self._rounds = rounds
         self._transport = rounds.transport
@@ -113,7 +112,10 @@ class _Sender:
             del bucket  # so that it is freed if a larger buffer replaces it
 
     def send_lazily(self, pairs: Iterator[tuple[str, Tensor]]) -> None:
-        """Each tensor is packed or sent, and let go of, before the source is resumed."""
+        """Each tensor is packed or sent, and let go of, before the source is resumed.
+
+        Ties are not looked for, as a reused buffer would look like one.
+        """
         _, bucket_bytes, direct_bytes, _ = self._header
         manifest, bucket, used = Manifest(), None, 0
         for name, tensor in pairs:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import deque
-from types import TracebackType
 from typing import NoReturn
 
 from torch import Tensor
@@ -79,12 +78,7 @@ class WeightStream:
         self._in_block = True
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         self._in_block = False
         if error is not None:
             how = "failed" if abort_reason(error) else "stopped early"

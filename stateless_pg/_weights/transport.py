@@ -61,7 +61,7 @@ class CudaTransport(BroadcastTransport):
     """Copies run on the caller's stream, behind whatever made the tensors. Transfers run beside it.
 
     One buffer at most is in flight, so the other can be packed meanwhile. The host does the waiting
-    for a buffer, in the communicator, where it also hears of failures and of Ctrl-C.
+    for a buffer, in the communicator, where it also hears of failures.
     """
 
     def __init__(self, comm: PyNcclCommunicator, src: int, gpu: Gpu) -> None:

@@ -124,7 +124,7 @@ class Backend(abc.ABC):
                     del claims[lane]
 
     def _overlap_on(self, lane: int) -> Failure:
-        if self.closed:  # as in a forked child, which has only the other thread's claim
+        if self.closed:
             return Failure(self.closed)
         calls = ("sends to one rank", "receives from one rank")[lane % 2]
         cause = overlapped(self.monitor.rank, "collective calls" if lane == COLLECTIVES else calls)
@@ -152,7 +152,7 @@ class Backend(abc.ABC):
         self.in_turn(_nothing)
         try:
             cause = self.closed or self.failure or self.monitor.poll()
-        except BaseException as error:  # a signal handler's, which may have cut a read short
+        except BaseException as error:
             self.abort(describe_exception(error))
             raise
         # A host that left once the work was done has spoilt nothing.
@@ -196,12 +196,12 @@ class Backend(abc.ABC):
         return self.closed or self.failure or self.monitor.poll()
 
     def in_turn(self, work: Callable[..., _T], *arguments: Any) -> _T:
-        """Run `work` under the lock, which a Ctrl-C at no moment leaves held."""
-        if self.closed:  # before the lock, which a fork may have copied while it was held
+        """Run `work` under the lock, which no interrupt leaves held."""
+        if self.closed:
             raise Failure(self.closed)
         held: list[bool] = []
         try:
-            # Through `map`, as a signal's handler could run between a call and its assignment.
+            # Through `map`, so that nothing can run between the call and its assignment.
             held += map(self.lock.acquire, (False,))
             if not held[-1]:
                 seconds = min(self.seconds, threading.TIMEOUT_MAX)

@@ -12,15 +12,16 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from stateless_pg._core.deadline import GRACE, SLICE, Deadline, WatchfulDeadline, seconds_from_env
+from stateless_pg._core.deadline import GRACE, SLICE, Deadline, WatchfulDeadline
 from stateless_pg._core.failure import EXITING, Cause, Failure, aborted, server_lost
 from stateless_pg._core.text import describe_exception
 from stateless_pg._group.client.lifeline import Lifeline, answer_slice
 from stateless_pg._group.protocol import auth, messages
 from stateless_pg._group.protocol.framing import Message
 from stateless_pg._group.protocol.messages import JOIN_REQUEST
-from stateless_pg._os import descriptors, lifetime, sockets
+from stateless_pg._os import descriptors, dial, lifetime, sockets
 from stateless_pg._os.address import Endpoint
+from stateless_pg._os.sockets import Socket
 from stateless_pg._store.client import StoreClient
 
 #: Where to look now, and what to ask there. ConnectionError means "not yet"; a Failure is final.
@@ -140,7 +141,7 @@ def _attempt(
         client = _open_store(store_endpoint, lifeline, deadline)
         on_failure.callback(client.close)
         joiner = _Joiner(lifeline)
-        on_failure.callback(lifetime.forget, joiner)  # for a Ctrl-C in the `finally`
+        on_failure.callback(lifetime.forget, joiner)
         try:
             lifetime.track(joiner, lifetime.MEMBERS)
             if lifetime.has_left_behind():
@@ -170,14 +171,11 @@ def _attempt(
 
 
 def greet(
-    connected: sockets.Socket,
-    token: bytes | None,
-    deadline: Deadline,
-    cleanup: contextlib.ExitStack,
+    connected: Socket, token: bytes | None, deadline: Deadline, cleanup: contextlib.ExitStack
 ) -> tuple[Lifeline, int]:
     lifeline = Lifeline(connected)
     cleanup.callback(lifeline.close, _GAVE_UP, "gave up")
-    keepalive = seconds_from_env("STATELESS_PG_KEEPALIVE", 30.0, least=5)
+    keepalive = dial.keepalive_seconds()
     connected.keep_alive(keepalive)
     nonce = auth.new_nonce()
     match _next_mail(lifeline, deadline):
@@ -201,23 +199,9 @@ def greet(
 
 
 def connect(
-    endpoints: Sequence[Endpoint], deadline: Deadline, seconds_each: float
-) -> tuple[sockets.Socket, Endpoint]:
-    errors = []
-    for endpoint in map(Endpoint.reachable, endpoints):
-        turn = Deadline(seconds_each)
-
-        def check(turn: Deadline = turn, endpoint: Endpoint = endpoint) -> None:
-            if turn.passed() or deadline.out_of_grace():
-                raise ConnectionError(f"{endpoint} does not answer; check the address and firewall")
-
-        try:
-            return sockets.connect(endpoint, check), endpoint
-        except OSError as error:
-            if not sockets.is_network_trouble(error):
-                raise
-            errors.append(error)
-    raise errors[0]
+    endpoints: Sequence[Endpoint], deadline: Deadline, each: float
+) -> tuple[Socket, Endpoint]:
+    return dial.first_of(endpoints, each, deadline.out_of_grace, "; check the address and firewall")
 
 
 def _next_mail(lifeline: Lifeline, deadline: Deadline) -> Message:

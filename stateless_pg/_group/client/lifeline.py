@@ -55,7 +55,6 @@ class Lifeline(PeerMonitor):
         self._answers: dict[int, Message | None] = {JOIN_REQUEST: None}
         self._sending = threading.RLock()
         self._reading = threading.Lock()
-        # Taken directly: Ctrl-C can leave it held in a condition's `with`, which is Python code.
         self._news_lock = threading.RLock()
         self._news = threading.Condition(self._news_lock)
         self._followers = 0
@@ -164,7 +163,7 @@ class Lifeline(PeerMonitor):
     def _hang_up(self) -> None:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RD)  # wakes a thread that is reading
-        # A signal handler may be closing it beneath its own thread's read, so do not insist.
+        # The read that holds the lock may be this thread's own, so do not insist.
         locked = self._reading.acquire(timeout=2 * SLICE)
         with self._sending:
             self._socket.close()
@@ -190,7 +189,7 @@ class Lifeline(PeerMonitor):
                 self._news.notify_all()
 
     def _flush(self, data: bytes, flags: int) -> None:
-        # Taken out first: a Ctrl-C that lands just after the send must not leave it to go twice.
+        # Taken out first, so that it can never go twice.
         if self._unsent:
             data, self._unsent = self._unsent + data, b""
         try:

@@ -65,12 +65,9 @@ class Member:
         line = self.lifeline = joined.lifeline
         line.rank, line.world_size, line.label = self.rank, self.world_size, self.label
         self.told = line.told
+        key = auth.signing_key(token, self.id)
         self.object_store = ObjectStore(
-            joined.client,
-            joined.store_endpoint,
-            self.id,
-            self.rank,
-            auth.signing_key(token, self.id),
+            joined.client, joined.store_endpoint, self.id, self.rank, key
         )
         self._closing = threading.Lock()
         #: Cleared once the store may hold keys of ours that the coordinator was not told of.
@@ -90,7 +87,7 @@ class Member:
         self._received: Counter[int] = Counter()
         self._collective_turn = threading.Lock()
         self._turns = {("collective", 0): self._collective_turn}
-        # First, as what is tracked is not collected, and Ctrl-C may come in between.
+        # First, as what is tracked is not collected.
         weakref.finalize(owner, self.close, False, "dropped the group").atexit = False
         lifetime.track(self, lifetime.MEMBERS)
         if lifetime.has_left_behind():
@@ -275,7 +272,7 @@ class Member:
             raise
 
     def _note_queue(self, name: bytes) -> None:
-        if not self.lifeline.lost:  # as it is in a forked child, where no lock may be taken
+        if not self.lifeline.lost:
             self.lifeline.send(["queue", name])
 
     def abort(self, reason: str) -> None:

@@ -142,7 +142,7 @@ class ObjectStore:
         if not self._key:
             return b""
         signature = hmac.new(self._key, f"{slot} {writer}\0".encode(), "sha256")
-        for chunk in _chunks(parts):  # in pieces, so that Ctrl-C is seen between them
+        for chunk in _chunks(parts):  # in pieces, as one long call cannot be interrupted
             for part in chunk:
                 signature.update(part)
         return signature.digest()

@@ -11,12 +11,7 @@ from stateless_pg._core.failure import Cause, Failure
 from stateless_pg._group.client import join
 from stateless_pg._group.protocol import auth, messages
 from stateless_pg._group.protocol.messages import JOIN_REQUEST
-from stateless_pg._os.address import (
-    Endpoint,
-    format_address,
-    parse_address,
-    resolve,
-)
+from stateless_pg._os.address import Endpoint, format_address, parse_address, resolve
 
 
 def server_status(address: str, seconds: float) -> list[dict[str, Any]]:

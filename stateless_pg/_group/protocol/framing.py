@@ -32,11 +32,6 @@ class ProtocolError(ValueError):
     """The other end sent what no member or coordinator of this version would."""
 
 
-class VersionError(ProtocolError):
-    def __init__(self, theirs: int) -> None:
-        super().__init__(f"it speaks protocol version {theirs} and this process version {VERSION}")
-
-
 class _Packing(threading.local):
     """Making a packer costs more than packing a message, and threads cannot share one."""
 
@@ -100,7 +95,10 @@ class Parser:
         if len(head) < len(PREAMBLE):
             return False
         if head != PREAMBLE:
-            raise VersionError(int.from_bytes(head[len(MAGIC) :], "big"))
+            theirs = int.from_bytes(head[len(MAGIC) :], "big")
+            raise ProtocolError(
+                f"it speaks protocol version {theirs} and this process version {VERSION}"
+            )
         del self._buffer[: len(PREAMBLE)]
         self._greeted = True
         return True

@@ -15,10 +15,10 @@ from collections.abc import Callable, Sequence
 from stateless_pg._core.deadline import Deadline, seconds_from_env
 from stateless_pg._core.failure import EXITING, Failure
 from stateless_pg._group.server.event_loop import EventLoop
-from stateless_pg._os import descriptors, lifetime, sockets, threads
+from stateless_pg._os import descriptors, lifetime, sockets
 from stateless_pg._os.address import Endpoint
 from stateless_pg._os.listening import listen_at
-from stateless_pg._os.threads import Event
+from stateless_pg._os.threads import Event, Thread
 from stateless_pg._store.torch_store import StoreHost
 
 _IDLE_SECONDS = 2.0
@@ -30,7 +30,7 @@ _log = logging.getLogger("stateless_pg.server")
 
 
 class ServerRef:
-    """Keeps a server listening until it is released or collected, so Ctrl-C cannot strand one."""
+    """Keeps a server listening until it is released or collected."""
 
     def __init__(self, server: Server) -> None:
         self.server = server
@@ -67,7 +67,7 @@ class Server:
             self._refs: dict[object, weakref.ref[ServerRef]] = {}
             self._listening = True
             self._stopping = False
-            # Not Thread.join: before Python 3.13, a Ctrl-C in it marks a live thread as ended.
+            # Not Thread.join: before Python 3.13, an interrupt in it marks a live thread as ended.
             self._finished = Event()
             self._idle_waiters: set[Event] = set()
             self._commands: deque[Callable[[], object]] = deque()
@@ -86,7 +86,7 @@ class Server:
         try:
             ref = self.acquire()
             assert ref is not None
-            self._thread = threads.Thread(target=self._run, name="stateless-pg-server", daemon=True)
+            self._thread = Thread(target=self._run, name="stateless-pg-server", daemon=True)
             lifetime.track(self, lifetime.SERVERS)
             self._thread.start()
         except BaseException:
@@ -110,7 +110,7 @@ class Server:
     def drop(self, key: object) -> None:
         """Safe in a finaliser, as it takes no lock."""
         self._post(lambda: self._refs.pop(key, None))
-        # Only now, as this cancels the reference's finaliser, in which a Ctrl-C would be lost.
+        # Only now, as this cancels the reference's finaliser, which would swallow an interrupt.
         self._refs.pop(key, None)
 
     def wait_idle(self) -> None:

@@ -1,4 +1,4 @@
-"""Requests to a vLLM server that run beside a collective, and can be given up at any moment.
+"""Requests to an engine's server that run beside a collective, and can be given up at any moment.
 
 Each goes straight to the server, whatever proxy the environment names: the tensors have to, and a
 proxy would hide both this host's address and the server's death.
@@ -19,22 +19,13 @@ from urllib.parse import quote, urlsplit
 from stateless_pg._core.deadline import SLICE, Deadline
 from stateless_pg._core.failure import Cause, Failure
 from stateless_pg._core.text import describe_exception, printable
-from stateless_pg._os import threads
 from stateless_pg._os.address import format_address, parse_host
 from stateless_pg._os.dial import Unreachable, dial
-from stateless_pg._os.threads import Event
+from stateless_pg._os.threads import Event, Thread
 
 _PORTS = {"http": 80, "https": 443}
 _LONGEST_ANSWER = 1 << 20
 _LONGEST_QUOTE = 2000
-_SETTINGS = (
-    'start vLLM with VLLM_SERVER_DEV_MODE=1 and --weight-transfer-config \'{"backend": "nccl"}\''
-)
-_ADVICE = {
-    401: "pass the right api_key",
-    403: "pass the right api_key",
-    404: f"{_SETTINGS}, and give the server's root as the URL, without /v1",
-}
 
 #: By URL, how many errors of its own a server has answered any client of this process with.
 _errors: collections.Counter[str] = collections.Counter()
@@ -43,7 +34,11 @@ _errors: collections.Counter[str] = collections.Counter()
 class Server:
     """Where a server is, and how to speak to it."""
 
-    def __init__(self, url: str, api_key: str | None) -> None:
+    def __init__(
+        self, url: str, api_key: str | None, advise: Callable[[int, str], str | None]
+    ) -> None:
+        """`advise` says what to do about an answer with that status and text."""
+        self.advise = advise
         scheme, self.host, self.port, self.prefix = _parse_url(url)
         self.url = f"{scheme}://{format_address(self.host, self.port)}{self.prefix}"
         #: Any thread may set it, to end the waits for this server.
@@ -118,11 +113,11 @@ class Request:
         # The thread has a descriptor of its own, so ours can shut the connection down beneath it.
         copy = socket.fromfd(self._socket.fileno(), self._socket.family, socket.SOCK_STREAM)
         given = copy, method, server.prefix + route, payload
-        self._thread = threads.Thread(target=self._run, args=given, name="stateless-pg-http")
+        self._thread = Thread(target=self._run, args=given, name="stateless-pg-http")
         self._thread.daemon = True
         try:
             self._thread.start()
-        except BaseException:  # `start` waits for the thread, so Ctrl-C can well land here
+        except BaseException:
             self.close()
             raise
 
@@ -204,9 +199,7 @@ class Request:
         said = printable(_message_in(parsed) or content.decode(errors="replace").strip())
         said = said[:_LONGEST_QUOTE] or "no text"
         text = f"the server answered {self._name} with {status} {printable(reason)}: {said}"
-        advice = _SETTINGS if "weight_transfer_config" in said else _ADVICE.get(status)
-        if status < 400:
-            advice = "give the URL of the vLLM server itself"
+        advice = self._server.advise(status, said)
         return Cause("aborted", f"{text}; {advice}" if advice else text, (), said)
 
     def _loss(self, how: str) -> Cause:

@@ -1,7 +1,8 @@
 """Which of the driver's calls uses an actor's communicator or group.
 
 That shows two things that the communicator cannot see: calls that reach it out of the driver's
-order, and a call that is about to succeed with work that a GPU has yet to do.
+order, and a call that is about to succeed with work that a GPU has yet to do. A use shows only
+once it is made, so among members that were sent different calls, one that overtakes may return.
 """
 
 from __future__ import annotations

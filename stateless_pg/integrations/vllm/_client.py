@@ -17,7 +17,6 @@ from stateless_pg._core.deadline import DEFAULT_TIMEOUT, SLICE, Deadline, Timeou
 from stateless_pg._core.failure import FORKED, Cause, Failure
 from stateless_pg._os import lifetime
 from stateless_pg._os.address import parse_host, parse_port
-from stateless_pg._weights.manifest import Header
 from stateless_pg._weights.progress import Progress
 from stateless_pg._weights.source import Source
 from stateless_pg._weights.source_pass import SourcePass
@@ -32,6 +31,14 @@ _CLOSED = Cause("closed", "the client was closed in this process; make a new one
 _BUCKET_BYTES = 256 << 20
 _FAREWELL_SECONDS = 5.0
 _PAUSES = ("keep", "wait", "abort", None)
+_SETTINGS = (
+    'start vLLM with VLLM_SERVER_DEV_MODE=1 and --weight-transfer-config \'{"backend": "nccl"}\''
+)
+_ADVICE = {
+    401: "pass the right api_key",
+    403: "pass the right api_key",
+    404: f"{_SETTINGS}, and give the server's root as the URL, without /v1",
+}
 
 
 class WeightClient:
@@ -66,7 +73,7 @@ class WeightClient:
         self._pause = pause
         self._store = _store_address(rendezvous, host, port, bind_host)
         self._options = Options(parse_device(device), library_path, to_seconds(timeout))
-        self._server = Server(url, api_key)
+        self._server = Server(url, api_key, _advice)
         self._workers = WorkerGroup(self._server, self._options, packed)
         self._label = f"the vLLM server at {self._server.url}"
         self._process = lifetime.identity()
@@ -107,7 +114,7 @@ class WeightClient:
             layout = self._workers.layout
             source_pass = SourcePass(named_tensors, self._workers.comm, self._server.url, partial)
             pairs, manifest = checked(source_pass, layout, isinstance(named_tensors, Module))
-            tracker = Progress(Header(version, size, size, manifest), "push", progress)
+            tracker = Progress(version, manifest.nbytes() if manifest else None, "push", progress)
             try:
                 self._update(batches(pairs, manifest, layout, self._options.device, size), tracker)
                 self._commit(version)
@@ -245,6 +252,12 @@ class WeightClient:
                 raise
             return False
         return True
+
+
+def _advice(status: int, said: str) -> str | None:
+    if status < 400:
+        return "give the URL of the vLLM server itself"
+    return _SETTINGS if "weight_transfer_config" in said else _ADVICE.get(status)
 
 
 def _bucket_size(bucket_bytes: int | None) -> int:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import time
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 
-from stateless_pg._core.deadline import SLICE, Deadline
+from stateless_pg._core.deadline import Deadline
 from stateless_pg._core.failure import Cause, Failure
 from stateless_pg._core.text import describe_exception
 from stateless_pg._os import lifetime, sockets, threads
@@ -35,14 +35,8 @@ class IdStore:
                 raise stalled(deadline, "the store did not start")
 
         lifetime.track(self, lifetime.SERVERS)  # only now is its owner sure to close it
-        started = self._started
-        # On a thread, as torch may stall in a reverse DNS look-up.
-        thread = threads.Thread(target=self._start, name="stateless-pg-store", daemon=True)
-        thread.start()
-        while not wait([started], SLICE).done:
-            check()
-        thread.join()
-        if error := started.exception():
+        threads.run_interruptibly("store", self._start, check)  # torch may stall in a DNS look-up
+        if error := self._started.exception():
             text = f"the store could not start: {describe_exception(error)}"
             raise Failure(Cause("rendezvous", text))
         with contextlib.closing(StoreClient(self.endpoint.reachable(), check)) as client:

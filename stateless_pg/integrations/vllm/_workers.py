@@ -125,6 +125,7 @@ class WorkerGroup:
 
         vLLM stops reading a call's replies at the first error, so each error can leave other
         workers' replies one call further behind. As many calls that do nothing bring them in.
+        Errors that only another process heard cannot be counted.
         """
         server, errors = self._server, self._server.errors
         try:

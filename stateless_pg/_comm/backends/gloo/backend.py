@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 from stateless_pg._comm.backends.base import Backend
 from stateless_pg._comm.backends.call_counts import EVERYONE, CallCounts
-from stateless_pg._comm.backends.gloo import listeners
 from stateless_pg._comm.backends.gloo.algorithms import Algorithms, as_bytes, copy
 from stateless_pg._comm.backends.gloo.channel import Channel, sever
 from stateless_pg._comm.backends.gloo.connect import Connector
@@ -20,6 +18,8 @@ from stateless_pg._core.deadline import PATIENCE, SLICE, Deadline, for_torch
 from stateless_pg._core.failure import Cause, Failure, timed_out
 from stateless_pg._group import Bootstrap, PeerMonitor
 from stateless_pg._nccl.library import NCCLLibrary, binding_of
+from stateless_pg._os import lifetime
+from stateless_pg._os.sockets import close_inherited
 from stateless_pg._os.threads import Event
 
 #: A worker's job, and the peer that it needs.
@@ -100,9 +100,10 @@ class GlooBackend(Backend):
     def disown(self) -> None:
         super().disown()
         # Gloo's destructors would join threads that a forked child does not have.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+        lifetime.leak(self)
         if not self.failure:
-            listeners.blank(self._connector.listeners())
+            ends = self._connector.listeners()
+            close_inherited(lambda s: s.getsockname()[:2] in ends or s.getpeername()[:2] in ends)
 
     def _new_worker(self, key: _Key) -> Worker:
         (job, peer), rank, size = key, self.monitor.rank, self.monitor.world_size

@@ -19,8 +19,7 @@ from stateless_pg._core.deadline import PATIENCE, SLICE, Deadline, for_torch
 from stateless_pg._core.failure import Cause, Failure
 from stateless_pg._core.text import name_ranks
 from stateless_pg._group import Bootstrap, PeerMonitor
-from stateless_pg._os import threads
-from stateless_pg._os.threads import Event
+from stateless_pg._os.threads import Event, Thread
 from stateless_pg._store.torch_store import Store
 
 _ADVICE = "the ranks must reach each other on any port, and GLOO_SOCKET_IFNAME picks the interface"
@@ -33,7 +32,7 @@ class _Relay(Store):
         self.own: dict[str, bytes] = {}
         self.wanted: str | None = None
         self.cancelled = False
-        self.lock = threading.RLock()  # not taken through the condition, which Ctrl-C can jam
+        self.lock = threading.RLock()
         self.change = threading.Condition(self.lock)
 
     def set(self, key: str, value: Any) -> None:
@@ -82,7 +81,7 @@ class Connector:
     ) -> ProcessGroupGloo:
         """Returns once every rank is connected. `peer_failure` says why they never will be."""
         self.ip = address.choose(bootstrap, deadline)
-        thread = threads.Thread(target=self._construct, name="stateless-pg-gloo", daemon=True)
+        thread = Thread(target=self._construct, name="stateless-pg-gloo", daemon=True)
         try:
             thread.start()
             self._carry_keys(bootstrap, deadline, peer_failure)
@@ -158,7 +157,7 @@ class Connector:
             )
             raise Failure(Cause("timeout", f"{text} from {self.ip}; {_ADVICE}", []))
 
-    def _give_up(self, thread: threads.Thread) -> None:
+    def _give_up(self, thread: Thread) -> None:
         with self._relay.lock:
             self._relay.cancelled = True
             self._relay.change.notify_all()

@@ -6,11 +6,9 @@ Only this module reads Gloo's own formats. If they change, what it does is left 
 from __future__ import annotations
 
 import contextlib
-import os
 import socket
-import stat
 import struct
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 #: An IP address and a port.
 Listener = tuple[str, int]
@@ -38,25 +36,3 @@ def standing_in_for_peers(own: Listener | None, world_size: int) -> Iterator[Non
                     caller = cleanup.enter_context(socket.create_connection(own, timeout=0.1))
                     caller.sendall(_SIZE.pack(rank))
         yield
-
-
-def blank(listeners: Collection[Listener]) -> None:
-    """In a forked child, put /dev/null over the sockets, which would hide the parent's death."""
-    with contextlib.suppress(FileNotFoundError), open(os.devnull, "rb") as null:
-        for descriptor in map(int, os.listdir("/proc/self/fd")):
-            with contextlib.suppress(OSError):
-                if _has_an_end_at(descriptor, listeners):
-                    os.dup2(null.fileno(), descriptor, inheritable=False)
-
-
-def _has_an_end_at(descriptor: int, listeners: Collection[Listener]) -> bool:
-    if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
-        return False
-    # SOCK_NONBLOCK keeps Python from changing the mode of a socket that the parent shares.
-    probe = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=descriptor)
-    try:
-        if probe.getsockopt(socket.SOL_SOCKET, socket.SO_PROTOCOL) != socket.IPPROTO_TCP:
-            return False
-        return probe.getsockname()[:2] in listeners or probe.getpeername()[:2] in listeners
-    finally:
-        probe.detach()

@@ -16,13 +16,13 @@ from stateless_pg._comm.backends.gloo.channel import Channel, Disconnected
 from stateless_pg._comm.plan.steps import Step, describe
 from stateless_pg._core.failure import Cause
 from stateless_pg._core.text import describe_exception, printable
-from stateless_pg._os import threads
-from stateless_pg._os.threads import Event
+from stateless_pg._os.threads import Event, Thread
 
 TRANSFERS = ("send", "recv")
 
 _HEADER_BYTES = 256
 #: Below this a step's data is on its way as soon as the ranks have met, like a buffered send.
+#: So it can succeed although its receiver has just died.
 _LARGE_BYTES = 64 << 10
 
 
@@ -48,7 +48,7 @@ class Worker:
         self._news = news
         self._orders: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._headers = {peer: _header("") for peer in peers}
-        self._thread = threads.Thread(target=self._live, name="stateless-pg-gloo", daemon=True)
+        self._thread = Thread(target=self._live, name="stateless-pg-gloo", daemon=True)
 
     def start(self, steps: list[Step], root: int | None) -> None:
         self._root = root

@@ -30,8 +30,7 @@ from stateless_pg._core.failure import Cause, Failure, timed_out
 from stateless_pg._group import Bootstrap, PeerMonitor
 from stateless_pg._nccl import abi
 from stateless_pg._nccl.library import NCCLLibrary
-from stateless_pg._os import threads
-from stateless_pg._os.threads import Event
+from stateless_pg._os.threads import Event, Thread
 
 _ALL = frozenset([EVERYONE])
 _ASK_EVERY_SECONDS = 0.25
@@ -42,8 +41,8 @@ _log = logging.getLogger("stateless_pg")
 
 class NcclBackend(LibraryBackend):
     name = "nccl"
-    #: Past this many unfinished calls on a stream, the caller waits here, where Ctrl-C can reach
-    #: it, rather than inside CUDA once the launch queue is full.
+    #: Past this many unfinished calls on a stream, the caller waits here. Inside CUDA, behind a
+    #: full launch queue, it could not be interrupted.
     most_ahead = 256
 
     def __init__(
@@ -353,7 +352,7 @@ class NcclBackend(LibraryBackend):
             raise Failure(self.failure)
 
     def _by_proxy(self, call: str, launch: Callable[..., int], given: tuple[Any, ...]) -> int:
-        """A new kind of call may block while NCCL connects to peers, where Ctrl-C cannot reach."""
+        """A new kind of call may block while NCCL connects to peers."""
         results, done = [abi.Result.InternalError.value], Event()
 
         def make() -> None:
@@ -363,7 +362,7 @@ class NcclBackend(LibraryBackend):
             finally:
                 done.set()
 
-        self.in_flight.proxy = threads.Thread(target=make, name="stateless-pg-connect", daemon=True)
+        self.in_flight.proxy = Thread(target=make, name="stateless-pg-connect", daemon=True)
         self.in_flight.proxy.start()
         self.wait(call, lambda: done.wait(SLICE), lambda: self.failure, Deadline(self.seconds))
         self.in_flight.proxy = None

@@ -55,7 +55,6 @@ class CallLog:
         self._exchanges += plan.steps[0].name in ("send", "recv")
 
     def publish(self) -> None:
-        # A finaliser can run in the middle of this, on the same thread.
         if not self._sending.acquire(timeout=10 * SLICE):
             return
         try:

@@ -25,8 +25,7 @@ from stateless_pg._core.text import describe_exception
 from stateless_pg._group import PeerMonitor
 from stateless_pg._nccl.abi import UniqueId
 from stateless_pg._nccl.handle import Handle
-from stateless_pg._os import threads
-from stateless_pg._os.threads import Event
+from stateless_pg._os.threads import Event, Thread
 
 #: `destroy` lets enqueued work run this long, or the timeout if that is less, and then aborts it.
 DRAIN_SECONDS = 10.0
@@ -87,12 +86,12 @@ class Watchdog:
         self.connected = Event()
         self.ending = Event()
         self._reported = False
-        self._thread: threads.Thread | None = None
+        self._thread: Thread | None = None
         self._seen: object = None
         self._seen_since = 0.0
 
     def start(self, unique_id: UniqueId) -> None:
-        self._thread = threads.Thread(
+        self._thread = Thread(
             target=self._live, args=(unique_id,), name="stateless-pg-watchdog", daemon=True
         )
         self._thread.start()
