@@ -1,5 +1,6 @@
-// The library's exports: the C ABI of NCCL 2.29.7, and five extensions. docs/host-library.md gives
-// their meaning. The enums have a fixed type so that a caller's bad value can be refused.
+// The library's exports: the C ABI of NCCL 2.29.7, and five extensions. docs/host-library.md says
+// how they differ from NCCL's. Each of NCCL's is also exported under its pnccl name. Buffers need
+// no alignment. The enums have a fixed type so that a caller's bad value can be refused.
 #pragma once
 
 #include <cstddef>
@@ -89,13 +90,20 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int nranks, ncclUniqueId c
 ncclResult_t ncclCommInitRankScalable(ncclComm_t* newcomm, int nranks, int myrank, int nId,
                                       ncclUniqueId* commIds, ncclConfig_t* config);
 ncclResult_t ncclCommInitAll(ncclComm_t* comm, int ndev, const int* devlist);
+// A group of the parent and the child, which blocks if the parent does. The child's handle is
+// written at the call. Without a config the child blocks if the parent does. It can outlive the
+// parent.
 ncclResult_t ncclCommSplit(ncclComm_t comm, int color, int key, ncclComm_t* newcomm,
                            ncclConfig_t* config);
 ncclResult_t ncclCommFinalize(ncclComm_t comm);
 ncclResult_t ncclCommDestroy(ncclComm_t comm);
 ncclResult_t ncclCommAbort(ncclComm_t comm);
+// Works or sleeps for up to about 45 ms, and less if a signal interrupts its sleep. It advances the
+// communicator's whole group, and reports ncclInProgress until that is over or this communicator
+// has failed. An idle communicator reports a fault only at its next call.
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* asyncError);
 ncclResult_t ncclCommCount(ncclComm_t comm, int* count);
+// 0, or the rank's device in ncclCommInitAll. No device is used.
 ncclResult_t ncclCommCuDevice(ncclComm_t comm, int* device);
 ncclResult_t ncclCommUserRank(ncclComm_t comm, int* rank);
 
@@ -120,13 +128,27 @@ ncclResult_t ncclGather(const void* sendbuff, void* recvbuff, size_t count, nccl
 ncclResult_t ncclScatter(const void* sendbuff, void* recvbuff, size_t count,
                          ncclDataType_t datatype, int root, ncclComm_t comm, cudaStream_t stream);
 
+// Transfers from one rank to another keep their order, and involve no other rank. A send returns
+// once its receive is posted and the rest of the data is in shared memory, even with a count of 0,
+// so the receiver can finish if the sender then exits. A send to oneself needs its receive in the
+// same group, and the two buffers may be the same.
 ncclResult_t ncclSend(const void* sendbuff, size_t count, ncclDataType_t datatype, int peer,
                       ncclComm_t comm, cudaStream_t stream);
 ncclResult_t ncclRecv(void* recvbuff, size_t count, ncclDataType_t datatype, int peer,
                       ncclComm_t comm, cudaStream_t stream);
+// Depth is per thread, and only the outermost end launches. Each communicator's collectives then
+// run in order, its transfers advance beside them, and all communicators advance together. Init and
+// split can be queued too, so one thread can drive every rank. A group fails as soon as any of its
+// calls does, and may have completed others.
+//
+// The end drops every queued call, and leaves the communicators usable, if a call was refused (that
+// call's error), if blocking and non-blocking communicators are mixed (ncclInvalidArgument), or if
+// a transfer to oneself lacks its other half (ncclInvalidUsage).
 ncclResult_t ncclGroupStart();
 ncclResult_t ncclGroupEnd();
 
+// Each rank's products are rounded to the type, and then summed. The scalars may differ, and ranks
+// compare the op as a sum. An ncclScalarDevice scalar is read when the collective begins.
 ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataType_t datatype,
                                       ncclScalarResidence_t residence, ncclComm_t comm);
 ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm);
@@ -181,11 +203,31 @@ ncclResult_t ncclGinOutboxCreateRequirement();
 ncclResult_t ncclLLA2ACreateRequirement();
 ncclResult_t ncclLsaBarrierCreateRequirement();
 
+// Explains the latest result, and waits for no peer. `ranks` needs room for nranks. By `kind`, it
+// gets:
+//   0, idle, or broken by a refused init or a system error: nobody.
+//   1, waiting: those that have not reached this rank's step, and the peers of its unfinished
+//      transfers. In init, just rank 0 until it has answered.
+//   2, peer lost: the needed ranks that had gone when the loss was first noticed.
+//   3, mismatch: two that disagree, or one whose transfer to itself does.
+//   4, aborted: the first to abort.
 ncclResult_t statelessCommDiagnose(ncclComm_t comm, int* kind, int* ranks, int* count);
+
+// Names the dtype of the next collective, send or receive, in up to 31 characters, for a caller
+// that moves one type as another. Ranks compare the label with the rest of the call, and a mismatch
+// shows it as "dtype=complex64 as float32". The label is copied.
 ncclResult_t statelessCommLabelNextCall(ncclComm_t comm, const char* label);
+
+// A collective that moves nothing. Ranks compare `description`, of up to 255 bytes, and a mismatch
+// shows it verbatim. It is copied. In a group it holds back later collectives but not transfers.
 ncclResult_t statelessCommCompare(ncclComm_t comm, const char* description);
+
+// Combines `n` buffers with a built-in op, and gives the bits of an all-reduce over `n` ranks.
+// `output` may be one of the inputs. It is thread-safe.
 ncclResult_t statelessReduce(void* output, const void* const* inputs, int n, size_t count,
                              ncclDataType_t type, ncclRedOp_t op);
+
+// The level that an init would pick.
 ncclResult_t statelessGetSimdLevel(const char** name);
 
 #pragma GCC visibility pop

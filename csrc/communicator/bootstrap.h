@@ -1,6 +1,11 @@
 // How ranks get the shared memory. Rank 0 listens on the socket that the id names; every other rank
 // connects, says who it is, and receives its ticket. Neither side has a thread: each works while
 // its owner calls it.
+//
+// Only a caller with rank 0's uid and the id's secret is answered. A rank claimed twice, or a
+// differing size, fails every rank that has joined; a claim after the communicator has formed fails
+// alone. A rank that fails before it reaches rank 0 looks late, not lost, and so does a rank 0
+// whose init failed before the caller came. Only the caller's deadline ends those waits.
 #pragma once
 
 #include <optional>

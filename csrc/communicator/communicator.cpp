@@ -210,6 +210,8 @@ void Communicator::abandon_splits() {
   agenda_->fail_splits({Cause::kRefused, {}, "the parent communicator ended before it had split"});
 }
 
+// A mismatch that can be seen is recorded in the abort's place. So is a lost peer, if this rank's
+// pending call needs it, or if the first call to fail is a collective.
 void Communicator::abort() {
   if (!agenda_) return;
   if (!segment_->faulted()) {

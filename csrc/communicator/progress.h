@@ -1,4 +1,8 @@
 // Carries pending work on, and decides how to pass the time when there is none to do.
+//
+// A rank spins, then yields, and then sleeps on the futexes of all its pending communicators. It
+// skips the spin if the ranks outnumber their CPUs, or if the peer that it awaits last ran on its
+// own core. Under a cgroup quota too small for the ranks, it only yields briefly.
 #pragma once
 
 #include "communicator/communicator.h"

@@ -1,4 +1,7 @@
 // File descriptors that a forked child does not inherit.
+//
+// A child made by a raw clone() skips the fork handlers, and so hides its parent's death until it
+// execs or exits.
 #pragma once
 
 #include <atomic>

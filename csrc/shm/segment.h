@@ -1,5 +1,8 @@
 // One rank's attachment to a communicator's shared memory: where things lie in it, which ranks are
 // still there, the fault that they share, and how they wake each other.
+//
+// Each rank holds a lock on one byte of the file, which the kernel releases when the rank dies.
+// Waiting ranks test these locks, so no process id is involved. The first fault is permanent.
 #pragma once
 
 #include <vector>

@@ -1,4 +1,8 @@
 // A sanitizer that cannot see an access passes every test, so these check that it can.
+//
+// ThreadSanitizer does not model fences, so the protocol uses none. Shared memory has no red zones,
+// so only a wrong result or a race reveals an overrun inside it. x86's streaming stores are not
+// instrumented; they write only to the caller's output, where the tests keep guard bytes.
 #include <fcntl.h>
 #include <sched.h>
 #include <unistd.h>
