@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet
 CXX_FILES := $(shell find csrc -type f \( -name '*.cpp' -o -name '*.h' \))
 
-.PHONY: demo test test-long test-python test-cxx test-peers peers chaos scale test-installs
+.PHONY: demo test test-quick test-long test-python test-cxx test-peers peers chaos scale test-installs
 .PHONY: lint format install clean
 
 demo: install
@@ -18,6 +18,17 @@ test: test-cxx test-python
 # Most tests spend their time waiting for a deadline, so two run at once.
 test-python: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup -m "not long"
+
+# Some of every layer, from the bottom up.
+QUICK := codec nccl os/test_own_name.py store/test_client.py \
+	$(addprefix group/test_,$(addsuffix .py,arguments coordinator objects server shrink token)) \
+	$(addprefix comm/test_,$(addsuffix .py,cuda_order fast_path gloo_torch_group setup)) \
+	faults/test_pairing.py weights/test_refusals.py weights/test_transfer.py test_devices.py \
+	integrations/test_torch_distributed.py integrations/vllm/test_client.py \
+	integrations/ray/test_placement.py cli/test_doctor.py cli/test_status.py \
+	docs/test_text.py test_public_surface.py
+test-quick: install
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup -m "not long" $(QUICK:%=tests/%)
 
 test-long: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup -m long

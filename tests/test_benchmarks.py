@@ -53,6 +53,7 @@ def test_every_value_of_every_call_is_checked():
     assert work.count_wrong([]) == 1
 
 
+@pytest.mark.long
 def test_a_run_measures_what_was_selected_and_writes_its_three_files(tmp_path):
     pytest.importorskip("matplotlib")
     flags = "-s gloo floor half broadcast all_gather reduce_scatter -l ours gloo copy --ranks 2"

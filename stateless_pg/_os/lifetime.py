@@ -40,7 +40,7 @@ SERVERS = -1
 fork_lock = threading.RLock()
 
 _open: dict[Resource, int] = {}
-#: Held weakly, so that one which an interrupt parted from its owner still closes, and its peer is told.
+#: Held weakly, so that one which has lost its owner still closes, and its peer is told.
 _sockets: weakref.WeakSet[Inherited] = weakref.WeakSet()
 _identity = secrets.token_hex(8)
 _exit_hooked = False

@@ -23,6 +23,7 @@ QUIET = Plan(0, (_GROUP,), {0: 0, 1: 0, 2: 0}, ())
 KILL = QUIET._replace(faults=(Fault("kill", victim=2, cue=2, group=0, step=6, delay=0),))
 
 
+@pytest.mark.long
 def test_seeded_rounds_keep_the_contract(crowd):
     assert crowd.start(main, ["--seed", "74", "--rounds", "8", "--jobs", "8"]).result(100) == 0
 

@@ -95,6 +95,7 @@ def test_a_barrier_that_lets_a_rank_go_early_is_wrong(bench, monkeypatch):
     assert bench("barrier -n 3 -w 0")["wrong"] >= 1
 
 
+@pytest.mark.long
 def test_under_torchrun_the_ranks_join_and_one_reports(tmp_path, port):
     meeting = f"--master-addr 127.0.0.1 --master-port {port}"
     launcher = f"-m torch.distributed.run --nproc-per-node 2 {meeting}"

@@ -2,6 +2,8 @@ import pytest
 
 from tests.support.huge import reduce_a_huge_tensor
 
+pytestmark = pytest.mark.long
+
 
 @pytest.mark.ranks(2, timeout=110)
 @pytest.mark.parametrize("backend", ["shm", "gloo"])

@@ -18,6 +18,7 @@ from stateless_pg import (
     get_unique_id,
     host_library_path,
 )
+from stateless_pg._comm import Options
 from stateless_pg._comm.setup import compatibility
 from stateless_pg._core.failure import Failure
 from stateless_pg.testing import run_ranks
@@ -68,10 +69,19 @@ def test_a_bad_argument_is_refused_and_sends_nothing(group):
     group.barrier()
 
 
+SHARING = {"NCCL_MULTI_RANK_GPU_ENABLE": "1"}
+
+
 def _gpu_cards(*changes):
-    card = compatibility.surroundings() | {"problem": None, "device": "cuda", "backend": "nccl"}
-    card |= {"check": False, "version": "2.30.3", "raw_version": 23003, "host_id": None}
-    return [card | {"gpu": f"GPU-{rank}"} | change for rank, change in enumerate(changes)]
+    """In each rank's changes, a name in capitals is a variable."""
+    infos = []
+    for rank, change in enumerate(changes):
+        info = compatibility.RankInfo.local(Options(torch.device("cuda:0"), None, 1, "nccl"))
+        info.version, info.raw_version, info.gpu = "2.30.3", 23003, f"GPU-{rank}"
+        for name, value in change.items():
+            (info.variables if name.isupper() else vars(info))[name] = value
+        infos.append(info)
+    return infos
 
 
 @pytest.mark.parametrize(
@@ -80,8 +90,8 @@ def _gpu_cards(*changes):
         (({}, {}, {"version": "2.27.3"}), "2.30.3 on ranks 0 and 1; 2.27.3 on rank 2"),
         (({}, {"device": "cpu"}), "cuda on rank 0; cpu on rank 1"),
         (({}, {}, {"gpu": "GPU-0"}), "ranks 0 and 2 share GPU GPU-0"),
-        (({"shares_gpus": True}, {"gpu": "GPU-0"}), "share GPU"),
-        (({"gpu": "a", "shares_gpus": True, "raw_version": 23002},) * 2, "share GPU"),
+        ((SHARING, {"gpu": "GPU-0"}), "share GPU"),
+        (({"gpu": "a", **SHARING, "raw_version": 23002},) * 2, "share GPU"),
     ],
 )
 def test_a_clash_shows_each_ranks_value(changes, words):
@@ -93,8 +103,8 @@ def test_a_clash_shows_each_ranks_value(changes, words):
 @pytest.mark.parametrize(
     "changes",
     [
-        ({"host_id": "a"}, {"gpu": "GPU-0", "host_id": "b"}),
-        ({"gpu": "a", "shares_gpus": True},) * 2,
+        ({"NCCL_HOSTID": "a"}, {"gpu": "GPU-0", "NCCL_HOSTID": "b"}),
+        ({"gpu": "a", **SHARING},) * 2,
     ],
 )
 def test_nccls_own_ways_of_sharing_a_gpu_are_honoured(changes):

@@ -64,6 +64,7 @@ def test_every_command_exists_with_those_flags(shell):
             assert words[0].endswith("python") and (ROOT / words[1]).is_file(), line
 
 
+@pytest.mark.long
 def test_the_first_benchmark_command(tmp_path, code=block("bench.md", "--plot out.png")):
     words = shlex.split(code.splitlines()[0])
     command = [sys.executable, "-m", "stateless_pg", *words[1:], "-e", "64", "-n", "1"]

@@ -43,6 +43,7 @@ def test_every_operation_deletes_its_keys_once_they_are_read(group):
         eventually(lambda: group.store.num_keys() == 0)
 
 
+@pytest.mark.long
 def test_an_object_of_one_gibibyte_arrives_whole(crowd, port):
     def job(rank):
         sent = np.arange(1 << 27, dtype=np.int64) if rank else None

@@ -63,7 +63,7 @@ def test_a_plain_interpreter_delivers_and_exits_in_silence_despite_daemon_thread
     script = f"""if True:
         import threading
         from stateless_pg import StatelessProcessGroup
-        from stateless_pg._group.rendezvous_server import server_status
+        from stateless_pg._group import server_status
 
         group = StatelessProcessGroup.create("{HOST}", {port}, 0, 2, timeout=30)
         threading.Thread(target=group.recv_obj, args=(1,), daemon=True).start()

@@ -62,6 +62,7 @@ def _is_interrupted_at(point, start, port):
     return False
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("start", STARTS)
 def test_ctrl_c_at_each_point_of_a_start_leaves_nothing(crowd, port, start):
     def job():
@@ -99,7 +100,7 @@ def test_ctrl_c_as_a_failed_start_lets_go_of_its_server_still_frees_the_port(cro
         raise KeyboardInterrupt
 
     def release(hold):
-        hold.server.settle()  # so that nothing else is left to wake it
+        hold.server.wait_idle()  # so that nothing else is left to wake it
         Server._post = interrupted
         original(hold)
 

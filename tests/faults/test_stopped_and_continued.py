@@ -59,7 +59,7 @@ def test_a_member_that_overslept_does_not_blame_the_server(crowd, place):
 
 
 @pytest.mark.parametrize("call", ["join", "subgroup", "shrink"])
-@pytest.mark.parametrize("step", ["_greet", "_open_store"])
+@pytest.mark.parametrize("step", ["greet", "_open_store"])
 def test_a_joiner_that_overslept_its_servers_end_is_told_of_that(crowd, call, step):
     def sleep_first(*arguments):
         setattr(joining, step, original)
@@ -88,7 +88,7 @@ def test_a_joiner_that_overslept_its_servers_end_is_told_of_that(crowd, call, st
     outcome = member.result()
     # A server that is joined by its address may yet be replaced, so there it is a timeout.
     if call == "join":
-        expect(outcome, GroupTimeoutError, [], "closes them" if step == "_greet" else "hung up")
+        expect(outcome, GroupTimeoutError, [], "closes them" if step == "greet" else "hung up")
     else:
         expect(outcome, PeerLostError, [], "close")
     assert "firewall" not in str(outcome.error)

@@ -130,6 +130,7 @@ def test_under_torchrun_whose_own_store_holds_the_port(folder, port):
     assert reports(folder) == [[[[[0, 0], [1, 1]]] * 3, "True", False]] * 2
 
 
+@pytest.mark.long
 def test_under_torchrun_on_two_hosts(crowd, folder):
     with Network(2) as hosts:
         common = folder, "--nnodes=2", f"--master-addr={hosts[0].name}", "--master-port=29500"

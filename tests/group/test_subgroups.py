@@ -142,6 +142,7 @@ def impatient(parent, request, deadline):
     return entry
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("mate", ["still waiting", "has timed out", "has its part"])
 def test_a_split_that_times_out_names_the_stuck_rank_and_not_one_that_waits_for_it(
     crowd, port, mate
@@ -170,6 +171,7 @@ def test_a_split_that_times_out_names_the_stuck_rank_and_not_one_that_waits_for_
     expect(first.result(), GroupTimeoutError, [2])
 
 
+@pytest.mark.long
 def test_a_split_names_stuck_ranks_though_they_have_asked_for_a_subgroup(crowd, port):
     """Rank 1 asked in vain before the split, rank 2 has its part, and rank 3 never asked."""
 

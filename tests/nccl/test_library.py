@@ -41,10 +41,7 @@ def test_both_libraries_answer_alike_in_one_process(group):
     libraries = [NCCLLibrary(), NCCLLibrary(host_library_path())]
     comm = PyNcclCommunicator(group, "cpu")
     for library in libraries:
-        start, end = (
-            binding_of(library).bind("ncclGroupStart"),
-            binding_of(library).bind("ncclGroupEnd"),
-        )
+        start, end = map(binding_of(library).bind, ["ncclGroupStart", "ncclGroupEnd"])
         assert [start(), start(), end(), end(), end()] == [0, 0, 0, 0, abi.Result.InvalidUsage]
         for name in (
             "AllReduce",
@@ -68,7 +65,7 @@ def test_both_libraries_answer_alike_in_one_process(group):
 @pytest.mark.ranks(1, env={"CUDA_VISIBLE_DEVICES": ""})
 def test_with_no_gpu_the_real_init_reports_a_cuda_error(group):
     library = NCCLLibrary()
-    handle = Handle(library, 1)
+    handle = Handle(binding_of(library), 1)
     assert handle.init(library.ncclGetUniqueId(), 0) == abi.Result.UnhandledCudaError
     assert handle.pointer is None and "cuda" in handle.explain(1).lower()
 
@@ -114,4 +111,4 @@ def test_a_misspelt_simd_level_on_one_rank_stops_every_ranks_start(group, monkey
         monkeypatch.setenv("STATELESS_PG_SIMD", " Scalar " if group.rank else " ")
         with PyNcclCommunicator(group, "cpu", backend=backend) as comm:
             assert comm.all_reduce(torch.ones(1)).item() == 2
-            assert (comm.nccl._simd_level() == "scalar") == bool(group.rank)
+            assert (binding_of(comm.nccl).simd_level() == "scalar") == bool(group.rank)

@@ -12,6 +12,8 @@ from stateless_pg import PyNcclCommunicator, RendezvousServer
 from tests.support import DEADLINE, HOST, eventually, results
 from tests.support.groups import create
 
+pytestmark = pytest.mark.long
+
 
 def _slow_down_exits():
     """Each new thread sleeps in libc once Python has done with it. Returns their ids so far."""
@@ -73,7 +75,7 @@ def test_no_thread_begins_its_exit_during_a_fork():
             print(thread.is_alive(), flush=True)
 
         os.register_at_fork(before=let_it_end)  # ahead of the package's hooks, so it runs last
-        from stateless_pg._group.threads import Thread
+        from stateless_pg._os.threads import Thread
 
         go = threading.Event()
         thread = Thread(target=go.wait)

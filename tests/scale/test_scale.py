@@ -5,6 +5,8 @@ import pytest
 from stateless_pg._group.server.coordinator import Coordinator, Peer
 from tests.scale import endurance, limits, sizes
 
+pytestmark = pytest.mark.long
+
 
 @pytest.mark.parametrize("measure, size", [(sizes.of_threads, 48), (sizes.of_processes, 6)])
 def test_a_crowd_joins_meets_and_shrinks(measure, size):

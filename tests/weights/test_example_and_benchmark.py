@@ -13,6 +13,8 @@ import pytest
 
 from benchmarks import weights as benchmark
 
+pytestmark = pytest.mark.long
+
 EXAMPLE = Path(__file__).parents[2] / "examples" / "sync_weights.py"
 
 # In the example's own process, because importing transformers is most of this test's time.

@@ -28,7 +28,7 @@ REFERENCES = {"SUM": np.sum, "PRODUCT": np.prod, "MIN": np.min, "MAX": np.max}
 def every_operation(actor, rank, make):
     register_backend()
     col.init_collective_group(3, rank, backend="stateless_pg")
-    calls, found = calls_made(get_group_handle()._comm), {}
+    calls, found = calls_made(get_group_handle().comm), {}
     for name in REFERENCES:
         col.allreduce(found.setdefault(name, make(INPUTS[rank])), op=ReduceOp[name])
     col.reduce(found.setdefault("reduce", make(INPUTS[rank])), 1, op=ReduceOp.MIN)
@@ -86,7 +86,7 @@ def test_a_declared_group_refuses_bad_arrays_and_reads_those_of_the_object_store
 @on_ray
 def test_direct_transport_moves_a_result_by_our_send_and_recv(cluster):
     def watch(actor, rank, name):
-        actor.calls = calls_made(get_group_handle(name)._comm)
+        actor.calls = calls_made(get_group_handle(name).comm)
 
     sender, receiver = actors = cluster.pool[:2]
     group = ray.experimental.collective.create_collective_group(actors, "stateless_pg")
@@ -176,7 +176,7 @@ def test_no_call_returns_before_the_gpu_has_finished_it(cluster):
                 errors.append(caught(call).error)
             else:
                 call()
-                get_group_handle()._comm.abort("as good as dead")
+                get_group_handle().comm.abort("as good as dead")
             col.destroy_collective_group()
         return errors
 
@@ -189,7 +189,7 @@ def test_a_task_gets_an_error_if_its_tensors_sender_goes_before_the_gpu_has_it(c
     def go_after_sending(actor, name):
         own = get_group_handle(name)
         send = own.send
-        own.send = lambda *args: (send(*args), own._comm.abort("as good as dead"))
+        own.send = lambda *args: (send(*args), own.comm.abort("as good as dead"))
 
     with nccl_stand_in(actors := cluster.pool[:2]):
         group = ray.experimental.collective.create_collective_group(actors, "stateless_pg")

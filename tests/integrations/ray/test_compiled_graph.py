@@ -101,7 +101,8 @@ def test_an_error_crosses_an_edge_of_ours_in_its_own_step(cluster):
         actor.edges.start()
 
     def watch(actor, rank):
-        actor.calls = calls_made(_compiled_graph._initialized[0]._comm)
+        [own] = _compiled_graph._initialized
+        actor.calls = calls_made(own._comm)
 
     sender, receiver = actors = cluster.pool[::2]
     on_ranks(actors, allow_cpu_tensors)

@@ -53,6 +53,7 @@ def test_the_blocks_for_actors(cluster):
     assert on_ranks(cluster.pool[:2], work) == [6, 6]
 
 
+@pytest.mark.long
 @on_ray
 def test_the_blocks_for_the_driver(cluster):
     engines = run(ACTOR_GROUP, Trainer=Plain, existing_actors=cluster.pool)["engines"]

@@ -3,8 +3,11 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 
 from tests.integrations.ray.harness import ROOT, on_ray
+
+pytestmark = pytest.mark.long
 
 
 @on_ray
