@@ -25,7 +25,7 @@ QUICK := codec nccl os/test_own_name.py store/test_client.py \
 	$(addprefix comm/test_,$(addsuffix .py,cuda_order fast_path gloo_torch_group setup)) \
 	faults/test_pairing.py weights/test_refusals.py weights/test_transfer.py test_devices.py \
 	integrations/test_torch_distributed.py integrations/vllm/test_client.py \
-	integrations/ray/test_placement.py cli/test_doctor.py cli/test_status.py \
+	integrations/ray/test_module.py cli/test_doctor.py cli/test_status.py \
 	docs/test_text.py test_public_surface.py
 test-quick: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup -m "not long" $(QUICK:%=tests/%)
