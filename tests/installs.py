@@ -15,9 +15,9 @@ _MINUTES = 60
 # With a CUDA build of torch, only one libnccl may be mapped, and it must be the one that we chose.
 _PROBE = """
 import importlib.metadata as metadata, os, platform, sys, torch, stateless_pg
-from stateless_pg._comm import express
+from stateless_pg._comm import trampoline
 assert stateless_pg.__file__.startswith(sys.prefix), stateless_pg.__file__
-assert express.trampoline, "the compiled shortcut did not load"
+assert trampoline, "the compiled shortcut did not load"
 names = ("torch", "numpy", "msgpack", "nvidia-ml-py", "tqdm")
 print("Python", platform.python_version(), *(f"{n} {metadata.version(n)}" for n in names))
 if torch.version.cuda:

@@ -83,7 +83,7 @@ def is_pseudo_member(obj: Any) -> bool:
     return named and type(obj).__members__.get(getattr(obj, "_name_", "")) is not obj
 
 
-def meta_of(cls: Any) -> Form:
+def form_of(cls: Any) -> Form:
     """Other libraries' classes are known by name, so that none is imported."""
     if issubclass(cls, enum.Flag):
         return _Flag(cls)

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple, TypeVar, overload
 
 from .annotations import Declared
 from .format import Unreceivable, require, type_name
-from .forms import Form, Pair, has_pickle_hooks, meta_of
+from .forms import Form, Pair, form_of, has_pickle_hooks
 
 _Class = TypeVar("_Class", bound=type)
 _Function = Callable[[Any], Any]
 _LAYOUT_CHARS = 120
 
 
-class Joined(NamedTuple):
+class Entry(NamedTuple):
     name: str
     layout: str
     form: Form
@@ -23,8 +23,8 @@ class Joined(NamedTuple):
 
 
 # Every update is one dict operation, so there is no lock for a forked child to inherit.
-_by_class: dict[type, Joined] = {}
-_by_name: dict[str, Joined] = {}
+_by_class: dict[type, Entry] = {}
+_by_name: dict[str, Entry] = {}
 #: Classes whose annotations name something that was not defined when they were last read.
 _unfinished: set[type] = set()
 
@@ -77,15 +77,15 @@ def register_type(
     if encode is not None and decode is not None:
         form: Form = Pair(cls, encode, decode)
     else:
-        form = known.form if known else meta_of(cls)
+        form = known.form if known else form_of(cls)
     if name is None:
         name = known.name if known else type_name(cls)
-    _enter(Joined(name, _shorten(form.layout), form, implied=False))
+    _enter(Entry(name, _shorten(form.layout), form, implied=False))
     _register_declared(cls)
     return cls
 
 
-def _enter(entry: Joined) -> None:
+def _enter(entry: Entry) -> None:
     cls, name = entry.form.cls, entry.name
     former = _by_name.setdefault(name, entry)
     owner = former.form.cls
@@ -112,8 +112,8 @@ def _register_declared(root: type) -> None:
             new = inner not in _by_class and type_name(inner) not in namesakes
             if new and not has_pickle_hooks(inner):
                 with contextlib.suppress(TypeError, ValueError):
-                    form = meta_of(inner)
-                    _enter(Joined(type_name(inner), _shorten(form.layout), form, implied=True))
+                    form = form_of(inner)
+                    _enter(Entry(type_name(inner), _shorten(form.layout), form, implied=True))
             if inner in _by_class and inner not in queue:
                 queue.append(inner)
                 namesakes.add(_by_class[inner].name)
@@ -131,13 +131,13 @@ def catch_up() -> None:
             _register_declared(cls)
 
 
-def find(cls: type) -> Joined | None:
+def find(cls: type) -> Entry | None:
     return _by_class.get(cls)
 
 
 def is_registrable(cls: type) -> bool:
     try:
-        meta_of(cls)
+        form_of(cls)
     except TypeError:
         return False
     return True

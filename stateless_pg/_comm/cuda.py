@@ -106,9 +106,7 @@ class Gpu:
         return torch.cuda.Stream(self.index)
 
     def current_stream_handle(self) -> int:
-        return torch._C._cuda_getCurrentRawStream(
-            self.index
-        )  # building a Stream takes microseconds
+        return torch._C._cuda_getCurrentRawStream(self.index)  # a Stream takes microseconds
 
     def is_capturing(self) -> bool:
         return torch._C._cuda_isCurrentStreamCapturing()

@@ -11,8 +11,8 @@ from typing import Any
 
 from stateless_pg._comm.backends.base import Backend
 from stateless_pg._comm.cuda import Stream
-from stateless_pg._comm.plan import grouping
-from stateless_pg._comm.plan.refusals import Refusals
+from stateless_pg._comm.plan import grouped_calls
+from stateless_pg._comm.plan.refusal_counts import Refusals
 from stateless_pg._comm.plan.steps import COLLECTIVES, Plan, lane_of
 from stateless_pg._core.call import public_error
 from stateless_pg._core.failure import Failure
@@ -114,8 +114,8 @@ class Dispatcher:
         if not batch.plans:
             return
         try:
-            grouping.check_messages_to_self(batch.plans, self._backend.monitor.rank)
-            grouping.check_memory(batch.plans)
+            grouped_calls.check_messages_to_self(batch.plans, self._backend.monitor.rank)
+            grouped_calls.check_memory(batch.plans)
         except Exception:
             for transfer in {plan.lane != COLLECTIVES for plan in batch.plans}:
                 self.refusals.note(transfer)
@@ -177,7 +177,7 @@ class Dispatcher:
                 )
             plan = plan_it(*given)
             if batch is None:
-                grouping.check_messages_to_self((plan,), self._backend.monitor.rank)
+                grouped_calls.check_messages_to_self((plan,), self._backend.monitor.rank)
             elif self._gpu:
                 stream = self._gpu.current_stream()
                 if batch.plans and stream != batch.stream:

@@ -30,8 +30,6 @@ def parse_device(device: Device) -> torch.device:
 
 @dataclass
 class Options:
-    """What the caller asked for, checked."""
-
     device: torch.device
     library_path: LibraryPath
     seconds: float

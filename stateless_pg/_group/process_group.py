@@ -201,8 +201,15 @@ class StatelessProcessGroup(StoreTensors):
         return group
 
     @classmethod
-    def _of(cls: type[_G], *place: Any) -> _G:
-        return cls._take_place(cls.__new__(cls), *place)
+    def _of(
+        cls: type[_G],
+        joined: Joined,
+        address: str,
+        token: bytes | None,
+        seconds: float,
+        pickles: bool,
+    ) -> _G:
+        return cls._take_place(cls.__new__(cls), joined, address, token, seconds, pickles)
 
     def _take_place(
         self: _G, joined: Joined, address: str, token: bytes | None, seconds: float, pickles: bool

@@ -149,7 +149,7 @@ def from_parent(parent: Member, request: Message, deadline: Deadline) -> Joined:
             raise Failure(parent.lifeline.lost)
         return [parent.endpoint], request
 
-    if parent.lifeline.lost:
+    if parent.lifeline.lost:  # before any lock: see _os/threads.py
         raise Failure(parent.lifeline.lost)
     hosts = parent.lifeline.hosts
     try:

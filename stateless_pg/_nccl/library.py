@@ -26,13 +26,6 @@ class Binding:
         if self.is_host_library():
             self.simd_level()  # a misspelt cap fails here, before any rank waits for this one
 
-    def version_text(self) -> str:
-        major, rest = divmod(self.version, 10000 if self.version >= 10000 else 1000)
-        return f"{major}.{rest // 100}.{rest % 100}"
-
-    def error_string(self, result: int) -> str:
-        return _text(self.bind("ncclGetErrorString")(result))
-
     def bind(self, name: str) -> Any:
         """Symbols are looked up on first use, so an old library fails only where it must."""
         if name in self.functions:
@@ -43,7 +36,7 @@ class Binding:
         except AttributeError:
             problem = f"{self.path} has no {name}, so it is not NCCL 2.19 or newer"
             if signature.since:
-                have = self.version_text()
+                have = _version_text(self.version)
                 problem = f"{name} needs NCCL {signature.since} or newer; {self.path} is {have}"
             raise NcclError(problem) from None
         function.argtypes, function.restype = signature.arguments, signature.result
@@ -67,7 +60,7 @@ class Binding:
 
     def explain(self, result: int, comm: int | None = None) -> str:
         detail = self.last_error(comm)
-        return self.error_string(result) + (f": {detail}" if detail else "")
+        return _text(self.bind("ncclGetErrorString")(result)) + (f": {detail}" if detail else "")
 
     def check(self, result: int, name: str) -> None:
         if result:
@@ -91,10 +84,10 @@ class NCCLLibrary:
         return self._binding.version
 
     def ncclGetVersion(self) -> str:
-        return self._binding.version_text()
+        return _version_text(self._binding.version)
 
     def ncclGetErrorString(self, result: int) -> str:
-        return self._binding.error_string(result)
+        return _text(self._binding.bind("ncclGetErrorString")(result))
 
     def ncclGetUniqueId(self) -> abi.UniqueId:
         """A new id, good for one communicator. `bytes(id)` gives its 128 bytes."""
@@ -108,6 +101,11 @@ class NCCLLibrary:
 
 def binding_of(library: NCCLLibrary) -> Binding:
     return library._binding  # noqa: SLF001
+
+
+def _version_text(version: int) -> str:
+    major, rest = divmod(version, 10000 if version >= 10000 else 1000)
+    return f"{major}.{rest // 100}.{rest % 100}"
 
 
 def _text(raw: bytes | None) -> str:

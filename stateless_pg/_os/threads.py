@@ -3,8 +3,8 @@
 A signal's handler or a finaliser can run, raise or fork between any two steps of our code, and may
 call the package. Nothing may then hang or pass for a success. So everywhere:
 
-- No wait is endless. A caller sleeps a `SLICE` at a time, on this module's `Event`, and what cannot
-  be interrupted runs on a spare thread, as in `run_interruptibly`.
+- A wait for a peer sleeps a `SLICE` at a time, on a socket or this module's `Event`, and what
+  cannot be interrupted runs on a spare thread, as in `run_interruptibly`.
 - An exception that is not ours breaks the group, as the call may be half made (`_core/call.py`).
 - A thing gets its owner before it is opened, and state is cleared before it is acted on. Closing
   goes through `lifetime.finish_closing`. Locks are taken directly, never through a `Condition`.

@@ -128,7 +128,7 @@ def open_client(host: str, port: int, seconds: float, check: Check) -> Store:
 
     while (client := threads.run_interruptibly("store", attempt, check)) is None:
         check()
-    client.set_timeout(for_torch(max(seconds, 1.0)))
+    client.set_timeout(for_torch(min(max(seconds, 1.0), 365 * 86400.0)))
     return client
 
 

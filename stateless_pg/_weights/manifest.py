@@ -89,10 +89,6 @@ class Header(NamedTuple):
     #: None for a lazy source, whose batches each bring their own.
     manifest: Manifest | None
 
-    @property
-    def nbytes(self) -> int | None:
-        return self.manifest.nbytes() if self.manifest else None
-
 
 class Batch(NamedTuple):
     """Where the data of some consecutive tensors goes. Tied and empty ones have none."""

@@ -6,13 +6,16 @@ from collections.abc import Iterable
 from time import monotonic
 from typing import Any
 
+from stateless_pg._weights.manifest import Manifest
 from stateless_pg._weights.summary import Summary, Version
 
 
 class Progress:
     """Its clock starts when it is made."""
 
-    def __init__(self, version: Version, total: int | None, call: str, progress: bool) -> None:
+    def __init__(
+        self, version: Version, manifest: Manifest | None, call: str, progress: bool
+    ) -> None:
         self.tensors = 0
         self._version = version
         self._bytes = 0
@@ -24,6 +27,7 @@ class Progress:
             class Bar(tqdm):  # type: ignore[type-arg]
                 monitor_interval = 0  # tqdm's monitor is a thread that outlives the bar
 
+            total = manifest.nbytes() if manifest else None
             self._bar = Bar(desc=call, total=total, unit="B", unit_scale=True, miniters=1)
 
     def moved(self, nbytes: int) -> None:

@@ -41,7 +41,7 @@ class Receiver:
             if message.status != Status.OPEN:
                 raise Malformed("it has no opening")
             self.header = decode_header(message.text)
-        self.tracker = Progress(self.header.version, self.header.nbytes, rounds.call, progress)
+        self.tracker = Progress(self.header.version, self.header.manifest, rounds.call, progress)
         try:
             if self.header.manifest:
                 self._admit(self.header.manifest, whole=True)

@@ -93,7 +93,7 @@ def _tell(rounds: Rounds, sender: _Sender | None, error: BaseException, refused:
 
 class _Sender:
     def __init__(self, rounds: Rounds, header: Header, progress: bool) -> None:
-        self.tracker = Progress(header.version, header.nbytes, rounds.call, progress)
+        self.tracker = Progress(header.version, header.manifest, rounds.call, progress)
         self.last: str | None = None
         self._rounds = rounds
         self._transport = rounds.transport

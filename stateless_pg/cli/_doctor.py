@@ -84,10 +84,8 @@ def _facts(survey: _gpus.Survey) -> Iterator[tuple[str, str]]:
         host = NCCLLibrary(host_library_path())
         yield "host library", host.path
         capped = os.environ.get("STATELESS_PG_SIMD", "").strip()
-        yield (
-            "SIMD level",
-            binding_of(host).simd_level() + " (capped by STATELESS_PG_SIMD)" * bool(capped),
-        )
+        level = binding_of(host).simd_level()
+        yield "SIMD level", level + " (capped by STATELESS_PG_SIMD)" * bool(capped)
     except NcclError as error:
         yield "host library", str(error)
     missing = "not built, so small calls are slower; install Python's headers, then this package"

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from stateless_pg import PyNcclCommunicator, StatelessProcessGroup
-from stateless_pg._comm.plan.refusals import Refusals
+from stateless_pg._comm.plan.refusal_counts import Refusals
 from stateless_pg._group.client.member import Member
 from stateless_pg._group.client.object_store import ObjectStore
 from stateless_pg._group.server.coordinator.group import Group as Rules

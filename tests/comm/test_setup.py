@@ -211,3 +211,9 @@ def test_a_warning_shows_where_logging_is_not_set_up(crowd, capfd):
 
     crowd.start(job).result()
     assert "the ranks differ in NCCL_ALGO" in capfd.readouterr().err
+
+
+def test_a_rank_of_another_version_is_named():
+    own = vars(_gpu_cards({})[0])
+    with pytest.raises(Failure, match="rank 1 runs another version"):
+        compatibility.parse([own, {"device": "cuda", "channel": 7}])

@@ -130,7 +130,7 @@ def main():
     flags += ["-handle_int=0", "-handle_term=0"]
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: run.finish())
-    atheris.Options([sys.argv[0], *flags, str(corpus)], run.try_input, custom_mutator=mutate)
+    atheris.Setup([sys.argv[0], *flags, str(corpus)], run.try_input, custom_mutator=mutate)
     atheris.Fuzz()
 
 

@@ -19,7 +19,7 @@ from stateless_pg.integrations.vllm import _pickled_id
 
 from .oracle import Target
 
-_OPENING, _LISTING, _ID = b"\0", b"\1", b"\2"
+_HEADER, _MANIFEST, _ID = b"\0", b"\1", b"\2"
 
 
 def run(data):
@@ -29,7 +29,7 @@ def run(data):
         assert found is None or (len(found) == 128 and found in raw)
         return
     with contextlib.suppress(Malformed):
-        if kind == _LISTING:
+        if kind == _MANIFEST:
             header = Header(None, 1 << 20, 1 << 10, decode_manifest(raw))
         else:
             header = decode_header(raw)
@@ -45,10 +45,10 @@ def seeds():
     metas = [matrix, meta_of(torch.float32, ()), matrix, empty, meta_of(torch.uint8, (5000,))]
     manifest = Manifest(list("abcde"), metas, {2: 0})
     return [
-        _OPENING + encode_header(Header("v1", 4096, 1024, manifest)),
-        _OPENING + encode_header(Header(7, 64, 64, None)),
-        _LISTING + encode_manifest(manifest),
-        _LISTING + encode_manifest(Manifest(["a"], [matrix], {}, ["module.a"])),
+        _HEADER + encode_header(Header("v1", 4096, 1024, manifest)),
+        _HEADER + encode_header(Header(7, 64, 64, None)),
+        _MANIFEST + encode_manifest(manifest),
+        _MANIFEST + encode_manifest(Manifest(["a"], [matrix], {}, ["module.a"])),
         _ID + _pickled_id.write(bytes(range(128))),
     ]
 

@@ -265,7 +265,7 @@ def _dies_before_init(rank, port):
     if rank:
         from stateless_pg._comm.backends.nccl.backend import NcclBackend
 
-        NcclBackend.connect = lambda *_: (time.sleep(1), os.kill(os.getpid(), signal.SIGKILL))
+        NcclBackend.connect_by_id = lambda *_: (time.sleep(1), os.kill(os.getpid(), signal.SIGKILL))
     error = caught(PyNcclCommunicator, group, device).error
     eventually(lambda: not any("watchdog" in each.name for each in threading.enumerate()))
     return error

@@ -212,7 +212,7 @@ def _bound(host, port, machine):
 class StandIn:
     """A `late` one refuses connections until `process.resume()`.
 
-    `machine` is a host of tests/namespaces.py to listen on.
+    `machine` is a host of namespaces.py to listen on.
     """
 
     def __init__(

@@ -26,7 +26,7 @@ from stateless_pg._os import lifetime
 
 DESTROYED = Cause("closed", "the communicator was destroyed in this process; make a new one")
 
-_REPORT_AFTER_SECONDS = 1.0
+REPORT_AFTER_SECONDS = 1.0
 #: In `Backend.fast_lane`, when no call is on the fast path.
 _NO_LANE = -2
 
@@ -197,7 +197,7 @@ class Backend(abc.ABC):
 
     def in_turn(self, work: Callable[..., _T], *arguments: Any) -> _T:
         """Run `work` under the lock, which no interrupt leaves held."""
-        if self.closed:
+        if self.closed:  # before the lock: see _os/threads.py
             raise Failure(self.closed)
         held: list[bool] = []
         try:
@@ -270,7 +270,7 @@ class Backend(abc.ABC):
                     if finished():
                         return
                     raise Failure(cause or self.overdue(call, deadline.seconds))
-                if not reported and now - started >= _REPORT_AFTER_SECONDS:
+                if not reported and now - started >= REPORT_AFTER_SECONDS:
                     reported = True
                     self.monitor.waiting(self.doing or call, now - started, self.awaited())
         finally:

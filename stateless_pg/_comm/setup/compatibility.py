@@ -59,6 +59,14 @@ class RankInfo:
         return cls(options.device.type, options.backend, options.check, randbits(62), *place)
 
 
+def parse(told: Sequence[dict[str, Any]]) -> list[RankInfo]:
+    """Over a torch group, no handshake has compared the ranks' versions."""
+    if odd := [r for r, each in enumerate(told) if each.keys() != RankInfo.__annotations__.keys()]:
+        text = f"{name_ranks(odd)} runs another version of stateless-pg; install one on every rank"
+        raise Failure(Cause("mismatch", text, odd))
+    return [RankInfo(**each) for each in told]
+
+
 def check_descriptors(infos: Sequence[RankInfo]) -> None:
     """Gloo aborts the process if it runs out. It connects every pair; `shm`, all to rank 0."""
     on_gloo = infos[0].backend == "gloo" or len(_by_value(infos, "memory")) > 1

@@ -63,7 +63,7 @@ def start(options: Options, bootstrap: Bootstrap) -> Backend:
     """Up to the agreement, a failure is the same on every rank and leaves the group usable."""
     deadline = Deadline(options.seconds)
     library, own = _prepare(options)
-    infos = [RankInfo(**each) for each in bootstrap.all_gather_obj(vars(own), deadline)]
+    infos = compatibility.parse(bootstrap.all_gather_obj(vars(own), deadline))
     compatibility.check_descriptors(infos)
     kind = _CLASSES[compatibility.agree(infos)]
     assert library is not None  # or its absence would have been this rank's problem

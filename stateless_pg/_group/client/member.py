@@ -272,7 +272,7 @@ class Member:
             raise
 
     def _note_queue(self, name: bytes) -> None:
-        if not self.lifeline.lost:
+        if not self.lifeline.lost:  # before the lock: see _os/threads.py
             self.lifeline.send(["queue", name])
 
     def abort(self, reason: str) -> None:

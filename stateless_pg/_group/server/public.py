@@ -30,8 +30,8 @@ class RendezvousServer:
         secret, deadline = auth.find_token(token), Deadline(_START_SECONDS)
         try:
             endpoints = listening.for_peers(host, port, deadline)
-            self._hold = server.start(endpoints, store_port, secret, deadline, embedded=False)
-            self._server = self._hold.server
+            self._ref = server.start(endpoints, store_port, secret, deadline, embedded=False)
+            self._server = self._ref.server
             self._server.wait_idle()
             if self._server.error:
                 raise Failure(Cause("rendezvous", f"its store failed: {self._server.error}"))

@@ -10,9 +10,9 @@ except ModuleNotFoundError as _error:
     ) from None
 
 from stateless_pg.integrations.ray._actor_group import ActorGroup
-from stateless_pg.integrations.ray._actor_groups import get_communicator
 from stateless_pg.integrations.ray._collective import register_backend
 from stateless_pg.integrations.ray._compiled_graph import CompiledGraphCommunicator
+from stateless_pg.integrations.ray._groups_in_actor import get_communicator
 from stateless_pg.integrations.ray._rendezvous import (
     create_nccl_communicator_in_ray,
     create_process_group_in_ray,

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 from ray.exceptions import RayTaskError
 
 from stateless_pg._core.failure import abort_reason
-from stateless_pg.integrations.ray import _actor_groups, _uses
-from stateless_pg.integrations.ray._actor_groups import Ticket
+from stateless_pg.integrations.ray import _groups_in_actor, _uses
+from stateless_pg.integrations.ray._groups_in_actor import Ticket
 
 #: The name of a method, or a function that takes the actor's instance first.
 Method = str | Callable[..., Any]
@@ -73,7 +73,7 @@ class _Request(NamedTuple):
     turn: int
 
     def run(self, actor: object, values: Sequence[Any]) -> Any:
-        _actor_groups.admit(self.tickets)
+        _groups_in_actor.admit(self.tickets)
         count = len(values) - len(self.keywords)
         args, kwargs = values[:count], dict(zip(self.keywords, values[count:], strict=True))
         if isinstance(self.method, str):
@@ -125,7 +125,7 @@ def _aborting(tickets: Sequence[Ticket]) -> Iterator[None]:
         yield
     except BaseException as error:
         if reason := abort_reason(original(error)):
-            _actor_groups.abort([each.token for each in tickets], reason)
+            _groups_in_actor.abort([each.token for each in tickets], reason)
             vars(original(error))[_MARK] = True
         raise
 

@@ -18,9 +18,9 @@ from stateless_pg._core.deadline import Deadline, Timeout, to_seconds
 from stateless_pg.errors import AbortedError, ClosedError, StatelessError
 from stateless_pg.integrations.ray import (
     _abort_on_error,
-    _actor_groups,
     _calls,
-    _driver_groups,
+    _groups_in_actor,
+    _groups_in_driver,
     _node,
     _placement,
 )
@@ -161,7 +161,7 @@ class ActorGroup(Sequence[Any]):
         actors = callable_actors(everyone)
         size = arguments.world_size(len(actors))
         call, deadline = f"connect({name!r})", Deadline(seconds)
-        connection = _driver_groups.Connection(name, everyone)
+        connection = _groups_in_driver.Connection(name, everyone)
         try:
             # A roll call first: once all are waiting for one, the driver cannot tell which it is.
             methods = _calls.ask(call, actors, _abort_on_error.survey, deadline)
@@ -170,17 +170,15 @@ class ActorGroup(Sequence[Any]):
                 all(keeps_order(actor, each) for each in [Traits(), *traits.values()])
                 for actor, traits in connection.methods.items()
             ]
-            where, limit = (
-                connection.server_address,
-                max(deadline.remaining(), _LEAST_SECONDS_TO_JOIN),
-            )
+            where = connection.server_address
+            limit = Deadline(max(deadline.remaining(), _LEAST_SECONDS_TO_JOIN))
 
             def args_of(rank: int) -> list[Any]:
                 return [where, Place(name, size, rank), device, seconds, in_order[rank]]
 
-            _calls.ask(call, actors, _actor_groups.join, Deadline(limit), args_of)
+            _calls.ask(call, actors, _groups_in_actor.join, limit, args_of)
         except BaseException as error:
-            _driver_groups.end([connection], patience=0)
+            _groups_in_driver.end([connection], patience=0)
             if isinstance(error, AbortedError) and error.__cause__:
                 own = _abort_on_error.original(error.__cause__)
                 if isinstance(own, StatelessError):
@@ -194,7 +192,9 @@ class ActorGroup(Sequence[Any]):
 
         It goes for all of its members, and a call that still waits in it fails.
         """
-        _driver_groups.end(c for c in _driver_groups.involving(self) if name in (None, c.name))
+        _groups_in_driver.end(
+            c for c in _groups_in_driver.involving(self) if name in (None, c.name)
+        )
 
     def replace(self, rank: int, actor: Any = None) -> None:
         """Disconnect `rank`'s groups, kill its actor, and put `actor` in its place.
@@ -207,7 +207,7 @@ class ActorGroup(Sequence[Any]):
             _checked([*self, actor])
         elif seat.placement is None:
             raise ValueError("create() did not make this actor, so pass its replacement")
-        _driver_groups.end(_driver_groups.involving([old]))
+        _groups_in_driver.end(_groups_in_driver.involving([old]))
         _placement.kill([old])
         if actor is None and seat.placement:
             actor = seat.placement.fill(seat.bundle)
@@ -218,7 +218,7 @@ class ActorGroup(Sequence[Any]):
         """Disconnect and kill the actors. A placement group of `create`'s goes with its last."""
         seats = [seat for seat in self._seats if not seat.terminated]
         actors = [seat.actor for seat in seats]
-        _driver_groups.end(_driver_groups.involving(actors))
+        _groups_in_driver.end(_groups_in_driver.involving(actors))
         if ray.is_initialized():
             _placement.kill(actors)
             for seat in seats:

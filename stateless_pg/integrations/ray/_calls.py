@@ -22,9 +22,9 @@ from stateless_pg.errors import (
     PeerLostError,
     StatelessError,
 )
-from stateless_pg.integrations.ray import _abort_on_error, _driver_groups
+from stateless_pg.integrations.ray import _abort_on_error, _groups_in_driver
 from stateless_pg.integrations.ray._abort_on_error import Method, Traits, original
-from stateless_pg.integrations.ray._driver_groups import PATIENCE, Connection
+from stateless_pg.integrations.ray._groups_in_driver import PATIENCE, Connection
 
 
 def start(
@@ -35,7 +35,7 @@ def start(
         raise TypeError(f"method must be a method's name or a function, not {method!r}")
     name = method if isinstance(method, str) else getattr(method, "__name__", "a function")
     # Taken now: a straggler's failure must not break a group that has been rebuilt since.
-    at_stake = {rank: _driver_groups.involving([actor]) for rank, actor in actors.items()}
+    at_stake = {rank: _groups_in_driver.involving([actor]) for rank, actor in actors.items()}
     calls = [_bind(actor, method, at_stake[rank], args, kwargs) for rank, actor in actors.items()]
 
     def send() -> GroupCall:
@@ -52,7 +52,7 @@ def start(
             raise
         return GroupCall(name, actors, refs, at_stake)
 
-    return _driver_groups.in_one_order(itertools.chain(*at_stake.values()), send)
+    return _groups_in_driver.in_one_order(itertools.chain(*at_stake.values()), send)
 
 
 def _bind(
@@ -203,5 +203,5 @@ def ask(
             )
 
     # Joining waits for the peers, so it must not cross another thread's collective.
-    refs = _driver_groups.in_one_order(_driver_groups.involving(actors.values()), send, check)
+    refs = _groups_in_driver.in_one_order(_groups_in_driver.involving(actors.values()), send, check)
     return GroupCall(name, actors, refs).result(limit)

@@ -197,9 +197,7 @@ def read_lobby(address_actor: Any, deadline: Deadline) -> Lobby | None:
     """None if it has been taken down, or does not answer. A late answer is still worth having:
     the lobby can say which ranks are missing.
     """
-    answer = (
-        address_actor.read.remote().future()
-    )  # `ray.get` would print a warning in an async actor
+    answer = address_actor.read.remote().future()  # `ray.get` would warn in an async actor
     while not concurrent.futures.wait([answer], SLICE).done:
         if deadline.passed(GRACE):
             return None

@@ -114,7 +114,7 @@ class WeightClient:
             layout = self._workers.layout
             source_pass = SourcePass(named_tensors, self._workers.comm, self._server.url, partial)
             pairs, manifest = checked(source_pass, layout, isinstance(named_tensors, Module))
-            tracker = Progress(version, manifest.nbytes() if manifest else None, "push", progress)
+            tracker = Progress(version, manifest, "push", progress)
             try:
                 self._update(batches(pairs, manifest, layout, self._options.device, size), tracker)
                 self._commit(version)

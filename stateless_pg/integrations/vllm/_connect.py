@@ -84,7 +84,7 @@ def connect(
         if any(each is not None for each in (host, port, bind_host, listen_socket)):
             raise TypeError("give unique_id, or host and port, not both")
         try:
-            raw = bytes(parse_unique_id(unique_id))
+            raw = bytes(memoryview(unique_id))
         except TypeError:
             kind = type(unique_id).__name__
             raise TypeError(f"unique_id must be bytes, not a {kind}; decode base64 first") from None

@@ -42,7 +42,7 @@ class WorkerGroup:
     def __init__(self, server: Server, options: Options, packed: bool | None) -> None:
         #: Chosen at each `open`, as another server may have taken the URL.
         self.layout = Layout.UNPACKED
-        self._workers = 0
+        self._count = 0
         self._packed = packed
         self._server = server
         self._options = options
@@ -75,7 +75,7 @@ class WorkerGroup:
         if type(workers) is not int or not 0 < workers < MAX_WORLD_SIZE:
             text = f"the server gave {workers!r:.100} as its world size; is it vLLM?"
             raise Failure(Cause("rendezvous", text))
-        self._workers = workers
+        self._count = workers
         if self._packed is not False:
             version = self._server.ask("/version", seconds).get("version")
             self.layout = layout_for(str(version), must_pack=bool(self._packed))
@@ -129,7 +129,7 @@ class WorkerGroup:
         """
         server, errors = self._server, self._server.errors
         try:
-            for _ in range(errors if self._workers > 1 else 0):
+            for _ in range(errors if self._count > 1 else 0):
                 server.post("/collective_rpc", self._options.seconds, {"method": "check_health"})
         except Failure as failure:
             if failure.cause.kind != "aborted" or server.errors != errors:

@@ -18,11 +18,11 @@ from ray.exceptions import PendingCallsLimitExceeded
 from stateless_pg import AbortedError, GroupTimeoutError, PeerLostError, RendezvousServer
 from stateless_pg.integrations.ray import (
     ActorGroup,
-    _actor_groups,
-    _driver_groups,
+    _groups_in_actor,
+    _groups_in_driver,
     get_communicator,
 )
-from stateless_pg.integrations.ray._actor_groups import Ticket
+from stateless_pg.integrations.ray._groups_in_actor import Ticket
 from tests.integrations.ray.actors import get, run
 from tests.integrations.ray.harness import on_ray
 from tests.support import DEADLINE, eventually
@@ -223,12 +223,12 @@ def test_ray_never_runs_a_members_call_again(cluster):
 
 
 def test_only_a_number_that_was_passed_over_is_a_gap(monkeypatch):
-    monkeypatch.setattr(_actor_groups, "_reached", {b"joined": 0})
-    monkeypatch.setattr(_actor_groups, "abort", abort := mock.Mock())
+    monkeypatch.setattr(_groups_in_actor, "_reached", {b"joined": 0})
+    monkeypatch.setattr(_groups_in_actor, "abort", abort := mock.Mock())
     for number in (1, 2, 1, None, 3):
-        _actor_groups.admit([Ticket(b"joined", number, False), Ticket(b"forgotten", 7, False)])
+        _groups_in_actor.admit([Ticket(b"joined", number, False), Ticket(b"forgotten", 7, False)])
     abort.assert_not_called()
-    _actor_groups.admit([Ticket(b"joined", 5, False)])
+    _groups_in_actor.admit([Ticket(b"joined", 5, False)])
     abort.assert_called_once_with([b"joined"], mock.ANY)
 
 
@@ -324,9 +324,9 @@ def test_a_call_that_is_given_up_before_its_turn_never_goes_out(cluster):
 
     group, send = ActorGroup(cluster.pool[:2]), mock.Mock()
     group.connect("pair")
-    [connection] = _driver_groups.involving(group)
+    [connection] = _groups_in_driver.involving(group)
     with connection.sending, pytest.raises(KeyboardInterrupt):
-        _driver_groups.in_one_order([connection], send, give_up)
+        _groups_in_driver.in_one_order([connection], send, give_up)
     eventually(lambda: not any("ray-send" in each.name for each in threading.enumerate()))
     send.assert_not_called()
     group.disconnect()

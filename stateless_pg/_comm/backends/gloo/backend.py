@@ -131,9 +131,8 @@ class GlooBackend(Backend):
         self._call_counts.publish()
         workers = self._active.values()
         for worker in workers:
-            if (
-                worker.failure and worker.failure.kind == "mismatch"
-            ):  # with a rank that is still late
+            # with a rank that is still late
+            if worker.failure and worker.failure.kind == "mismatch":
                 return worker.failure
         cause = self.failure or self._call_counts.peer_failure(self._needed())
         if cause and all(worker.nearly_done() for worker in workers):

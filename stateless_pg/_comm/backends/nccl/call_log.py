@@ -83,9 +83,7 @@ class CallLog:
 
         while self._unconfirmed(counts):
             if not monitor.wait(done, monotonic() + _ASK_AFTER_SECONDS):
-                monitor.say(
-                    self._comm_id, "asking"
-                )  # those behind then report promptly for a while
+                monitor.say(self._comm_id, "asking")  # those behind then report promptly
                 monitor.wait(done, monotonic() + SLICE)
             if peers := self._unconfirmed(counts):
                 if cause := failure() or self._call_counts.peer_failure(peers) or monitor.cause:

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Protocol
 
+from stateless_pg._comm.backends.base import REPORT_AFTER_SECONDS
 from stateless_pg._comm.backends.call_counts import CallCounts
 from stateless_pg._comm.backends.library import IN_PROGRESS
 from stateless_pg._comm.backends.nccl.call_checks import CallChecks
@@ -39,7 +40,6 @@ _FIRST_VERSION_THAT_ENDS_TOGETHER = 23100
 
 #: While a peer's `synchronize` waits to hear of this rank's calls, they are reported this often.
 _PROMPT_SECONDS = 0.001
-_REPORT_AFTER_SECONDS = 1.0
 _SPIN_SECONDS = 0.002
 _NAP_SECONDS = 0.0005
 
@@ -180,7 +180,7 @@ class Watchdog:
             if now - work.since >= seconds:
                 raise Failure(call_counts.overdue(work.call, seconds, work.peers, work.collectives))
         self._handover.spare_leavers()
-        self._report([work for work in oldest if now - work.since >= _REPORT_AFTER_SECONDS])
+        self._report([work for work in oldest if now - work.since >= REPORT_AFTER_SECONDS])
         if current is not self._seen:
             self._seen, self._seen_since = current, now
         elif current and now - self._seen_since >= seconds:

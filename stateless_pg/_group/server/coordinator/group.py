@@ -79,7 +79,7 @@ class Group:
         self._queues = Queues(peers, out)
         self._user_queues: set[bytes] = set()
         #: How many communicators each rank has.
-        self._communicators: Counter[int] = Counter()
+        self._watchers: Counter[int] = Counter()
         #: The ranks that have named every key that they wrote.
         self._all_keys_reported: set[int] = set()
         self._watched = False
@@ -127,10 +127,10 @@ class Group:
             case ["tidy"]:
                 self._all_keys_reported.add(rank)
             case ["watch"]:
-                self._communicators[rank] += 1
+                self._watchers[rank] += 1
                 self._watch()
             case ["unwatch"]:
-                self._communicators[rank] -= 1
+                self._watchers[rank] -= 1
             case ["calls", int(comm_id), int(lane), list(table), list(calls)]:
                 if not self.cause and (
                     cause := self._communicator(comm_id).compare(rank, lane, table, calls)
@@ -160,7 +160,7 @@ class Group:
         self.gone[rank] = how
         self._tensor_waits.pop(rank, None)
         self._has_read(rank)
-        self._communicators.pop(rank, None)
+        self._watchers.pop(rank, None)
         if self._gathering:
             self.fail(self.loss([rank]))
         self._queues.leave(rank, self.loss([rank]))
@@ -168,9 +168,8 @@ class Group:
             self._announce(["left", self.loss([rank]).to_wire()])
         for comm_id in list(self._on_gpus):
             self._hear(rank, comm_id, "safe")
-        if self.ended and len(self._all_keys_reported) < len(
-            self.peers
-        ):  # a search, which holds everyone up
+        # a search, which holds everyone up
+        if self.ended and len(self._all_keys_reported) < len(self.peers):
             self._out.spent_prefixes.append(self.id + "/")
             self._out.spent_queues += self._user_queues
 
@@ -210,7 +209,7 @@ class Group:
     @property
     def has_transfers(self) -> bool:
         """Whether the communicators of those who remain still need the coordinator."""
-        holders = len(+self._communicators)
+        holders = len(+self._watchers)
         if self.cause:  # until they have agreed when to abort
             return holders > 1 and bool(self._on_gpus)
         return holders > 1 or (

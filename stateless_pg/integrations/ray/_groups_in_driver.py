@@ -17,9 +17,9 @@ from ray.exceptions import PendingCallsLimitExceeded
 
 from stateless_pg._os import threads
 from stateless_pg._os.sockets import Check
-from stateless_pg.integrations.ray import _actor_groups, _node, _server
+from stateless_pg.integrations.ray import _groups_in_actor, _node, _server
 from stateless_pg.integrations.ray._abort_on_error import Traits
-from stateless_pg.integrations.ray._actor_groups import Ticket
+from stateless_pg.integrations.ray._groups_in_actor import Ticket
 
 #: How long an actor has to leave a group, before its server is closed instead.
 PATIENCE = 1.0
@@ -122,7 +122,7 @@ def end(connections: Iterable[Connection], patience: float = PATIENCE) -> None:
                 # One that takes no more calls keeps a communicator that the closing server breaks.
                 with contextlib.suppress(PendingCallsLimitExceeded):
                     ref = actor.__ray_call__.remote(
-                        _actor_groups.leave, each.name, each.server_address.token
+                        _groups_in_actor.leave, each.name, each.server_address.token
                     )
                     leaving.append(ref.future())
         concurrent.futures.wait(leaving, patience)
