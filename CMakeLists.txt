@@ -61,6 +61,7 @@ add_library(stateless_host SHARED
   csrc/collectives/multiplier.cpp
   csrc/collectives/reduce_scatter.cpp
   csrc/communicator/agenda.cpp
+  csrc/communicator/batches.cpp
   csrc/communicator/bootstrap.cpp
   csrc/communicator/communicator.cpp
   csrc/communicator/progress.cpp

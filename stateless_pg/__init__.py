@@ -5,6 +5,7 @@ from stateless_pg._comm import PyNcclCommunicator, get_unique_id
 from stateless_pg._group import RendezvousServer, StatelessProcessGroup
 from stateless_pg._nccl.library import NCCLLibrary
 from stateless_pg._nccl.search import host_library_path
+from stateless_pg._work import Work
 from stateless_pg.errors import (
     AbortedError,
     ClosedError,
@@ -29,6 +30,7 @@ __all__ = [
     "RendezvousServer",
     "StatelessError",
     "StatelessProcessGroup",
+    "Work",
     "get_unique_id",
     "host_library_path",
     "register_type",

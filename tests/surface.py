@@ -11,7 +11,7 @@ from stateless_pg import cli
 
 PACKAGE = Path(__file__).parents[1] / "stateless_pg"
 _PROTOCOLS = ("__enter__", "__exit__", "__iter__", "__next__", "__len__", "__getitem__", "__add__")
-_ONLY_RETURNED = ("Affinity", "Summary", "WeightStream")
+_ONLY_RETURNED = ("Affinity", "Summary", "WeightStream", "Work")
 
 
 def modules():

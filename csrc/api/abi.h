@@ -222,6 +222,18 @@ ncclResult_t statelessCommLabelNextCall(ncclComm_t comm, const char* label);
 // shows it verbatim. It is copied. In a group it holds back later collectives but not transfers.
 ncclResult_t statelessCommCompare(ncclComm_t comm, const char* description);
 
+// The calls between these two are a batch, which starts at the second without waiting, beside other
+// batches. It advances inside ncclCommGetAsyncError, which returns early when a batch has ended and
+// its `done` has been set to 1. The communicator must be non-blocking, and takes no other calls
+// while a batch runs. Two unfinished batches cannot both have collectives, or sends to one rank, or
+// receives from it. A call that is refused is left out, and a batch that is refused is dropped.
+ncclResult_t statelessCommBeginBatch(ncclComm_t comm);
+ncclResult_t statelessCommEndBatch(ncclComm_t comm, int* done);
+
+// From any thread, once init has ended: makes the current or next ncclCommGetAsyncError that works
+// on a batch return soon.
+ncclResult_t statelessCommWake(ncclComm_t comm);
+
 // Combines `n` buffers with a built-in op, and gives the bits of an all-reduce over `n` ranks.
 // `output` may be one of the inputs. It is thread-safe.
 ncclResult_t statelessReduce(void* output, const void* const* inputs, int n, size_t count,

@@ -1,4 +1,4 @@
-// The C functions that move data, and the two extensions that shape how calls are compared.
+// The C functions that move data, and the extensions that shape how calls are compared and run.
 #include <utility>
 
 #include "api/group.h"
@@ -10,6 +10,10 @@ namespace {
 
 ncclResult_t submit(ncclComm_t comm, Request&& request) {
   if (comm->state() == State::kBroken) return fail_with_fault(comm);
+  if (comm->drafting()) {
+    comm->draft(std::move(request));
+    return ncclSuccess;
+  }
   if (comm->group) require_no_other_group(comm);
   if (!grouping()) {
     if (is_transfer(request.call.operation)) {
@@ -136,4 +140,28 @@ ncclResult_t statelessCommLabelNextCall(ncclComm_t comm, const char* label) {
     comm->next_label = label;
     return ncclSuccess;
   });
+}
+
+ncclResult_t statelessCommBeginBatch(ncclComm_t comm) {
+  return with_comm(__func__, comm, [&] {
+    if (comm->state() == State::kBroken) return fail_with_fault(comm);
+    require(!comm->blocking, "a batch needs a communicator with blocking = 0");
+    require(!grouping() && !comm->group, "a batch cannot begin while a group is open or running");
+    comm->begin_batch();
+    return ncclSuccess;
+  });
+}
+
+ncclResult_t statelessCommEndBatch(ncclComm_t comm, int* done) {
+  return with_comm(__func__, comm, [&] {
+    comm->end_batch(done);
+    return comm->state() == State::kBroken ? fail_with_fault(comm) : ncclSuccess;
+  });
+}
+
+// It touches nothing that the communicator's own thread writes, not even the last error.
+ncclResult_t statelessCommWake(ncclComm_t comm) {
+  if (!comm || comm->inherited() || !comm->initialized()) return ncclInvalidArgument;
+  comm->wake();
+  return ncclSuccess;
 }

@@ -6,7 +6,7 @@
 namespace stateless {
 
 Agenda::Agenda(shm::Segment& segment, kernels::Level level)
-    : ranks_(segment), runner_(ranks_, level), exchange_(segment) {}
+    : ranks_(segment), runner_(ranks_, level), exchange_(segment), batches_(segment, runner_) {}
 
 void Agenda::add(Request&& request) {
   const Call call = request.call;
@@ -24,6 +24,7 @@ void Agenda::add(std::shared_ptr<Split> split) {
 void Agenda::drop(const Fault& reason) {
   fail_splits(reason);
   splits_.clear();
+  batches_.drop();
   clear();
 }
 
@@ -44,6 +45,7 @@ void Agenda::launch() {
 }
 
 bool Agenda::step() {
+  if (batches_.running()) return batches_.step();
   bool worked = runner_.running() && step_collectives();
   if (exchange_.running()) worked |= exchange_.step();
   if (running()) return worked;
@@ -65,10 +67,12 @@ bool Agenda::step_collectives() {
 void Agenda::inspect() {
   if (runner_.running()) ranks_.inspect();
   exchange_.inspect();
+  batches_.inspect();
 }
 
 std::vector<int> Agenda::awaited_ranks() const {
-  std::vector<int> peers = exchange_.awaited_ranks();
+  std::vector<int> peers =
+      batches_.running() ? batches_.awaited_ranks() : exchange_.awaited_ranks();
   if (runner_.running()) {
     for (const int peer : ranks_.missing_ranks()) peers.push_back(peer);
   }
@@ -78,7 +82,8 @@ std::vector<int> Agenda::awaited_ranks() const {
 }
 
 int Agenda::first_awaited() const {
-  return runner_.running() ? ranks_.first_missing() : exchange_.first_awaited();
+  if (runner_.running()) return ranks_.first_missing();
+  return batches_.running() ? batches_.first_awaited() : exchange_.first_awaited();
 }
 
 }  // namespace stateless

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "collectives/collective.h"
+#include "communicator/batches.h"
 #include "communicator/split.h"
 #include "transfers/exchange.h"
 
@@ -18,7 +19,10 @@ class Agenda {
   void add(Request&& request);
   void add(std::shared_ptr<Split> split);
   bool empty() const { return collectives_.empty() && transfers_.empty(); }
-  bool running() const { return runner_.running() || exchange_.running(); }
+  bool running() const { return runner_.running() || exchange_.running() || batches_.running(); }
+  // They run only while the agenda has no other calls.
+  Batches& batches() { return batches_; }
+  const Batches& batches() const { return batches_; }
   // Whether this rank sends to itself as often as it receives from itself.
   bool balanced() const { return own_sends_ == 0; }
   // Forgets the calls. If they were launched, the agenda cannot be used again.
@@ -47,6 +51,7 @@ class Agenda {
   shm::Lockstep ranks_;
   collectives::Runner runner_;
   transfers::Exchange exchange_;
+  Batches batches_;
 
   std::vector<Request> collectives_;
   std::vector<Request> transfers_;

@@ -49,6 +49,7 @@ void Communicator::require_ready() const {
     refuse("earlier work is still in progress; poll ncclCommGetAsyncError until it ends");
   }
   if (finalized_) refuse("the communicator has been finalized");
+  if (drafting()) refuse("a batch has been begun, and not ended");
 }
 
 void Communicator::check(const Request& request) const {
@@ -105,6 +106,28 @@ void Communicator::launch_collective(const Request& request) {
   or_break([&] { agenda_->launch_collective(request); });
   // The last rank to arrive is done at once, and the others are waiting for its next call.
   if (state_ == State::kPending) step();
+}
+
+void Communicator::begin_batch() {
+  if (drafting()) refuse("a batch has been begun already");
+  if (finalized_ || !agenda_ || !agenda_->batches().running()) require_ready();
+  draft_.emplace();
+}
+
+void Communicator::draft(Request&& request) {
+  check(request);
+  draft_->push_back(std::move(request));
+}
+
+void Communicator::end_batch(int* done) {
+  if (!drafting()) refuse("no batch has been begun");
+  std::vector<Request> calls = *std::exchange(draft_, std::nullopt);
+  if (!done) refuse("the place for the batch's end is NULL");
+  *done = 0;
+  if (state_ == State::kBroken) return;
+  if (const char* reason = agenda_->batches().obstacle(calls)) refuse(reason);
+  state_ = State::kPending;
+  or_break([&] { agenda_->batches().start(std::move(calls), done); });
 }
 
 void Communicator::discard() {

@@ -47,6 +47,15 @@ class Communicator {
   // Forgets calls that were not launched. An init among them fails.
   void discard();
 
+  // A batch is drafted call by call, and then starts beside those that are pending.
+  bool drafting() const { return draft_.has_value(); }
+  void begin_batch();
+  void draft(Request&& request);
+  void end_batch(int* done);
+  // The one call that any thread may make, once init has ended. See Batches::wake.
+  void wake() { agenda_->batches().wake(); }
+  bool take_wake() { return agenda_ && agenda_->batches().take_wake(); }
+
   // Refuses further calls.
   void finalize() { finalized_ = true; }
   // Fails the children that wait for this communicator to split. Only its end may follow.
@@ -92,6 +101,7 @@ class Communicator {
   std::optional<Applicant> applicant_;
   std::shared_ptr<shm::Segment> segment_;
   std::optional<Agenda> agenda_;
+  std::optional<std::vector<Request>> draft_;
   Fault fault_;
 };
 

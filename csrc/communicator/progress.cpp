@@ -20,7 +20,7 @@ class Driver {
   void run() {
     while (first_pending()) {
       if (!step() && !wait()) return;
-      if (first_pending() && slice_.over()) return;
+      if (first_pending() && (take_wake() || slice_.over())) return;
     }
   }
 
@@ -32,6 +32,12 @@ class Driver {
       if (pending(*one)) return *one;
     }
     return nullptr;
+  }
+
+  bool take_wake() {
+    bool woken = false;
+    for (auto one = begin_; one != end_; ++one) woken |= (*one)->take_wake();
+    return woken;
   }
 
   bool step() {

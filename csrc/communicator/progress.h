@@ -10,7 +10,7 @@
 namespace stateless {
 
 // Works on all the communicators together until none is pending, or until about `limit` has passed
-// or a signal interrupts a sleep.
+// or a signal interrupts a sleep, or one of them is woken.
 void make_progress(Communicator* const* communicators, size_t count, os::Duration limit);
 
 }  // namespace stateless

@@ -26,6 +26,7 @@ class Route {
         comm_(static_cast<void**>(pointer(from.number("cell_address")))),
         blockers_(from.object("blockers")),
         batches_(from.object("batches")),
+        jobs_(from.object("jobs")),
         claims_(from.object("claims")),
         untold_(from.object("untold")),
         counters_(from.object("counters")),
@@ -117,7 +118,8 @@ class Route {
   }
 
   bool unblocked(const Call& call) {
-    if (PyDict_Size(batches_.get()) || PyDict_Size(claims_.get())) return false;
+    if (PyDict_Size(batches_.get()) || PyDict_Size(jobs_.get()) || PyDict_Size(claims_.get()))
+      return false;
     if (PySet_Size(untold_.get())) {
       const Reference lane(PyLong_FromLong(call.lane()));
       if (!lane || PySet_Contains(untold_.get(), lane.get())) return false;
@@ -195,7 +197,7 @@ class Route {
   long rank_, size_;
   Reference cell_;
   void** comm_;  // in `cell_`, which is cleared before the communicator is freed
-  Reference blockers_, batches_, claims_, untold_, counters_;
+  Reference blockers_, batches_, jobs_, claims_, untold_, counters_;
   // These three point into `counters_`.
   unsigned long* thread_;
   long *calls_, *lane_;

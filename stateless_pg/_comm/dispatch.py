@@ -41,6 +41,7 @@ class Dispatcher:
         self._gpu = backend.gpu
         #: The open group of each thread that has one. Not by its id, which a later thread may get.
         self.batches: dict[threading.Thread, _Batch] = {}  # noqa: TID251
+        self.jobs: dict[object, None] = {}
         self.refusals = Refusals(backend.monitor.world_size)
         self.suspended = False
 

@@ -135,6 +135,9 @@ EXTENSIONS = {
     "statelessCommDiagnose": Signature((_Comm, POINTER(c_int), POINTER(c_int), POINTER(c_int))),
     "statelessCommLabelNextCall": Signature((_Comm, c_char_p)),
     "statelessCommCompare": Signature((_Comm, c_char_p)),
+    "statelessCommBeginBatch": Signature((_Comm,)),
+    "statelessCommEndBatch": Signature((_Comm, POINTER(c_int))),
+    "statelessCommWake": Signature((_Comm,)),
     "statelessReduce": Signature((_Buffer, POINTER(_Buffer), c_int, c_size_t, _Type, _Op)),
     "statelessGetSimdLevel": Signature((POINTER(c_char_p),)),
 }
