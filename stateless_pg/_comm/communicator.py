@@ -35,6 +35,7 @@ from stateless_pg._core.failure import abort_reason
 from stateless_pg._core.reduce_op import Op
 from stateless_pg._group import GroupBootstrap, PeerMonitor, StatelessProcessGroup
 from stateless_pg._nccl.library import NCCLLibrary
+from stateless_pg._work import Work
 
 _SUM = ReduceOp.SUM
 _C = TypeVar("_C", bound="PyNcclCommunicator")
@@ -47,6 +48,8 @@ class PyNcclCommunicator:
     current stream. `"cpu"` runs on shared memory, or on Gloo across hosts, and a call returns once
     it is done. `timeout` is the group's by default. NCCL's calls are compared across ranks after
     they are enqueued, or with `check=True` before, as CPU calls always are.
+
+    With `async_op=True` a call returns a `Work` at once, whose `wait` gives the result.
     """
 
     #: For code written for vLLM or SGLang. Neither affects any call.
@@ -124,7 +127,7 @@ class PyNcclCommunicator:
         self._ours = group if isinstance(group, StatelessProcessGroup) else None
         self._backend = backend
         self._plan = Planner(self.rank, self.world_size, options.device, backend.natives)
-        self._calls = Dispatcher(backend)
+        self._calls = Dispatcher(backend, self)
         self._fast_path = fast_path.route(backend, self._calls, options.device)
         self._windows: dict[int, tuple[int | None, Tensor]] = {}
         self._owns_group = False
@@ -169,7 +172,8 @@ class PyNcclCommunicator:
         stream: Stream | None = None,
         *,
         in_tensor: Tensor | None = None,
-    ) -> Tensor:
+        async_op: bool = False,
+    ) -> Any:
         """Reduce `tensor` in place, or into `out_tensor`, and return the result.
 
         `in_tensor` is another name for `tensor`, and `op` may take `out_tensor`'s place.
@@ -183,9 +187,15 @@ class PyNcclCommunicator:
                 self._calls.refusals.note(transfer=False)
                 raise
         result = tensor if out_tensor is None else out_tensor
-        if stream is not None or not self._fast_path(ALL_REDUCE, tensor, result, op, None):
-            self._calls.submit("all_reduce", stream, self._plan.all_reduce, tensor, out_tensor, op)
-        return result  # type: ignore[return-value]
+        if (
+            stream is None
+            and not async_op
+            and self._fast_path(ALL_REDUCE, tensor, result, op, None)
+        ):
+            return result
+        given = tensor, out_tensor, op
+        work = self._calls.submit("all_reduce", stream, async_op, self._plan.all_reduce, *given)
+        return work or result
 
     def outplace_all_reduce(
         self,
@@ -193,29 +203,46 @@ class PyNcclCommunicator:
         out_tensor: Tensor | None = None,
         op: Op = _SUM,
         stream: Stream | None = None,
-    ) -> Tensor:
+        *,
+        async_op: bool = False,
+    ) -> Any:
         """`all_reduce` that leaves `in_tensor` alone, and makes the output if none is given."""
         if out_tensor is None:
             with self._calls.refusing():
                 checked = tensors.check(in_tensor, "in_tensor", self.device)
                 out_tensor = tensors.blank_like(checked, checked.dtype)
-        return self.all_reduce(in_tensor, out_tensor, op, stream)
+        return self.all_reduce(in_tensor, out_tensor, op, stream, async_op=async_op)
 
-    def broadcast(self, tensor: Tensor, src: int, stream: Stream | None = None) -> None:
+    def broadcast(
+        self, tensor: Tensor, src: int, stream: Stream | None = None, *, async_op: bool = False
+    ) -> Work | Any:
         """Overwrite `tensor` with `src`'s."""
-        if stream is not None or not self._fast_path(BROADCAST, tensor, tensor, None, src):
-            self._calls.submit("broadcast", stream, self._plan.broadcast, tensor, src)
+        if (
+            stream is None
+            and not async_op
+            and self._fast_path(BROADCAST, tensor, tensor, None, src)
+        ):
+            return None
+        return self._calls.submit("broadcast", stream, async_op, self._plan.broadcast, tensor, src)
 
     def all_gather(
-        self, output_tensor: Tensor, input_tensor: Tensor, stream: Stream | None = None
-    ) -> None:
+        self,
+        output_tensor: Tensor,
+        input_tensor: Tensor,
+        stream: Stream | None = None,
+        *,
+        async_op: bool = False,
+    ) -> Work | Any:
         """Fill the output with every rank's input, in rank order."""
-        if stream is not None or not self._fast_path(
-            ALL_GATHER, input_tensor, output_tensor, None, None
+        if (
+            stream is None
+            and not async_op
+            and self._fast_path(ALL_GATHER, input_tensor, output_tensor, None, None)
         ):
-            self._calls.submit(
-                "all_gather", stream, self._plan.all_gather, output_tensor, input_tensor
-            )
+            return None
+        return self._calls.submit(
+            "all_gather", stream, async_op, self._plan.all_gather, output_tensor, input_tensor
+        )
 
     def all_gatherv(
         self,
@@ -223,10 +250,12 @@ class PyNcclCommunicator:
         input_tensor: Tensor,
         sizes: Sequence[int],
         stream: Stream | None = None,
-    ) -> None:
+        *,
+        async_op: bool = False,
+    ) -> Work | Any:
         """`all_gather` where rank r gives `sizes[r]` rows of the first dimension."""
         given = output_tensor, input_tensor, sizes
-        self._calls.submit("all_gatherv", stream, self._plan.all_gatherv, *given)
+        return self._calls.submit("all_gatherv", stream, async_op, self._plan.all_gatherv, *given)
 
     def reduce_scatter(
         self,
@@ -234,13 +263,20 @@ class PyNcclCommunicator:
         input_tensor: Tensor,
         op: Op = _SUM,
         stream: Stream | None = None,
-    ) -> None:
+        *,
+        async_op: bool = False,
+    ) -> Work | Any:
         """Reduce the inputs, and give each rank its equal share of the result."""
         given = output_tensor, input_tensor, op
-        if stream is not None or not self._fast_path(
-            REDUCE_SCATTER, input_tensor, output_tensor, op, None
+        if (
+            stream is None
+            and not async_op
+            and self._fast_path(REDUCE_SCATTER, input_tensor, output_tensor, op, None)
         ):
-            self._calls.submit("reduce_scatter", stream, self._plan.reduce_scatter, *given)
+            return None
+        return self._calls.submit(
+            "reduce_scatter", stream, async_op, self._plan.reduce_scatter, *given
+        )
 
     def reduce_scatterv(
         self,
@@ -249,10 +285,14 @@ class PyNcclCommunicator:
         sizes: Sequence[int],
         op: Op = _SUM,
         stream: Stream | None = None,
-    ) -> None:
+        *,
+        async_op: bool = False,
+    ) -> Work | Any:
         """`reduce_scatter` where rank r gets `sizes[r]` rows of the first dimension."""
         given = output_tensor, input_tensor, sizes, op
-        self._calls.submit("reduce_scatterv", stream, self._plan.reduce_scatterv, *given)
+        return self._calls.submit(
+            "reduce_scatterv", stream, async_op, self._plan.reduce_scatterv, *given
+        )
 
     def reduce(
         self,
@@ -261,17 +301,52 @@ class PyNcclCommunicator:
         root: int,
         op: Op = _SUM,
         stream: Stream | None = None,
-    ) -> None:
+        *,
+        async_op: bool = False,
+    ) -> Work | Any:
         """Reduce the inputs into `root`'s output. The other ranks' output is ignored."""
         given = output_tensor, input_tensor, root, op
-        if stream is not None or not self._fast_path(REDUCE, input_tensor, output_tensor, op, root):
-            self._calls.submit("reduce", stream, self._plan.reduce, *given)
+        if (
+            stream is None
+            and not async_op
+            and self._fast_path(REDUCE, input_tensor, output_tensor, op, root)
+        ):
+            return None
+        return self._calls.submit("reduce", stream, async_op, self._plan.reduce, *given)
 
     def all_to_all(
-        self, output_tensor: Tensor, input_tensor: Tensor, stream: Stream | None = None
-    ) -> None:
-        """Send equal share r of the input to rank r, which puts it at this rank's share."""
-        self._calls.submit("all_to_all", stream, self._plan.all_to_all, output_tensor, input_tensor)
+        self,
+        output_tensor: Tensor,
+        input_tensor: Tensor,
+        stream: Stream | None = None,
+        *,
+        output_sizes: Sequence[int] | None = None,
+        input_sizes: Sequence[int] | None = None,
+        async_op: bool = False,
+    ) -> Work | Any:
+        """Send share r of the input to rank r, which puts it at this rank's share.
+
+        Shares are equal, or `input_sizes[r]` rows go to rank r and `output_sizes[r]` come from it.
+        """
+        pair, sizes = (output_tensor, input_tensor), (output_sizes, input_sizes)
+        if output_sizes is None and input_sizes is None:
+            return self._calls.submit("all_to_all", stream, async_op, self._plan.all_to_all, *pair)
+        plan_it = self._plan.all_to_allv
+        return self._calls.submit("all_to_all", stream, async_op, plan_it, *pair, *sizes)
+
+    def all_to_all_single(
+        self,
+        output_tensor: Tensor,
+        input_tensor: Tensor,
+        output_split_sizes: Sequence[int] | None = None,
+        input_split_sizes: Sequence[int] | None = None,
+        stream: Stream | None = None,
+        *,
+        async_op: bool = False,
+    ) -> Work | Any:
+        """`all_to_all` with sizes, by vLLM's name. A side with none has equal numbers of rows."""
+        given = output_tensor, input_tensor, output_split_sizes, input_split_sizes
+        return self._calls.submit("all_to_all", stream, async_op, self._plan.all_to_allv, *given)
 
     def gather(
         self,
@@ -280,10 +355,12 @@ class PyNcclCommunicator:
         sizes: Sequence[int] | None = None,
         root: int = 0,
         stream: Stream | None = None,
-    ) -> None:
+        *,
+        async_op: bool = False,
+    ) -> Work | Any:
         """`all_gather`, or with `sizes` `all_gatherv`, into `root`'s output alone."""
         given = output_tensor, input_tensor, sizes, root
-        self._calls.submit("gather", stream, self._plan.gather, *given)
+        return self._calls.submit("gather", stream, async_op, self._plan.gather, *given)
 
     def scatter(
         self,
@@ -292,20 +369,28 @@ class PyNcclCommunicator:
         sizes: Sequence[int] | None = None,
         root: int = 0,
         stream: Stream | None = None,
-    ) -> None:
+        *,
+        async_op: bool = False,
+    ) -> Work | Any:
         """Give each rank its share of `root`'s input: equal, or `sizes[r]` rows."""
         given = output_tensor, input_tensor, sizes, root
-        self._calls.submit("scatter", stream, self._plan.scatter, *given)
+        return self._calls.submit("scatter", stream, async_op, self._plan.scatter, *given)
 
-    def send(self, tensor: Tensor, dst: int, stream: Stream | None = None) -> None:
+    def send(
+        self, tensor: Tensor, dst: int, stream: Stream | None = None, *, async_op: bool = False
+    ) -> Work | Any:
         """Send to `dst`'s next `recv`, which it may wait for. Group calls that cross."""
-        if stream is not None or not self._fast_path(SEND, tensor, tensor, None, dst):
-            self._calls.submit("send", stream, self._plan.send, tensor, dst)
+        if stream is None and not async_op and self._fast_path(SEND, tensor, tensor, None, dst):
+            return None
+        return self._calls.submit("send", stream, async_op, self._plan.send, tensor, dst)
 
-    def recv(self, tensor: Tensor, src: int, stream: Stream | None = None) -> None:
+    def recv(
+        self, tensor: Tensor, src: int, stream: Stream | None = None, *, async_op: bool = False
+    ) -> Work | Any:
         """Overwrite `tensor` with `src`'s next `send`."""
-        if stream is not None or not self._fast_path(RECV, tensor, tensor, None, src):
-            self._calls.submit("recv", stream, self._plan.recv, tensor, src)
+        if stream is None and not async_op and self._fast_path(RECV, tensor, tensor, None, src):
+            return None
+        return self._calls.submit("recv", stream, async_op, self._plan.recv, tensor, src)
 
     def group_start(self) -> None:
         """Hold this thread's calls on this communicator until `group_end`. Groups nest."""
@@ -321,19 +406,37 @@ class PyNcclCommunicator:
         with self._calls.block(kinds=(False, True)):
             yield
 
-    def batch_isend_irecv(self, p2p_ops: Iterable[Any], stream: Stream | None = None) -> None:
+    def batch_isend_irecv(
+        self, p2p_ops: Iterable[Any], stream: Stream | None = None, *, async_op: bool = False
+    ) -> Work | Any:
         """Run sends and receives together: torch `P2POp`s, or `("send" | "recv", tensor, peer)`."""
-        with self._calls.block(kinds=(True,)):
+
+        def make_calls() -> None:
             for item in p2p_ops:
                 kind, tensor, peer = _unpack_p2p(item)
                 (self.send if kind == "send" else self.recv)(tensor, peer, stream)
+
+        return self._calls.as_one("batch_isend_irecv", async_op, make_calls)
+
+    def barrier(self, *, async_op: bool = False) -> Work | Any:
+        """Return once every rank has called it. On a GPU too, it is the host that waits."""
+        with self._calls.refusing():
+            self._calls.refuse_in_group("barrier")
+        gpu = self._backend.gpu
+        work = self._calls.submit("barrier", None, async_op, self._plan.barrier, gpu is not None)
+        if gpu and not async_op:
+            with gpu.guard():
+                if not gpu.is_capturing():
+                    with self._after_all("barrier"):
+                        self._backend.synchronize()
+        return work
 
     def split(self: _C, color: int | str | None, key: int = 0) -> _C | None:
         """A communicator for each `color`, ordered by `key`. All call it; None opts out."""
         with self._calls.refusing():
             self._calls.refuse_in_group("split")
             choice = arguments.choice(color, key)
-        with self._call("split"):
+        with self._after_all("split"):
             self._backend.synchronize()
         options = self._options
         if self._ours:
@@ -379,7 +482,7 @@ class PyNcclCommunicator:
             if not (tensors.is_plain(tensor) and tensor.numel()):
                 raise ValueError("a window needs a contiguous tensor that is not empty")
             self._backend.check_window(tensor)
-        with self._call("register_comm_window"):
+        with self._after_all("register_comm_window"):
             window = self._backend.register_window(tensor)
         handle = max(self._windows, default=0) + 1
         self._windows[handle] = window, tensor
@@ -389,7 +492,7 @@ class PyNcclCommunicator:
         self._calls.refuse_in_group("deregister_comm_window")
         if window not in self._windows:
             raise ValueError(f"{window!r} is not a window that is registered on this communicator")
-        with self._call("deregister_comm_window"):
+        with self._after_all("deregister_comm_window"):
             self._backend.deregister_window(self._windows[window][0])
         del self._windows[window]
 
@@ -403,9 +506,9 @@ class PyNcclCommunicator:
             self.disabled = before
 
     def synchronize(self) -> None:
-        """Wait for all that was enqueued, and raise if any of it failed."""
+        """Wait for all that is enqueued or asynchronous, and raise if any of it failed."""
         self._calls.refuse_in_group("synchronize")
-        with self._call("synchronize"):
+        with self._after_all("synchronize"):
             self._backend.synchronize()
 
     def abort(self, reason: str = "no reason given") -> None:
@@ -443,10 +546,18 @@ class PyNcclCommunicator:
     def _call(self, name: str) -> Call:
         return Call(name, self._backend.monitor.label)
 
+    @contextlib.contextmanager
+    def _after_all(self, name: str) -> Iterator[None]:
+        """The frame of a call that comes after every asynchronous one."""
+        with self._call(name):
+            if not self._backend.closed:
+                self._calls.background.settle()
+            yield
+
     def _set_suspended(self, call: str, suspended: bool) -> None:
         self._calls.refuse_in_group(call)
         if self._calls.suspended != suspended:
-            with self._call(call):
+            with self._after_all(call):
                 (self._backend.suspend if suspended else self._backend.resume)()
             self._calls.suspended = suspended
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from stateless_pg._os import lifetime
 
+Event = torch.cuda.Event
 Stream = torch.cuda.Stream
 
 _CAPTURE_MODE_RELAXED = 2

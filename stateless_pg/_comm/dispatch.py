@@ -1,15 +1,19 @@
-"""Hands plans to a backend: at once or as a group, and on the right stream."""
+"""Hands plans to a backend: at once, as a group or in the background, and on the right stream."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
-from stateless_pg._comm.backends.base import Backend
+from stateless_pg._comm.backends.base import Backend, Overlapping
+from stateless_pg._comm.background.base import Background, Job, Ticket
+from stateless_pg._comm.background.on_stream import OnStream
+from stateless_pg._comm.background.on_thread import OnThread
 from stateless_pg._comm.cuda import Stream
 from stateless_pg._comm.plan import grouped_calls
 from stateless_pg._comm.plan.refusal_counts import Refusals
@@ -17,6 +21,8 @@ from stateless_pg._comm.plan.steps import COLLECTIVES, Plan, lane_of
 from stateless_pg._core.call import public_error
 from stateless_pg._core.failure import Failure
 from stateless_pg._core.text import describe_exception
+from stateless_pg._work import Work
+from stateless_pg.errors import StatelessError
 
 _log = logging.getLogger("stateless_pg")
 _TRANSFERS = ("send", "recv")
@@ -26,6 +32,7 @@ _TRANSFERS = ("send", "recv")
 class _Batch:
     depth: int = 1
     plans: list[Plan] = field(default_factory=list)
+    tickets: list[Ticket] = field(default_factory=list)
     stream: Stream | None = None
     #: How many of its levels are blocks, which end whatever happens.
     blocks: int = 0
@@ -36,29 +43,35 @@ class _Batch:
 class Dispatcher:
     """Grouped calls are only noted until the outermost end, so NCCL never has half a group."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, owner: object) -> None:
         self._backend = backend
-        self._gpu = backend.gpu
+        self._gpu = gpu = backend.gpu
+        self._owner = weakref.ref(owner)
+        self.background: Background = (
+            OnStream(backend, gpu) if gpu else OnThread(backend, cast(Overlapping, backend))
+        )
+        backend.background = self.background
         #: The open group of each thread that has one. Not by its id, which a later thread may get.
         self.batches: dict[threading.Thread, _Batch] = {}  # noqa: TID251
-        self.jobs: dict[object, None] = {}
         self.refusals = Refusals(backend.monitor.world_size)
         self.suspended = False
 
-    def submit(self, call: str, stream: object, plan_it: Callable[..., Plan], *given: Any) -> None:
+    def submit(
+        self, call: str, stream: object, async_op: bool, plan_it: Callable[..., Plan], *given: Any
+    ) -> Work | None:
         try:
             if self._backend.closed:
                 raise Failure(self._backend.closed)
             if stream is None:
-                self._take(call, plan_it, given)
-                return
+                return self._take(call, async_op, plan_it, given)[1]
             with self.refusing(call in _TRANSFERS):
                 if self._gpu is None:
                     raise ValueError(f"a CPU communicator has no streams, but stream is {stream!r}")
                 chosen = self._gpu.check_stream(stream)
             with self._gpu.using(chosen):
-                plan = self._take(call, plan_it, given)
+                plan, work = self._take(call, async_op, plan_it, given)
                 self._gpu.keep_until_done([*plan.read, *plan.written], chosen)
+            return work
         except BaseException as error:
             if batch := self.batches.get(threading.current_thread()):
                 batch.left_open = batch.depth > batch.blocks
@@ -90,10 +103,12 @@ class Dispatcher:
         batch = self.batches[threading.current_thread()]
         batch.blocks += 1
         held, counts = len(batch.plans), (refusals.collectives, refusals.transfers)
+        issued = len(batch.tickets)
         try:
             yield
-        except BaseException:
-            del batch.plans[held:]
+        except BaseException as error:
+            _void(batch.tickets[issued:], error)
+            del batch.plans[held:], batch.tickets[issued:]
             refusals.collectives, refusals.transfers = counts
             for transfer in kinds:
                 refusals.note(transfer)
@@ -101,6 +116,21 @@ class Dispatcher:
         finally:
             batch.blocks -= 1
             self.end()
+
+    def as_one(self, call: str, async_op: bool, make_calls: Callable[[], None]) -> Work | None:
+        """A group of transfers, with one `Work` for them all."""
+        with self.block(kinds=(True,)):
+            batch = self.batches[threading.current_thread()]
+            held = len(batch.plans)
+            make_calls()
+            if not async_op:
+                return None
+            ticket = Ticket(call, batch.plans[held:], self.background)
+            if ticket.plans:
+                batch.tickets.append(ticket)
+            else:
+                ticket.finish(None)
+        return Work(ticket)
 
     def end(self) -> None:
         """Close a level of this thread's group."""
@@ -112,8 +142,14 @@ class Dispatcher:
         if batch.depth:
             return
         del self.batches[threading.current_thread()]
-        if not batch.plans:
-            return
+        try:
+            if batch.plans:
+                self._run_batch(batch)
+        except BaseException as error:
+            _void(batch.tickets, error)
+            raise
+
+    def _run_batch(self, batch: _Batch) -> None:
         try:
             grouped_calls.check_messages_to_self(batch.plans, self._backend.monitor.rank)
             grouped_calls.check_memory(batch.plans)
@@ -128,9 +164,9 @@ class Dispatcher:
         try:
             if self._gpu and batch.stream is not None:
                 with self._gpu.using(batch.stream):
-                    self._run(call, plans)
+                    self._run(call, plans, batch.tickets, grouped=True)
             else:
-                self._run(call, plans)
+                self._run(call, plans, batch.tickets, grouped=True)
         except BaseException as error:
             raise self.public(call, error) from None
 
@@ -153,18 +189,24 @@ class Dispatcher:
             self._backend.abort(describe_exception(error))
         return error
 
-    def _take(self, call: str, plan_it: Callable[..., Plan], given: Sequence[Any]) -> Plan:
+    def _take(
+        self, call: str, async_op: bool, plan_it: Callable[..., Plan], given: Sequence[Any]
+    ) -> tuple[Plan, Work | None]:
         if self.batches and (batch := self.batches.get(threading.current_thread())):
-            batch.plans.append(self._plan(call, plan_it, given, batch))
-            return batch.plans[-1]
-        # From before any staging, which can take longer than another thread's whole call.
+            batch.plans.append(plan := self._plan(call, plan_it, given, batch))
+            if not async_op:
+                return plan, None
+            batch.tickets.append(Ticket(call, (plan,), self.background))
+            return plan, Work(batch.tickets[-1])
+        # From before any planning, which can take longer than another thread's whole call.
         peer = given[-1] if call in _TRANSFERS else 0
         with self._backend.claiming(
             [lane_of(call, peer)] if type(peer) is int and peer >= 0 else []
         ):
             plan = self._plan(call, plan_it, given, None)
-            self._run(call, (plan,))
-        return plan
+            tickets = [Ticket(call, (plan,), self.background)] if async_op else []
+            self._run(call, (plan,), tickets)
+        return plan, Work(tickets[0]) if tickets else None
 
     def _plan(
         self, call: str, plan_it: Callable[..., Plan], given: Sequence[Any], batch: _Batch | None
@@ -177,6 +219,8 @@ class Dispatcher:
                     "group_end() has not been called; call it, or use `with comm.grouped():`"
                 )
             plan = plan_it(*given)
+            if self.background.pending:
+                self.background.refuse_retry(plan)
             if batch is None:
                 grouped_calls.check_messages_to_self((plan,), self._backend.monitor.rank)
             elif self._gpu:
@@ -191,9 +235,34 @@ class Dispatcher:
             self.refusals.stamp(plan)
         return plan
 
-    def _run(self, call: str, plans: Sequence[Plan]) -> None:
-        self._backend.run(call, plans)
-        if copies := [finish for plan in plans for finish in plan.after]:
-            for finish in copies:
-                finish()
-            self._backend.follow_copies()
+    def _run(
+        self, call: str, plans: Sequence[Plan], tickets: Sequence[Ticket], grouped: bool = False
+    ) -> None:
+        backend = self._backend
+        if not (tickets or self.background.pending):
+            backend.run(plans, backend.perform, call, plans)
+            return
+        job = Job(call, backend.monitor.label, plans, self._owner())
+        # One plain call in a group is enough for its end to wait.
+        job.asynchronous = sum(len(ticket.plans) for ticket in tickets) == len(plans)
+        job.grouped = grouped
+        backend.run(plans, self._start, job, tickets)
+
+    def _start(self, job: Job, tickets: Sequence[Ticket]) -> None:
+        self.background.start(job)
+        for ticket in tickets:
+            ticket.follow(job)
+        if not job.asynchronous:
+            self.background.see_through(job)
+
+
+def _void(tickets: Sequence[Ticket], error: BaseException) -> None:
+    """For those that never got a job."""
+    for ticket in tickets:
+        if not ticket.job:
+            reason = f"this {ticket.call} never ran, as its group raised "
+            ticket.fail(
+                error
+                if isinstance(error, StatelessError)
+                else ValueError(reason + describe_exception(error))
+            )

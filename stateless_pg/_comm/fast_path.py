@@ -102,7 +102,7 @@ def route(backend: Backend, calls: Dispatcher, device: torch.device) -> Attempt:
             each for owner, name in blockers for each in (vars(owner), sys.intern(name))
         ),
         batches=calls.batches,
-        jobs=calls.jobs,
+        jobs=calls.background.pending,
         claims=backend.claims,
         untold=calls.refusals.untold,
         counters=(backend.fast_lane, backend.calls, backend.last_thread),

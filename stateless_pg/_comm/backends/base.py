@@ -6,17 +6,18 @@ import abc
 import contextlib
 import ctypes
 import itertools
+import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from time import monotonic
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
 from stateless_pg._comm.cuda import Gpu
 from stateless_pg._comm.options import Options
 from stateless_pg._comm.plan import dtypes
-from stateless_pg._comm.plan.steps import COLLECTIVES, Facts, Plan, Step
+from stateless_pg._comm.plan.steps import COLLECTIVES, Facts, Plan, Step, phases_of
 from stateless_pg._core.deadline import PATIENCE, SLICE, Deadline
 from stateless_pg._core.failure import FORKED, Cause, Failure, aborted, overlapped
 from stateless_pg._core.text import describe_exception
@@ -27,10 +28,13 @@ from stateless_pg._os import lifetime
 DESTROYED = Cause("closed", "the communicator was destroyed in this process; make a new one")
 
 REPORT_AFTER_SECONDS = 1.0
+#: `destroy` lets unfinished work run this long, or the timeout if that is less, and then aborts it.
+DRAIN_SECONDS = 10.0
 #: In `Backend.fast_lane`, when no call is on the fast path.
 _NO_LANE = -2
 
 _T = TypeVar("_T")
+_log = logging.getLogger("stateless_pg")
 
 
 class FastCalls(NamedTuple):
@@ -43,6 +47,33 @@ class FastCalls(NamedTuple):
     enqueue: Callable[[Facts, Callable[..., int], bytes], None] | None = None
 
 
+class Overlapping(Protocol):
+    """A CPU backend, as background/on_thread.py drives it. All but `wake` need `guard`."""
+
+    def begin(self, call: str, steps: Sequence[Step]) -> Callable[[], bool]:
+        """Start steps beside those on other lanes. Returns what tells whether they have ended."""
+
+    def advance(self, call: str) -> None:
+        """Carry on with all, until some have ended, or for a slice. Raise if any has failed."""
+
+    def wake(self) -> None:
+        """From any thread: have the current or the next `advance` return soon."""
+
+    def peer_failure(self) -> Cause | None: ...
+
+
+class Unfinished(Protocol):
+    """A communicator's asynchronous calls, which end with its backend. See background/base.py."""
+
+    def before_close(self, cause: Cause) -> None: ...
+
+    def stop(self, block: bool) -> None: ...
+
+    def check_heard(self) -> None: ...
+
+    def disown(self) -> None: ...
+
+
 class Backend(abc.ABC):
     """Its methods raise `Failure`. A failure breaks the group and frees what the backend holds."""
 
@@ -51,6 +82,7 @@ class Backend(abc.ABC):
     gpu: Gpu | None = None
     #: The address by which the peers reach this rank, if the backend chose one.
     host: str | None = None
+    background: Unfinished | None = None
 
     def __init__(
         self, monitor: PeerMonitor, options: Options, library: NCCLLibrary, comm_id: int | None
@@ -100,13 +132,26 @@ class Backend(abc.ABC):
     def fast_calls(self) -> FastCalls | None:
         return None
 
-    def run(self, call: str, plans: Sequence[Plan]) -> None:
+    def run(self, plans: Sequence[Plan], make: Callable[..., None], *arguments: Any) -> None:
+        """Have `make` make the call, while this thread has the plans' lanes."""
         with self.claiming({plan.lane for plan in plans}):
             self.calls.value += 1
             self.last_thread.value = threading.get_ident()
-            self.guard(self.carry_out, call, plans)
+            make(*arguments)
             if self.overlap:
                 raise Failure(self.overlap)
+
+    def perform(self, call: str, plans: Sequence[Plan]) -> None:
+        self.guard(self._stage_and_carry_out, call, plans)
+        if staged := [plan for plan in plans if plan.after]:
+            for plan in staged:
+                plan.unstage()
+            self.follow_copies()
+
+    def _stage_and_carry_out(self, call: str, plans: Sequence[Plan]) -> None:
+        for plan in plans:
+            plan.stage()
+        self.carry_out(call, plans)
 
     @contextlib.contextmanager
     def claiming(self, lanes: Iterable[int]) -> Iterator[None]:
@@ -130,19 +175,12 @@ class Backend(abc.ABC):
         cause = overlapped(self.monitor.rank, "collective calls" if lane == COLLECTIVES else calls)
         self.overlap = self.failure or self.monitor.cause or cause
         self.fast_lane.value = _NO_LANE
-        self._give_up(cause)
+        self.give_up(cause)
         return Failure(self.overlap)
 
     def carry_out(self, call: str, plans: Sequence[Plan]) -> None:
-        if len(plans) == 1:
-            if plans[0].composite:  # apart, so that a mismatch writes nothing
-                self.execute(call, [plans[0].comparison()])
-            self.execute(call, plans[0].steps)
-            return
-        steps: list[Step] = []
-        for plan in plans:
-            steps += [plan.comparison(), *plan.steps] if plan.composite else plan.steps
-        self.execute(call, steps)
+        for steps in phases_of(plans):
+            self.execute(call, steps)
 
     def follow_copies(self) -> None:
         """Results have just been copied into place. On the CPU that means that they are there."""
@@ -251,6 +289,7 @@ class Backend(abc.ABC):
         finished: Callable[[], bool],
         peer_failure: Callable[[], Cause | None],
         deadline: Deadline,
+        overdue: Callable[[str, float], Cause] | None = None,
     ) -> None:
         """Until `finished`, which may block for a slice. `peer_failure` says why it never will."""
         started = checked = monotonic()
@@ -269,7 +308,7 @@ class Backend(abc.ABC):
                 if cause or deadline.passed():
                     if finished():
                         return
-                    raise Failure(cause or self.overdue(call, deadline.seconds))
+                    raise Failure(cause or (overdue or self.overdue)(call, deadline.seconds))
                 if not reported and now - started >= REPORT_AFTER_SECONDS:
                     reported = True
                     self.monitor.waiting(self.doing or call, now - started, self.awaited())
@@ -287,27 +326,44 @@ class Backend(abc.ABC):
 
     def abort(self, reason: str) -> None:
         if not self.closed:
-            self._give_up(aborted(self.monitor.rank, reason))
+            self.give_up(aborted(self.monitor.rank, reason))
 
-    def _give_up(self, cause: Cause) -> None:
+    def give_up(self, cause: Cause) -> None:
         self.failure = self.failure or self.monitor.fail(cause, 0)
         self.monitor.told.note()
         self._release_when_free(clean=False)
 
     def close(self, cause: Cause, block: bool) -> None:
+        background = self.background
+        try:
+            if background and block and not self.closed:
+                background.before_close(cause)
+        finally:
+            self.shut(cause, block)
+            if background and self.closed is not FORKED:
+                background.stop(block)
+
+    def shut(self, cause: Cause, block: bool) -> None:
         if not self.closed:
             self.closed = cause
             lifetime.finish_closing(self._let_go, block)
 
     def check_outputs(self) -> None:
-        """On the CPU a call's own error has said all."""
-        return
+        if self.background:
+            self.background.check_heard()
 
     def close_at_exit(self) -> None:
         self.close(DESTROYED, block=True)
+        try:
+            self.check_outputs()
+        except Failure as failure:
+            call = "an enqueued call" if self.gpu else "an asynchronous call"
+            _log.error("%s", failure.cause.error(call, self.monitor.label))
 
     def disown(self) -> None:
         self.closed = FORKED
+        if self.background:
+            self.background.disown()
 
     def _let_go(self, block: bool) -> None:
         self._release_when_free(clean=True)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
 from time import monotonic
 
-from stateless_pg._comm.backends.library import LibraryBackend
+from stateless_pg._comm.backends.library import IN_PROGRESS, LibraryBackend
 from stateless_pg._comm.plan.steps import Step
 from stateless_pg._core.deadline import PATIENCE, Deadline
-from stateless_pg._core.failure import Cause, aborted, timed_out
+from stateless_pg._core.failure import Cause, Failure, aborted, timed_out
 from stateless_pg._core.text import name_ranks
 from stateless_pg._nccl.abi import Diagnosis, UniqueId
 
@@ -30,6 +32,31 @@ class ShmBackend(LibraryBackend):
     def execute(self, call: str, steps: Sequence[Step]) -> None:
         if result := self.launch(steps, None):
             self.wait_result(call, result, self.known_failure)
+
+    def begin(self, call: str, steps: Sequence[Step]) -> Callable[[], bool]:
+        done, comm = ctypes.c_int(), self.handle.pointer
+        result = self.bind("statelessCommBeginBatch")(comm)
+        for step in steps:
+            result = result or self.issue(step, None)
+        if result := result or self.bind("statelessCommEndBatch")(comm, done):
+            raise Failure(self.explain(call, result))
+        return lambda: bool(done.value)
+
+    def advance(self, call: str) -> None:
+        if (result := self.handle.state()) not in (0, IN_PROGRESS):
+            raise Failure(self.explain(call, result))
+
+    def wake(self) -> None:
+        self._wake(self.handle.cell)
+
+    @functools.cached_property
+    def _wake(self) -> Callable[[ctypes.c_void_p], int]:
+        """It keeps the GIL, so no thread can free the communicator once the cell has been read."""
+        prototype = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)
+        return prototype(("statelessCommWake", self.handle.binding.dll))
+
+    def peer_failure(self) -> Cause | None:
+        return self.known_failure()
 
     def issue(self, step: Step, stream: int | None) -> int:
         if step.name == "compare":

@@ -35,7 +35,8 @@ class Planner:
             self._pair(self._output(output, "out_tensor"), source, source.numel(), 0)
         plan, reduction = Plan("all_reduce"), dtypes.reduction(op)
         plan.details = _details(source, op=reduction.name.lower())
-        self._reduce(plan, "all_reduce", source, source if output is None else output, reduction)
+        plan.result = source if output is None else output
+        self._reduce(plan, "all_reduce", source, plan.result, reduction)
         return plan
 
     def reduce(self, output: Tensor | None, source: Tensor, root: int, op: Op) -> Plan:
@@ -100,9 +101,39 @@ class Planner:
         self._pair(output, source, source.numel(), None)
         counts = [self._share(source, "input_tensor")] * self._size
         plan.details, plan.composite = _details(source), True
-        sent = _split(plan.source(source, source.dtype), counts)
-        for peer, part in enumerate(_split(plan.target(output, output.dtype), counts)):
-            plan.steps += [self._sending(plan, sent[peer], peer), self._receiving(plan, part, peer)]
+        self._exchange(plan, output, source, counts, counts)
+        return plan
+
+    def all_to_allv(
+        self,
+        output: Tensor,
+        source: Tensor,
+        output_sizes: Sequence[int] | None,
+        input_sizes: Sequence[int] | None,
+    ) -> Plan:
+        plan, output, source = Plan("all_to_all"), self._output(output), self._input(source)
+        _check_dtypes(output, source)
+        tensors.check_apart(output, source, None)
+        taken = self._by_rows(output, output_sizes, "output")
+        given = self._by_rows(source, input_sizes, "input")
+        if taken[self._rank] != given[self._rank]:
+            raise ValueError(
+                f"this rank would send itself {given[self._rank]} elements, but take "
+                f"{taken[self._rank]} from itself"
+            )
+        plan.details = {"sizes": "by pair", "dtype": source.dtype}
+        plan.composite = plan.uneven = True
+        self._exchange(plan, output, source, taken, given)
+        return plan
+
+    def barrier(self, moves_data: bool) -> Plan:
+        """Where the ranks' calls are compared before they run, that is a barrier already."""
+        plan = Plan("barrier")
+        if moves_data:
+            token = torch.zeros(1, dtype=torch.float32, device=self._device)
+            self._reduce(plan, "all_reduce", token, token, RedOp.Sum)
+            plan.read, plan.written = [], []
+        plan.composite = True
         return plan
 
     def gather(
@@ -183,11 +214,7 @@ class Planner:
         if sizes is None:
             counts = [part.numel()] * self._size
         else:
-            if not isinstance(sizes, Iterable):
-                raise TypeError(f"sizes must be a list, not {sizes!r}; a root goes in root=")
-            rows = [arguments.integer(size, "each of sizes") for size in sizes]
-            if len(rows) != self._size or min(rows) < 0:
-                raise ValueError(f"sizes must be {self._size} lengths of 0 or more, not {rows}")
+            rows = self._rows(sizes, "sizes", advice="; a root goes in root=")
             # An empty part may have any shape, so only the whole knows the length of a row.
             row = math.prod((part if whole is None else whole).shape[1:])
             counts = [size * row for size in rows]
@@ -213,6 +240,36 @@ class Planner:
         if sizes is not None and plan.call not in ("gather", "scatter"):
             plan.details["row"] = row
         return counts
+
+    def _rows(self, sizes: object, name: str, advice: str = "") -> list[int]:
+        if not isinstance(sizes, Iterable):
+            raise TypeError(f"{name} must be a list, not {sizes!r}{advice}")
+        rows = [arguments.integer(size, f"each of {name}") for size in sizes]
+        if len(rows) != self._size or min(rows) < 0:
+            raise ValueError(f"{name} must be {self._size} lengths of 0 or more, not {rows}")
+        return rows
+
+    def _by_rows(self, whole: Tensor, sizes: Sequence[int] | None, side: str) -> list[int]:
+        """Each rank's number of elements. As in torch, an empty list stands for equal shares."""
+        name = f"{side}_tensor"
+        if sizes is None or (isinstance(sizes, list | tuple) and not sizes):
+            if whole.dim() and len(whole) % self._size:
+                raise ValueError(f"{name}'s {len(whole)} rows do not divide by {self._size} ranks")
+            return [self._share(whole, name)] * self._size
+        rows = self._rows(sizes, f"the {side}'s sizes")
+        if whole.shape[:1] != (sum(rows),):
+            raise ValueError(
+                f"{name} has shape {list(whole.shape)}, but its first dimension must be the total "
+                f"of its sizes, {sum(rows)}"
+            )
+        return [size * math.prod(whole.shape[1:]) for size in rows]
+
+    def _exchange(
+        self, plan: Plan, output: Tensor, source: Tensor, taken: list[int], given: list[int]
+    ) -> None:
+        sent = _split(plan.source(source, source.dtype), given)
+        for peer, part in enumerate(_split(plan.target(output, output.dtype), taken)):
+            plan.steps += [self._sending(plan, sent[peer], peer), self._receiving(plan, part, peer)]
 
     def _moving(self, tensor: Tensor) -> WireType:
         return dtypes.for_moving(tensor.dtype, self._natives)
@@ -261,7 +318,9 @@ class Planner:
     def _in_halves(
         self, plan: Plan, source: Tensor, output: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
-        parts = reduce_op.halves(plan.source(source, source.dtype))
+        parts = torch.empty((*source.shape, 2), dtype=torch.int64, device=self._device)
+        plan.read.append(source)
+        plan.before.append(lambda: tensors.copy(parts, reduce_op.halves(source.resolve_neg())))
         if output is None:
             return parts, None
         sums, size = parts.new_empty((*output.shape, 2)), self._size

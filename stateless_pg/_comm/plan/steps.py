@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal, NamedTuple
 
@@ -71,11 +71,16 @@ def describe(facts: Facts) -> str:
 
 
 class Plan:
-    __slots__ = ("after", "call", "composite", "details", "read", "refusals", "steps", "written")
+    __slots__ = (
+        *("after", "before", "call", "composite", "details", "read", "refusals", "result"),
+        *("steps", "uneven", "written"),
+    )
 
     def __init__(self, call: str) -> None:
         self.call = call
         self.steps: list[Step] = []
+        #: What fills the steps' sources, once earlier calls have written the caller's tensors.
+        self.before: list[Callable[[], None]] = []
         #: What puts results where the caller wants them, once the steps are done.
         self.after: list[Callable[[], None]] = []
         #: The caller's tensors.
@@ -87,10 +92,14 @@ class Plan:
         self.composite = False
         #: How many refusals this call must show that it comes after.
         self.refusals = 0
+        #: Set if only the two ends of each of its transfers know the size.
+        self.uneven = False
+        #: What the call returns.
+        self.result: Tensor | None = None
 
     @property
     def lane(self) -> int:
-        return lane_of(self.call, self.steps[0].peer)
+        return lane_of(self.call, self.steps[0].peer) if self.steps else COLLECTIVES
 
     def describe(self) -> str:
         details = ", ".join(f"{key}={value}" for key, value in self.details.items())
@@ -110,7 +119,7 @@ class Plan:
         if tensor.dtype is carrier and tensors.is_plain(tensor):
             return tensor
         staged = tensors.blank_like(tensor, carrier)
-        tensors.copy(staged, tensor)
+        self.before.append(partial(tensors.copy, staged, tensor))
         return staged
 
     def target(self, tensor: Tensor, carrier: torch.dtype) -> Tensor:
@@ -121,3 +130,46 @@ class Plan:
         staged = tensors.blank_like(tensor, carrier)
         self.after.append(partial(tensors.copy, tensor, staged))
         return staged
+
+    def stage(self) -> None:
+        for fill in self.before:
+            fill()
+
+    def unstage(self) -> None:
+        for finish in self.after:
+            finish()
+
+    def tensors(self) -> list[Tensor]:
+        """The caller's, and those that stand in for them."""
+        ends = [end for step in self.steps for end in (step.source, step.target)]
+        return [*self.read, *self.written, *(end for end in ends if end is not None)]
+
+    def pin(self) -> None:
+        """For a plan that runs later: the caller may point its tensors at other memory by then."""
+        self.steps = [
+            step._replace(source=_alias(step.source), target=_alias(step.target))
+            for step in self.steps
+        ]
+
+    def check_storage(self) -> None:
+        """For a plan that has been held."""
+        for tensor in (*self.read, *self.written):
+            tensors.check_storage(tensor, f"a tensor of the held {self.call}")
+
+
+def phases_of(plans: Sequence[Plan]) -> list[list[Step]]:
+    """Their steps, for a backend that compares the ranks' steps before it moves any data."""
+    if len(plans) > 1:
+        steps: list[Step] = []
+        for plan in plans:
+            steps += [plan.comparison(), *plan.steps] if plan.composite else plan.steps
+        return [steps]
+    plan = plans[0]
+    if not plan.composite:
+        return [plan.steps]
+    # Apart, so that a mismatch writes nothing.
+    return [[plan.comparison()], plan.steps] if plan.steps else [[plan.comparison()]]
+
+
+def _alias(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.detach()

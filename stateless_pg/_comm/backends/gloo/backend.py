@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from stateless_pg._comm.backends.base import Backend
@@ -59,18 +59,42 @@ class GlooBackend(Backend):
             self.guard(init)
 
     def execute(self, call: str, steps: Sequence[Step]) -> None:
+        ended = self.begin(call, steps)
+        self.wait(call, self._finished, self.peer_failure, Deadline(self.seconds))
+        ended()
+
+    def begin(self, call: str, steps: Sequence[Step]) -> Callable[[], bool]:
         work: defaultdict[_Key, list[Step]] = defaultdict(list)
         for step in steps:
             peer = self._call_counts.count(step.name, step.peer)
             work[(step.name, peer) if step.name in TRANSFERS else _COLLECTIVES].append(step)
         rank = self.monitor.rank
         to_self = zip(work.pop(("send", rank), []), work.pop(("recv", rank), []), strict=True)
-        self._active = {key: self._workers.get(key) or self._new_worker(key) for key in work}
-        for key, worker in self._active.items():
+        own = {key: self._workers.get(key) or self._new_worker(key) for key in work}
+        self._active |= own
+        for key, worker in own.items():
             worker.start(work[key], self.awaited_root)
-        self.wait(call, self._finished, self._peer_failure, Deadline(self.seconds))
-        for sent, received in to_self:  # last, so that a mismatch writes nothing
-            copy(as_bytes(received.target), as_bytes(sent.source))
+        if not own:
+            self._news.set()
+
+        def ended() -> bool:
+            if not all(worker.idle and not worker.failure for worker in own.values()):
+                return False
+            for key in own:
+                self._active.pop(key, None)
+            for sent, received in to_self:  # last, so that a mismatch writes nothing
+                copy(as_bytes(received.target), as_bytes(sent.source))
+            return True
+
+        return ended
+
+    def advance(self, call: str) -> None:
+        self._news.wait(SLICE)
+        self._news.clear()
+        self._idle_workers()
+
+    def wake(self) -> None:
+        self._news.set()
 
     def awaited(self) -> list[int]:
         peers = {worker.channel.awaited for worker in self._active.values() if not worker.idle}
@@ -89,12 +113,12 @@ class GlooBackend(Backend):
             worker.stop(deadline.remaining())
         self._gloo, self._workers, self._active = None, {}, {}
 
-    def close(self, cause: Cause, block: bool) -> None:
+    def shut(self, cause: Cause, block: bool) -> None:
         if not self.closed:
             # A call that another thread has pending is counted, but will never be finished.
             if not self.failure and not self.lock.locked():
                 self._call_counts.retire()
-            super().close(cause, block)
+            super().shut(cause, block)
             self._call_counts.forget()
 
     def disown(self) -> None:
@@ -117,17 +141,20 @@ class GlooBackend(Backend):
         self._news.clear()
         if not all(worker.idle for worker in workers):
             self._news.wait(SLICE)
+        return self._idle_workers() == len(workers)
+
+    def _idle_workers(self) -> int:
         # A worker sets its failure before it goes idle, so they are read the other way round.
-        idle = [worker for worker in workers if worker.idle]
+        idle = [worker for worker in self._active.values() if worker.idle]
         for worker in idle:
             if worker.failure:
                 raise Failure(self._explain(worker.failure))
-        return len(idle) == len(workers)
+        return len(idle)
 
     def _needed(self) -> set[int]:
         return {peer for (_, peer), worker in self._active.items() if not worker.idle}
 
-    def _peer_failure(self) -> Cause | None:
+    def peer_failure(self) -> Cause | None:
         self._call_counts.publish()
         workers = self._active.values()
         for worker in workers:

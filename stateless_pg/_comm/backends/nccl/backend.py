@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import logging
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from time import monotonic
@@ -35,8 +34,6 @@ from stateless_pg._os.threads import Event, Thread
 _ALL = frozenset([EVERYONE])
 _ASK_EVERY_SECONDS = 0.25
 _WINDOW_ALIGNMENT = 4096
-
-_log = logging.getLogger("stateless_pg")
 
 
 class NcclBackend(LibraryBackend):
@@ -223,7 +220,7 @@ class NcclBackend(LibraryBackend):
     def release(self, clean: bool) -> None:
         self._watchdog.ending.set()
 
-    def close(self, cause: Cause, block: bool) -> None:
+    def shut(self, cause: Cause, block: bool) -> None:
         if block and self.in_flight.capturers and not (self.closed or self.lock.locked()):
             with contextlib.suppress(Exception):  # it has failed, and so will be aborted anyway
                 self.guard(self._mark, "a graph's replay", _ALL)
@@ -248,13 +245,7 @@ class NcclBackend(LibraryBackend):
             if readers.first and not readers.knows(caller):
                 self.monitor.told.note()
                 raise Failure(self.failure)
-
-    def close_at_exit(self) -> None:
-        super().close_at_exit()
-        try:
-            self.check_outputs()
-        except Failure as failure:
-            _log.error("%s", failure.cause.error("an enqueued call", self.monitor.label))
+        super().check_outputs()
 
     def forget(self) -> None:
         self.call_counts.forget()

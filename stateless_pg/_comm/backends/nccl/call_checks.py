@@ -19,7 +19,8 @@ class CallChecks:
 
     def compare(self, plans: Sequence[Plan], deadline: Deadline) -> None:
         member = self._member
-        steps = [plan.steps[0] for plan in plans if plan.call in ("send", "recv")]
+        paired = [plan for plan in plans if plan.uneven or plan.call in ("send", "recv")]
+        steps = [step for plan in paired for step in plan.steps]
         # Sends first, as they do not wait: two ranks may each receive from the other in one group.
         for step in steps:
             if step.name == "send":

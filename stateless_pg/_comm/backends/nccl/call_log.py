@@ -53,6 +53,9 @@ class CallLog:
         self.add(plan.comparison().facts)
         # These share NCCL's queues with the caller's transfers, so no pair may straddle one.
         self._exchanges += plan.steps[0].name in ("send", "recv")
+        if plan.uneven:
+            for step in plan.steps:
+                self.add(step.facts)
 
     def publish(self) -> None:
         if not self._sending.acquire(timeout=10 * SLICE):

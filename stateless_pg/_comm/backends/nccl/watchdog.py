@@ -13,7 +13,7 @@ from collections.abc import Callable
 from time import monotonic
 from typing import Protocol
 
-from stateless_pg._comm.backends.base import REPORT_AFTER_SECONDS
+from stateless_pg._comm.backends.base import DRAIN_SECONDS, REPORT_AFTER_SECONDS
 from stateless_pg._comm.backends.call_counts import CallCounts
 from stateless_pg._comm.backends.library import IN_PROGRESS
 from stateless_pg._comm.backends.nccl.call_checks import CallChecks
@@ -28,8 +28,6 @@ from stateless_pg._nccl.abi import UniqueId
 from stateless_pg._nccl.handle import Handle
 from stateless_pg._os.threads import Event, Thread
 
-#: `destroy` lets enqueued work run this long, or the timeout if that is less, and then aborts it.
-DRAIN_SECONDS = 10.0
 #: How long anyone waits for NCCL to free a communicator. It may go on in the background.
 RELEASE_SECONDS = 3.0
 #: Work that has finished on the rank that then broke the group is about to finish here.
