@@ -1,8 +1,10 @@
 import pytest
 
 from stateless_pg import PyNcclCommunicator
-from tests.support.conformance import CHECKS
+from tests.support import conformance, conformance_async
 from tests.support.cuda_stand_in import connect
+
+CHECKS = conformance.CHECKS + conformance_async.CHECKS
 
 pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf support")
 

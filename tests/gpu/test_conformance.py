@@ -2,7 +2,7 @@ import pytest
 
 from stateless_pg import PyNcclCommunicator, get_unique_id
 from tests.gpu.support import on_gpus
-from tests.support.conformance import CHECKS
+from tests.support import conformance, conformance_async
 from tests.support.huge import reduce_a_huge_tensor
 
 
@@ -13,7 +13,7 @@ def _every_check(group, device, how):
     else:
         comm = PyNcclCommunicator(group, device, check=how == "checked")
     with comm:
-        for check in CHECKS:
+        for check in conformance.CHECKS + conformance_async.CHECKS:
             check(comm)
     return comm.backend
 

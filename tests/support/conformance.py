@@ -7,6 +7,7 @@ import ctypes
 import functools
 import math
 import random
+import time
 import types
 from fractions import Fraction
 
@@ -309,6 +310,36 @@ def uneven_shares_are_rows_of_the_first_dimension(comm):
         same(comm, out, numbers(root, rows, 4)[mine])
 
 
+@check
+def all_to_all_takes_a_number_of_rows_for_each_pair(comm):
+    rank, ranks = comm.rank, range(comm.world_size)
+    for rows in (lambda a, b: (a * 2 + b) % 3, lambda a, b: 0, lambda a, b: 9000 * (a < b)):
+        sent, taken = [rows(rank, peer) for peer in ranks], [rows(peer, rank) for peer in ranks]
+        given = torch.cat([numbers(rank * 9 + peer, sent[peer], 4) for peer in ranks])
+        expected = torch.cat([numbers(peer * 9 + rank, taken[peer], 4) for peer in ranks])
+        given, out = given.to(comm.device), blank(comm, sum(taken), 4)
+        comm.all_to_all(out, given, output_sizes=taken, input_sizes=sent)
+        same(comm, out, expected)
+        out = blank(comm, 4, sum(taken)).t()
+        comm.all_to_all_single(out, given, torch.tensor(taken), tuple(sent))
+        same(comm, out, expected)
+    out = blank(comm, comm.world_size, 2)
+    comm.all_to_all_single(out, numbers(rank, comm.world_size, 2).to(comm.device))
+    same(comm, out, torch.stack([numbers(peer, comm.world_size, 2)[rank] for peer in ranks]))
+
+
+@check
+def no_rank_leaves_a_barrier_before_the_last_has_come(comm):
+    for wait in (comm.barrier, lambda: comm.barrier(async_op=True).wait()):
+        time.sleep(0.02 * comm.rank)
+        came = time.monotonic_ns()
+        assert wait() is None
+        left = time.monotonic_ns()
+        last = comm.all_reduce(torch.tensor([came], device=comm.device), op="max")
+        comm.synchronize()
+        assert left >= last.item()
+
+
 VIEWS = {
     "every other": lambda base: base[:, ::2],
     "transposed": lambda base: base.t(),
@@ -566,6 +597,10 @@ def bad_arguments_are_refused_and_nothing_is_written(comm):
             "first dimension|share is 1",
             lambda: comm.gather(whole.view(ranks, 4), part, [1] * ranks),
         ),
+        (ValueError, "total", lambda: comm.all_to_all_single(part, whole, [9] * ranks)),
+        (ValueError, "lengths", lambda: comm.all_to_all(part, whole, output_sizes=[-1] * ranks)),
+        (ValueError, "itself", lambda: comm.all_to_all_single(base[:ranks], base[-2 * ranks :])),
+        (ValueError, "overlaps", lambda: comm.all_reduce(part, base[1:5], async_op=True)),
         (ValueError, "stream", lambda: comm.all_reduce(part, stream=7)),
         (ValueError, "group_start", comm.group_end),
     ]

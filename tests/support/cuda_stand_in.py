@@ -22,9 +22,27 @@ _CALLS = ("AllReduce", "Reduce", "ReduceScatter", "Broadcast", "AllGather", "Sen
 _ENQUEUE = ctypes.cast(_libc.sched_yield, ctypes.c_void_p).value
 
 
+class Event:
+    def __init__(self, gpu, stream):
+        self.gpu, self.stream = gpu, stream
+
+    def query(self):
+        return not self.gpu.stuck
+
+
 class Stream:
-    def __init__(self, handle):
-        self.cuda_stream = handle
+    def __init__(self, handle, gpu=None):
+        self.cuda_stream, self.gpu = handle, gpu
+
+    def wait_stream(self, other):
+        self.gpu.log.append(f"{self.cuda_stream} waits for {other.cuda_stream}")
+
+    def wait_event(self, event):
+        event.gpu.log.append(f"{self.cuda_stream} waits for an event of {event.stream}")
+
+    def record_event(self):
+        self.gpu.log.append(f"event on {self.cuda_stream}")
+        return Event(self.gpu, self.cuda_stream)
 
 
 class Gpu:
@@ -97,6 +115,9 @@ class Gpu:
 
     def current_stream(self):
         return self.stream
+
+    def new_stream(self):
+        return Stream(7, self)
 
     def current_stream_handle(self):
         return self.stream.cuda_stream

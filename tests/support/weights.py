@@ -13,21 +13,12 @@ from tests.support import cuda_stand_in as stand_in
 KINDS = ["shm", "gloo", "stand-in", "unique id", "torch group"]
 
 
-class Stream(stand_in.Stream):
-    def __init__(self, handle, log):
-        super().__init__(handle)
-        self._log = log
-
-    def wait_stream(self, other):
-        self._log.append(f"{self.cuda_stream} waits for {other.cuda_stream}")
-
-
 def connect(group, kind, seconds=20.0):
     """On a subgroup, so that `group` outlives any failure."""
     own = group.subgroup(range(group.world_size))
     if kind == "stand-in":
         comm, gpu = stand_in.connect(own, seconds, noted=False)
-        gpu.new_stream = lambda: Stream(9, gpu.log)
+        gpu.new_stream = lambda: stand_in.Stream(9, gpu)
         return comm
     if kind == "unique id":
         unique_id = own.broadcast_obj(bytes(get_unique_id("cpu")), 0)
