@@ -8,7 +8,7 @@ target_compile_options(host_test PRIVATE -Og -ffp-contract=off)
 target_link_libraries(host_test PRIVATE
   stateless_host stateless_kernels stateless_reference Threads::Threads)
 
-set(areas collectives transfers failures reductions api groups init processes split)
+set(areas collectives transfers failures reductions api groups batches init processes split)
 if(NOT STATELESS_PG_SANITIZE STREQUAL thread)  # the kernels' tests have one thread
   list(INSERT areas 1 kernels)
 endif()

@@ -76,6 +76,18 @@ def test_a_message_does_not_cross_with_a_collectives_own(group, backend):
 
 
 @on_two_ranks
+def test_a_collectives_own_message_never_passes_for_the_callers(group, backend):
+    comm, message = make(group, backend), torch.zeros(2)
+    if group.rank == 0:
+        work = comm.recv(message, 1, async_op=True)
+    fails(MismatchError, comm.all_to_all, torch.zeros(4), torch.ones(4))
+    if group.rank == 0:
+        fails(MismatchError, work.wait)
+    assert not message.any()
+    comm.destroy()
+
+
+@on_two_ranks
 @pytest.mark.parametrize("how", ["timeout", "cancel"])
 def test_a_wait_that_is_given_up_loses_no_message(group, backend, how):
     async def cancelled(work):

@@ -45,13 +45,28 @@ class Stream:
         return Event(self.gpu, self.cuda_stream)
 
 
+class Counter:
+    def __init__(self, gpu):
+        self.gpu, self.written, self.arrived = gpu, 0, 0
+
+    def write(self, stream, value):
+        self.gpu.log.append(f"mark on {stream}")
+        self.written = value
+
+    def read(self):
+        self.arrived = self.arrived if self.gpu.stuck else self.written
+        return self.arrived
+
+    def leak(self):
+        self.gpu.log.append("leak")
+
+
 class Gpu:
-    """It is its own counter too. While `stuck`, what is written does not arrive."""
+    """While it is `stuck`, what its streams write does not arrive."""
 
     def __init__(self):
         self.log, self.stream = [], Stream(0)
         self.current, self.capturing, self.stuck = True, False, False
-        self.written = self.arrived = 0
         self.fault = None
         self._kernel = ctypes.c_int()
         _libc.pthread_spin_init(ctypes.byref(self._kernel), 0)
@@ -92,17 +107,6 @@ class Gpu:
     def keep_until_done(self, tensors, stream):
         self.log.append(f"keep {len(tensors)} on {stream.cuda_stream}")
 
-    def write(self, stream, value):
-        self.log.append(f"mark on {stream}")
-        self.written = value
-
-    def read(self):
-        self.arrived = self.arrived if self.stuck else self.written
-        return self.arrived
-
-    def leak(self):
-        self.log.append("leak")
-
     def raise_any_fault(self):
         if self.fault:
             raise self.fault
@@ -128,7 +132,7 @@ class Gpu:
         return stream
 
     def new_counter(self):
-        return self
+        return Counter(self)
 
 
 def connect(group, seconds=30.0, check=False, noted=True, blind=False, version=None):

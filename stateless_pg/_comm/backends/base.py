@@ -197,6 +197,7 @@ class Backend(abc.ABC):
         if cause and (
             cause is self.failure or cause is self.closed or cause is not self.monitor.lost
         ):
+            self.monitor.told.note()
             raise Failure(cause)
 
     def suspend(self) -> None:

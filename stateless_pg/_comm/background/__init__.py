@@ -1,1 +1,1 @@
-"""Calls made with `async_op=True`: on a thread for the CPU, and on a stream of their own for a GPU."""
+"""Calls made with `async_op=True`: on a thread for the CPU, and on a side stream for a GPU."""

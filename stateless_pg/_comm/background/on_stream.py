@@ -1,4 +1,4 @@
-"""On a GPU: jobs are enqueued on a stream of the communicator's own, and a wait orders the caller's.
+"""On a GPU: jobs are enqueued on the communicator's own stream, and a wait orders the caller's.
 
 NCCL runs a communicator's calls one after another, so a send and a receive that cross finish only
 in one group. Transfers are therefore held back, and enqueued together when anything needs them.
