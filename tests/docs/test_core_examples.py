@@ -168,6 +168,25 @@ def test_tensors(
     assert run_ranks(member, 3) == [(6, 1, 3), (6, 1, 1), (6, 1, 2)]
 
 
+def test_an_uneven_exchange(code=block("tensors.md", "output_sizes=")):
+    def member(group):
+        comm, sent = PyNcclCommunicator(group, "cpu"), torch.tensor([group.rank, 2])
+        tokens = torch.full((2 + group.rank, 1), group.rank)
+        return run(code, comm=comm, sent=sent, tokens=tokens)["received"].flatten().tolist()
+
+    assert run_ranks(member, 2) == [[1], [0, 0, 1, 1]]
+
+
+def test_calls_that_overlap(code=block("tensors.md", "reducing.wait()")):
+    def member(group):
+        gradients, outgoing, incoming = torch.full((3, 1), group.rank + 1)
+        names = {"outgoing": outgoing, "incoming": incoming, "layer": abs, "batch": 1}
+        after = run(code, comm=PyNcclCommunicator(group, "cpu"), gradients=gradients, **names)
+        return after["gradients"].item(), incoming.item()
+
+    assert run_ranks(member, 3) == [(6, 3), (6, 1), (6, 2)]
+
+
 def test_reading_without_synchronize(code=block("tensors.md", ".item()")):
     def member(group):
         comm, loss = PyNcclCommunicator(group, "cpu"), torch.ones(1)
