@@ -64,7 +64,7 @@ TEST(a_batch_that_is_refused_spoils_nothing) {
   CHECK(statelessCommBeginBatch(comm) == ncclSuccess);
   CHECK(statelessCommBeginBatch(comm) == ncclInvalidArgument);
   CHECK(statelessCommEndBatch(comm, nullptr) == ncclInvalidArgument);
-  CHECK(begin_send(world[1], {7}, 0) == ncclSuccess);
+  CHECK(poll(comm) == ncclInProgress && begin_send(world[1], {7}, 0) == ncclSuccess);
   CHECK(finish(comm) == ncclSuccess && done && !refused && data[0] == 7 && other[0] == 0);
 }
 
@@ -89,7 +89,8 @@ TEST(any_thread_may_wake_the_one_that_polls) {
   in_threads(2, [&](int index) {
     if (index == 0) return until_done(comm, done);
     for (int i = 0; i < rounds(2000); ++i) CHECK(statelessCommWake(comm) == ncclSuccess);
-    CHECK(begin_send(world[1], {7}, 0) == ncclSuccess);
+    const std::vector<int> sent = {7};
+    CHECK(finish(world[1], begin_send(world[1], sent, 0)) == ncclSuccess);
   });
   CHECK(data[0] == 7);
 }
