@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from stateless_pg._comm import fast_path
+from stateless_pg._comm import compiled, fast_path
 from stateless_pg._comm.backends.base import DESTROYED, Backend
 from stateless_pg._comm.cuda import Stream
 from stateless_pg._comm.dispatch import Dispatcher
@@ -40,6 +40,7 @@ _SUM = ReduceOp.SUM
 _C = TypeVar("_C", bound="PyNcclCommunicator")
 
 
+@compiled.traceable
 class PyNcclCommunicator:
     """Moves and reduces tensors among the ranks of `group`. All of them make it together.
 
@@ -128,6 +129,7 @@ class PyNcclCommunicator:
         self._fast_path = fast_path.route(backend, self._calls, options.device)
         self._windows: dict[int, tuple[int | None, Tensor]] = {}
         self._owns_group = False
+        self._compile_key = compiled.register(self)
         weakref.finalize(self, backend.close, DESTROYED, False).atexit = False
         return self
 
