@@ -16,15 +16,11 @@ from stateless_pg._core.failure import Cause, Failure
 from stateless_pg._core.text import name_ranks
 from stateless_pg._group import Bootstrap, GroupBootstrap, PeerMonitor, StatelessProcessGroup
 from stateless_pg._store.torch_store import Store
-
-__all__ = [
-    "stateless_destroy_torch_distributed_process_group",
-    "stateless_init_torch_distributed_process_group",
-    "to_process_group",
-]
+from stateless_pg.integrations.torch_distributed._engine import Engine
+from stateless_pg.integrations.torch_distributed._process_group import NAME, ProcessGroupStateless
 
 _CALL = "to_process_group"
-_TORCH_DEFAULT_SECONDS = {"gloo": 1800.0, "nccl": 600.0}
+_TORCH_DEFAULT_SECONDS = {"gloo": 1800.0, "nccl": 600.0, NAME: 1800.0}
 _GLOO_THREADS = 2
 
 
@@ -55,8 +51,8 @@ def stateless_init_torch_distributed_process_group(
 ) -> ProcessGroup | tuple[ProcessGroup, Store]:
     """`StatelessProcessGroup.create` and then `to_process_group`.
 
-    `timeout` bounds the meeting and torch's collectives. It is torch's own by default: 30 minutes
-    for Gloo and 10 for NCCL. With `return_store`, the result is the group and its store.
+    `timeout` bounds the meeting and torch's collectives. It is torch's own by default: 30 minutes,
+    or 10 for NCCL. With `return_store`, the result is the group and its store.
     """
     backend = _check(backend, group_name)
     deadline = Deadline(_TORCH_DEFAULT_SECONDS[backend] if timeout is None else to_seconds(timeout))
@@ -79,7 +75,7 @@ def to_process_group(
     group_name: str | None = None,
     timeout: Timeout | None = None,
 ) -> ProcessGroup:
-    """A new torch group, "gloo" or "nccl", of `g`'s ranks. All of them call it.
+    """A new torch group, "stateless", "gloo" or "nccl", of `g`'s ranks. All of them call it.
 
     `timeout`, by default `g`'s, bounds this call and torch's collectives. A `group_name` is
     registered with torch, whose functional collectives look groups up by name.
@@ -113,7 +109,7 @@ def _check(backend: object, name: object) -> str:
     if not isinstance(backend, str) or not isinstance(name, str | None):
         raise TypeError(f"backend and group_name must be strings, not {backend!r} and {name!r}")
     if backend.lower() not in _TORCH_DEFAULT_SECONDS:
-        raise ValueError(f"backend must be 'gloo' or 'nccl', not {backend!r}")
+        raise ValueError(f"backend must be {NAME!r}, 'gloo' or 'nccl', not {backend!r}")
     if name is not None and any(origin.name == name for origin in _origins.values()):
         raise ValueError(f"a group named {name!r} exists in this process; destroy it first")
     return backend.lower()
@@ -126,17 +122,11 @@ def _make(
     with bootstrap.frame(_CALL):
         prefix = _agree(backend, bootstrap, deadline)
         store = c10d.PrefixStore(f"torch/{prefix}", bootstrap.store(deadline))
-        made = ProcessGroup(store, group.rank, group.world_size)
-        if backend == "gloo":
-            kind, devices = ProcessGroup.BackendType.GLOO, ["cpu", "cuda"]
-            engine: c10d.Backend = connect_gloo(bootstrap, deadline, _GLOO_THREADS)
-        else:
-            kind, devices = ProcessGroup.BackendType.NCCL, ["cuda"]
-            engine = _nccl(bootstrap.monitor, store, deadline.seconds)
-            bootstrap.all_gather_obj(None, deadline)  # the host must stay until all have the store
-    made._set_default_backend(kind)
-    for device in devices:
-        made._register_backend(torch.device(device), kind, engine)
+        made = (
+            ProcessGroupStateless(Engine(group, deadline.seconds, None, owns_group=False), store)
+            if backend == NAME
+            else _torchs_own(backend, bootstrap, store, deadline)
+        )
     made._set_group_name(name or prefix)  # type: ignore[arg-type]
     if name is not None:
         c10d._register_process_group(name, made)  # type: ignore[arg-type]
@@ -145,9 +135,26 @@ def _make(
     return made
 
 
+def _torchs_own(
+    backend: str, bootstrap: Bootstrap, store: Store, deadline: Deadline
+) -> ProcessGroup:
+    made = ProcessGroup(store, bootstrap.monitor.rank, bootstrap.monitor.world_size)
+    if backend == "gloo":
+        kind, devices = ProcessGroup.BackendType.GLOO, ["cpu", "cuda"]
+        engine: c10d.Backend = connect_gloo(bootstrap, deadline, _GLOO_THREADS)
+    else:
+        kind, devices = ProcessGroup.BackendType.NCCL, ["cuda"]
+        engine = _nccl(bootstrap.monitor, store, deadline.seconds)
+        bootstrap.all_gather_obj(None, deadline)  # the host must stay until all have the store
+    made._set_default_backend(kind)
+    for device in devices:
+        made._register_backend(torch.device(device), kind, engine)
+    return made
+
+
 def _agree(backend: str, bootstrap: Bootstrap, deadline: Deadline) -> str:
     """Returns a prefix for keys that no earlier torch group has used."""
-    able = backend == "gloo" or (hasattr(c10d, "ProcessGroupNCCL") and cuda.visible_gpus() > 0)
+    able = backend != "nccl" or (hasattr(c10d, "ProcessGroupNCCL") and cuda.visible_gpus() > 0)
     offers = bootstrap.all_gather_obj([secrets.token_hex(8), able], deadline)
     if unable := [rank for rank, (_, able) in enumerate(offers) if not able]:
         text = f"on {name_ranks(unable)}, torch has no NCCL or sees no GPU; use backend 'gloo'"

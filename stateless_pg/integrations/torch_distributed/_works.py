@@ -1,0 +1,220 @@
+"""torch's `Work` and `Future` for our calls."""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._distributed_c10d import Work as TorchWork
+from torch.futures import Future
+
+from stateless_pg._comm import cuda
+from stateless_pg._core.deadline import SLICE, Deadline
+from stateless_pg._os.threads import Event, Thread
+from stateless_pg._work import Work, task_of
+from stateless_pg.integrations.torch_distributed._untraced import untraced
+
+_JOIN_SECONDS = 10.0
+
+
+class _CompletionThread(Thread):
+    pass
+
+
+class Completions:
+    """Ends futures on a thread of its own, as their callbacks may wait, and make further calls."""
+
+    def __init__(self) -> None:
+        self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._thread: Thread | None = None
+        self._closed = False
+
+    def prepare(self) -> None:
+        with self._lock:
+            if not (self._thread or self._closed):
+                self._thread = _CompletionThread(
+                    target=self._serve, name="stateless-pg-futures", daemon=True
+                )
+                self._thread.start()
+
+    def put(self, job: Callable[[], None]) -> None:
+        self._queue.put(job)
+        if self._closed:  # the thread may have gone, and a future must still end
+            self._drain()
+
+    def close(self, block: bool) -> None:
+        self._closed = True
+        self._queue.put(None)
+        # A thread that is inside torch when Python shuts down aborts the process.
+        if block and self._thread and self._thread is not threading.current_thread():
+            self._thread.join(_JOIN_SECONDS)
+
+    def _serve(self) -> None:
+        while not self._closed:
+            if job := self._queue.get():
+                job()
+                del job
+        self._drain()
+
+    def _drain(self) -> None:
+        try:
+            while True:
+                if job := self._queue.get_nowait():
+                    job()
+        except queue.Empty:
+            self._queue.put(None)  # in case this took the one that wakes the thread
+
+
+def in_callback() -> bool:
+    return isinstance(threading.current_thread(), _CompletionThread)
+
+
+@untraced
+class Done(TorchWork):
+    """What a call with `async_op=False` returns. One serves for all, as making one is slow."""
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+    def get_future(self) -> Future[Any]:
+        raise ValueError("a call has a future only if it was made with async_op=True")
+
+
+DONE = Done()
+
+
+@untraced
+class Pending(TorchWork):
+    """Some calls of ours, and the copies that follow them."""
+
+    def __init__(
+        self,
+        completions: Completions,
+        works: Sequence[Work],
+        outputs: Sequence[Tensor],
+        after: Sequence[Callable[[], None]] = (),
+        source: int | None = None,
+        collective: bool = False,
+    ) -> None:
+        super().__init__()
+        self._completions, self._works, self._after = completions, works, list(after)
+        self._source, self._collective = source, collective
+        self._copying = threading.Lock()
+        self._future: Future[Any] | None = None
+        self.outputs = list(outputs)
+        #: Inside `backward`, set once its future's callbacks have run.
+        self.called_back: Event | None = None
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """torch gives a timeout of zero for none."""
+        deadline = Deadline(timeout.total_seconds()) if timeout else None
+        for work in self._works:
+            work.wait(deadline and deadline.remaining())
+        if self._after:
+            with self._copying:
+                for copy in self._after:
+                    copy()
+                self._after = []
+        return True
+
+    def is_completed(self) -> bool:
+        """Once it is, the outputs are there. If the call failed, this raises, as they are not."""
+        return all(work.is_completed() for work in self._works) and self.wait()
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> Any:
+        return next(filter(None, map(_error_of, self._works)), None)
+
+    def is_over(self) -> bool:
+        """Whether no later call need wait for it."""
+        called_back = self.called_back is None or self.called_back.is_set()
+        return called_back and not self._after and all(task_of(w).poll() for w in self._works)
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    block_current_stream = synchronize
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self.outputs
+
+    def _source_rank(self) -> int:
+        source = self._works[0].wait() if self._source is None and self._works else self._source
+        if not isinstance(source, int):
+            raise ValueError("only a receive has a source rank")
+        return source
+
+    source_rank = _source_rank
+
+    def get_future(self) -> Future[Any]:
+        if self._future is None:
+            on_gpu = self.outputs and self.outputs[0].is_cuda
+            self._future = self._gpu_future() if on_gpu else self._cpu_future()
+        return self._future
+
+    def await_callbacks(self) -> None:
+        while self.called_back and not self.called_back.wait(SLICE):
+            pass
+
+    def _gpu_future(self) -> Future[Any]:
+        """It ends at once, on a stream that follows the call. Its users wait for that stream."""
+        device = self.outputs[0].device
+        future: Future[Any] = Future(devices=[device])
+        gpu = cuda.Gpu(device.index)
+        stream = gpu.new_stream()
+        if not self._works:  # it was made on the current stream
+            stream.wait_stream(gpu.current_stream())
+        with gpu.using(stream):
+            future.set_result(self.result())
+        return future
+
+    def _cpu_future(self) -> Future[Any]:
+        inner: Future[Any] = Future()
+        # C++ takes a future's `set_exception` for its value, and crashes. It understands a
+        # callback that raises.
+        future = inner.then(Future.value)
+        called_back = Event()
+
+        def end() -> None:
+            try:
+                outputs = self.result()
+            except BaseException as error:
+                stop = RuntimeError("this process is exiting")
+                inner.set_exception(error if isinstance(error, Exception) else stop)
+            else:
+                inner.set_result(outputs)
+            finally:
+                called_back.set()
+
+        # A callback may wait for this future, and nobody else would end it.
+        if in_callback() or not self._works:
+            end()
+            return future
+        if self._collective and torch._C._current_graph_task_id() != -1:  # noqa: SLF001
+            self.called_back = called_back
+            # Through the future, `backward` would raise a plain RuntimeError. This comes first.
+            torch.autograd.Variable._execution_engine.queue_callback(self.wait)  # noqa: SLF001
+        self._completions.prepare()
+        task_of(self._works[-1]).when_done(lambda: self._completions.put(end))
+        return future
+
+
+def _error_of(work: Work) -> Exception | None:
+    try:
+        if work.is_completed():
+            work.wait()
+    except Exception as error:
+        return error
+    return None
