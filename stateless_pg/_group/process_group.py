@@ -318,8 +318,12 @@ class StatelessProcessGroup(StoreTensors):
         with self._call(f"send_obj(dst={dst})"):
             self._member.send(self._encode(obj), dst, deadline)
 
-    def recv_obj(self, src: int, *, timeout: Timeout | None = None) -> Any:
-        """Return the next object from `src`. If it times out or refuses it, nothing is lost."""
+    def recv_obj(self, src: int | None, *, timeout: Timeout | None = None) -> Any:
+        """Return the next object from `src`. If it times out or refuses it, nothing is lost.
+
+        With None, return `(src, obj)` for the oldest message from any rank. That raises
+        `PeerLostError` once for each rank that dies, and always when no other rank remains.
+        """
         return self._receive("recv_obj", src, timeout, lambda obj: obj)
 
     def subgroup(self: _G, ranks: Iterable[int], *, timeout: Timeout | None = None) -> _G:
@@ -424,14 +428,15 @@ class StatelessProcessGroup(StoreTensors):
             raise
 
     def _receive(
-        self, name: str, src: int, timeout: Timeout | None, use: Callable[[Any], Any]
+        self, name: str, src: int | None, timeout: Timeout | None, use: Callable[[Any], Any]
     ) -> Any:
-        src, deadline = arguments.rank(src, self.world_size, "src"), self._deadline(timeout)
-        call, pickles = f"{name}(src={src})", self._allow_pickle
+        src = None if src is None else arguments.rank(src, self.world_size, "src")
+        call, deadline = f"{name}(src={src})", self._deadline(timeout)
+        member, decode = self._member, partial(codec.decode, allow_pickle=self._allow_pickle)
         with self._call(call):
-            return self._member.receive(
-                call, src, deadline, lambda raw: use(codec.decode(raw, allow_pickle=pickles))
-            )
+            if src is None:
+                return member.receive_any(call, deadline, lambda rank, raw: (rank, decode(raw)))
+            return member.receive(call, src, deadline, lambda raw: use(decode(raw)))
 
     def _meet(self, call: str, deadline: Deadline) -> None:
         try:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.distributed import ReduceOp
 
-from stateless_pg._core import reduce_op, tensors
+from stateless_pg._core import arguments, reduce_op, tensors
 from stateless_pg._core.deadline import Timeout
 from stateless_pg._core.failure import Cause
 from stateless_pg._core.reduce_op import Op, op_name
@@ -81,6 +81,7 @@ class StoreTensors(abc.ABC):
 
     def recv(self, tensor: Tensor, src: int, *, timeout: Timeout | None = None) -> Tensor:
         """Fill `tensor` with `src`'s next `send`, and return it."""
+        src = arguments.rank(src, self._member.world_size, "src")
         _check(tensor)
         if tensor.is_meta:
             raise ValueError("tensor is on the meta device, so it cannot hold a result")

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 from stateless_pg._core.call import Call
-from stateless_pg._core.deadline import GRACE, Deadline
+from stateless_pg._core.deadline import GRACE, SLICE, Deadline
 from stateless_pg._core.failure import (
     CLOSED,
     EXITING,
@@ -30,6 +30,10 @@ from stateless_pg._group.client.lifeline import Answer
 from stateless_pg._group.client.object_store import ObjectStore
 from stateless_pg._group.protocol import auth, framing
 from stateless_pg._group.protocol.messages import (
+    ANY,
+    CLOSED_IT,
+    DROPPED_IT,
+    EXITED,
     HANDED_BYTES,
     MOST_UNREAD_BYTES,
     USER_KEYS,
@@ -85,10 +89,12 @@ class Member:
         self._unread: Counter[int] = Counter()
         self._sent: Counter[int] = Counter()
         self._received: Counter[int] = Counter()
+        #: How many deaths its receives from any rank have reported.
+        self._deaths_heard = 0
         self._collective_turn = threading.Lock()
         self._turns = {("collective", 0): self._collective_turn}
         # First, as what is tracked is not collected.
-        weakref.finalize(owner, self.close, False, "dropped the group").atexit = False
+        weakref.finalize(owner, self.close, False, DROPPED_IT).atexit = False
         lifetime.track(self, lifetime.MEMBERS)
         if lifetime.has_left_behind():
             self.close_at_exit()
@@ -224,27 +230,65 @@ class Member:
         """`use` of the next message from `src`, which stays the next unless `use` returns."""
         turn = self._take_turn("receive", src, deadline)
         try:
-            result = use(self._peek(call, src, deadline))
             try:
-                self._received[src] += 1
-                self.lifeline.send(["took", src])
+                self.lifeline.request("recv", deadline, src, call)
             except BaseException as error:
-                raise self._break(error) from None
-            return result
+                raise self._not_received(error) from None
+            return self._take(src, deadline, use)
         finally:
             turn.release()
 
-    def _peek(self, call: str, src: int, deadline: Deadline) -> Buffer:
+    def receive_any(self, call: str, deadline: Deadline, use: Callable[[int, Buffer], _T]) -> _T:
+        """The same for the oldest message from any rank. `use` is given its source too."""
+        own_turn = self._take_turn("receive", ANY, deadline)
         try:
-            self.lifeline.request("recv", deadline, src, call)
+            while True:
+                src, taken = self._oldest(call, deadline)
+                # A thread that receives from `src` by name may take this one, and wait for more.
+                turn = self._turns.setdefault(("receive", src), threading.Lock())
+                if turn.acquire(timeout=SLICE):
+                    try:
+                        if self._received[src] == taken:
+                            return self._take(src, deadline, functools.partial(use, src))
+                    finally:
+                        turn.release()
+                if deadline.passed():
+                    raise self._behind("receive", deadline)
+        finally:
+            own_turn.release()
+
+    def _oldest(self, call: str, deadline: Deadline) -> tuple[int, int]:
+        """The source of the oldest waiting message, and how many it sent before that one."""
+        try:
+            match self.lifeline.request("recv_any", deadline, self._deaths_heard, call):
+                case [int(src), int(taken)] if (
+                    0 <= src < self.world_size and taken <= self._received[src]
+                ):
+                    return src, taken
+        except BaseException as error:
+            self._deaths_heard += isinstance(error, Failure) and error.cause.kind == "lost"
+            raise self._not_received(error) from None
+        raise self._break(Failure(self.lifeline.server_loss("broke the protocol")))
+
+    def _take(self, src: int, deadline: Deadline, use: Callable[[Buffer], _T]) -> _T:
+        try:
             slot = f"m{src}>{self.rank}#{self._received[src] + 1}"
             check = self._store_check(deadline, writing=False)
-            return self.object_store.read(slot, [src], None, check)[src]
+            message = self.object_store.read(slot, [src], None, check)[src]
         except BaseException as error:
-            kind = error.cause.kind if isinstance(error, Failure) else None
-            if kind in ("lost", "timeout") or isinstance(error, MemoryError):
-                raise
+            raise self._not_received(error) from None
+        result = use(message)
+        try:
+            self._received[src] += 1
+            self.lifeline.send(["took", src])
+        except BaseException as error:
             raise self._break(error) from None
+        return result
+
+    def _not_received(self, error: BaseException) -> BaseException:
+        kind = error.cause.kind if isinstance(error, Failure) else None
+        harmless = kind in ("lost", "timeout") or isinstance(error, MemoryError)
+        return error if harmless else self._break(error)
 
     def open_store(self, seconds: float, deadline: Deadline, collective: bool) -> Store:
         """torch's client, for keys of the caller's own. `seconds` is the timeout of its calls.
@@ -280,15 +324,13 @@ class Member:
             self.lifeline.fail(aborted(self.rank, reason), patience=0)
         self.told.note()
 
-    def close(
-        self, block: bool = True, how: str = "closed the group", cause: Cause = CLOSED
-    ) -> None:
+    def close(self, block: bool = True, how: str = CLOSED_IT, cause: Cause = CLOSED) -> None:
         if self._closing.acquire(False):
             lifetime.finish_closing(lambda block: self._leave(block, how, cause), block)
 
     def close_at_exit(self) -> None:
         reason = abort_reason(sys.exc_info()[1] or getattr(sys, "last_value", None))
-        self.close(how=f"exited with {reason}" if reason else "exited", cause=EXITING)
+        self.close(how=f"exited with {reason}" if reason else EXITED, cause=EXITING)
 
     def disown(self) -> None:
         self.lifeline.cause = self.lifeline.lost = FORKED
@@ -318,12 +360,15 @@ class Member:
             (kind, rank), threading.Lock()
         )
         if not turn.acquire(False) and not deadline.acquire(turn):
-            text = f"timed out after {deadline.seconds:g} s behind another thread's {kind}"
-            raise Failure(Cause("timeout", text, (self.rank,)))
+            raise self._behind(kind, deadline)
         if self.lifeline.cause:
             turn.release()
             self.check()
         return turn
+
+    def _behind(self, kind: str, deadline: Deadline) -> Failure:
+        text = f"timed out after {deadline.seconds:g} s behind another thread's {kind}"
+        return Failure(Cause("timeout", text, (self.rank,)))
 
     def _break(self, error: BaseException) -> BaseException:
         # The lifeline deals with its own socket's errors, so these are the store's.

@@ -24,6 +24,10 @@ SPLIT_FORMED = "split (forming)"
 MOST_UNREAD_BYTES = 256 << 20
 #: The lane of a communicator's collectives. Sends to rank r have 2r, and receives from it 2r + 1.
 COLLECTIVES = -1
+#: The source of a receive from any rank.
+ANY = -1
+#: What a member says in `bye` when nothing has gone wrong. Any other way to leave is a death.
+IN_GOOD_ORDER = CLOSED_IT, DROPPED_IT, EXITED = "closed the group", "dropped the group", "exited"
 #: Where the keys of `group.store` are, among the group's.
 USER_KEYS = "user"
 

@@ -16,9 +16,11 @@ from stateless_pg._core.text import clip, name_ranks, printable
 from stateless_pg._group.protocol.framing import Message, ProtocolError
 from stateless_pg._group.protocol.messages import (
     AGAIN,
+    ANY,
     COLLECTIVE,
     GO,
     HANDED_BYTES,
+    IN_GOOD_ORDER,
     SPLIT_FORMED,
     USER_KEYS,
 )
@@ -115,6 +117,10 @@ class Group:
                 waiting = self._queues.holds(src, rank) and not self.cause
                 if waiting or self._can_reach(rank, request, src):
                     self._queues.look(src, rank, Wait(request, call, now))
+            case ["recv_any", int(request), int(deaths), str(call)] if deaths >= 0:
+                if not self.cause:
+                    wait = Wait(request, call, now)
+                    self._queues.look_anywhere(rank, wait, deaths, self._all_but_one_gone())
             case ["took", int(src)] if self._queues.holds(src, rank):
                 self._queues.take(src, rank)
             case ["queue", bytes(name)]:
@@ -163,7 +169,9 @@ class Group:
         self._watchers.pop(rank, None)
         if self._gathering:
             self.fail(self.loss([rank]))
-        self._queues.leave(rank, self.loss([rank]))
+        self._queues.leave(
+            rank, self.loss([rank]), how not in IN_GOOD_ORDER, self._all_but_one_gone()
+        )
         if self._watched and not self.cause:
             self._announce(["left", self.loss([rank]).to_wire()])
         for comm_id in list(self._on_gpus):
@@ -217,7 +225,7 @@ class Group:
         )
 
     def status(self, now: float) -> dict[str, Any]:
-        missing = {other for _, _, other in self._queues.waits()}
+        missing = {other for _, _, other in self._queues.waits() if other != ANY}
         missing.update(rank for wait in self._tensor_waits.values() for rank in wait.missing)
         if self._gathering:
             missing.update(self._absent(self._gathering))
@@ -236,6 +244,9 @@ class Group:
             "members": members,
             "missing": sorted(missing),
         }
+
+    def _all_but_one_gone(self) -> Cause | None:
+        return self.loss(sorted(self.gone)) if 0 < len(self.gone) == len(self.peers) - 1 else None
 
     def _as_others_see(self, rank: int, cause: Cause) -> Cause:
         """That a process has closed something is true for it alone."""
@@ -330,7 +341,7 @@ class Group:
         collective = self._gathering
         if collective and request == COLLECTIVE and rank in collective.arrived:
             self.fail(self._timed_out(rank, collective.call, seconds, self._absent(collective)))
-        self._queues.expire(rank, request, seconds)
+        self._queues.expire(rank, request, seconds, self.gone)
 
     def _timed_out(self, rank: int, call: str, seconds: float, missing: list[int]) -> Cause:
         if gone := [r for r in missing if r in self.gone]:
