@@ -120,7 +120,8 @@ def _is_plain(tensor: Any, comm: Any) -> bool:
 
 
 def _is_expanded(tensor: Tensor) -> bool:
-    return any(tensor.stride(dim) == 0 and tensor.size(dim) > 1 for dim in range(tensor.dim()))
+    # Not a generator, which torch 2.8 cannot trace in a backward pass.
+    return any([tensor.stride(d) == 0 and tensor.size(d) > 1 for d in range(tensor.dim())])  # noqa: C419
 
 
 def _are_sizes(sizes: object) -> bool:
