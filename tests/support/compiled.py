@@ -134,6 +134,34 @@ def gradients_are_those_of_plain_calls_and_backward_calls_stay_there(comm, compi
     assert_as_plain(comm, function, whole(function, compiler), run)
 
 
+def autograd_sees_no_write_to_a_parameter_or_to_what_it_saved(comm, compiler):
+    def function(weight, saved):
+        comm.broadcast(weight, comm.world_size - 1)
+        comm.all_reduce(saved)
+        return weight * saved
+
+    def run(f):
+        weight, x = torch.nn.Parameter(values(comm, 4)), values(comm, 4).requires_grad_()
+        saved = x.sigmoid()
+        f(weight, saved).sum().backward()
+        return weight, saved, weight.grad, x.grad
+
+    assert_as_plain(comm, function, whole(function, compiler), run)
+
+
+def an_override_runs_once_and_a_method_may_be_passed_around(comm, compiler):
+    class Doubling(PyNcclCommunicator):
+        def all_reduce(self, tensor):
+            return super().all_reduce(tensor * 2)
+
+    def function(x, call):
+        return call(doubling.all_reduce(x))
+
+    with Doubling(comm.group, comm.device) as doubling:
+        compiled = whole(function, compiler)
+        assert_as_plain(comm, function, compiled, lambda f: f(values(comm, 4), comm.all_reduce))
+
+
 def one_graph_serves_any_communicator(comm, compiler):
     compiled = whole(lambda among, x: among.outplace_all_reduce(x), compiler)
     ones = torch.ones(2, device=comm.device)
@@ -189,6 +217,8 @@ CHECKS = [
     the_callers_tensors_are_written_in_place,
     one_graph_serves_every_size_and_uneven_shares,
     gradients_are_those_of_plain_calls_and_backward_calls_stay_there,
+    autograd_sees_no_write_to_a_parameter_or_to_what_it_saved,
+    an_override_runs_once_and_a_method_may_be_passed_around,
     one_graph_serves_any_communicator,
     other_calls_end_the_graph_and_run_as_ever,
     a_whole_graph_refuses_other_calls_and_says_which_it_holds,

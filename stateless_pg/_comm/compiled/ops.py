@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
+import secrets
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from stateless_pg._core import tensors
 
@@ -17,7 +18,6 @@ methods: dict[str, Callable[..., Any]] = {}
 
 _library = torch.library.Library("stateless_pg", "FRAGMENT")
 _communicators: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-_keys = itertools.count()
 
 
 def _cell(value: int) -> Tensor:
@@ -26,7 +26,8 @@ def _cell(value: int) -> Tensor:
 
 
 #: Every op claims to write this, so no compiler may drop one or swap two. All communicators share
-#: it, as ranks that used two of them in different orders would wait for each other.
+#: it, as ranks that used two of them in different orders would wait for each other. torch's
+#: effect tokens are meant for this, but Inductor loses calls that have them.
 _ORDER = _cell(0)
 
 
@@ -34,9 +35,10 @@ def register(comm: object) -> Tensor:
     """The key by which an op finds `comm`.
 
     A tensor is an input of the graph, where a number would be a constant. So one graph serves any
-    communicator, and may be cached for other ranks and processes.
+    communicator, and may be cached for other ranks and processes. The key is random, so that one
+    which was saved with a graph finds no other communicator.
     """
-    key = next(_keys)
+    key = secrets.randbits(63)
     _communicators[key] = comm
     return _cell(key)
 
@@ -50,7 +52,7 @@ def record(op: Any, comm: Any, output: Tensor, source: Tensor, *args: object) ->
     with torch.no_grad():
         result = tensors.blank_like(output, output.dtype)
         op(result, source, *args, comm._compile_key, _ORDER)
-        torch.ops.stateless_pg.write_.default(output, result)
+        torch.ops.stateless_pg.write_.default(output, result, _ORDER)
 
 
 def _define(name: str, parameters: str, call: Callable[..., object] | None = None) -> Any:
@@ -88,10 +90,16 @@ def _all_to_all(comm: Any, output: Tensor, source: Tensor, taken: Any, given: An
     methods["all_to_all"](comm, output, source, output_sizes=taken, input_sizes=given)
 
 
-def _write_unseen(target: Tensor, source: Tensor) -> None:
-    """Autograd does not see a plain call write, and so must not see this."""
+def _write_unseen(target: Tensor, source: Tensor, order: Tensor) -> None:
+    """Autograd does not see a plain call write, and so must see neither this nor the op's.
+
+    A backward pass would otherwise refuse what it had saved, once any later graph had run.
+    """
     with torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView():
         target.copy_(source)
+    for written in (target, order):
+        if isinstance(written, FunctionalTensor):
+            written.mark_mutation_hidden_from_autograd()
 
 
 _SIZES = "SymInt[]? output_sizes, SymInt[]? input_sizes, "
@@ -103,5 +111,5 @@ reduce_scatter = _define("reduce_scatter", "str op, ")
 all_to_all = _define("all_to_all", _SIZES, _all_to_all)
 all_to_all_single = _define("all_to_all_single", _SIZES)
 
-_library.define("write_(Tensor(a!) target, Tensor source) -> ()")
+_library.define("write_(Tensor(a!) target, Tensor source, Tensor order) -> ()")
 _library.impl("write_", _write_unseen, "CompositeImplicitAutograd")
