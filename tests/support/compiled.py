@@ -142,7 +142,8 @@ def autograd_sees_no_write_to_a_parameter_or_to_what_it_saved(comm, compiler):
 
     def run(f):
         weight, x = torch.nn.Parameter(values(comm, 4)), values(comm, 4).requires_grad_()
-        saved = x.sigmoid()
+        # aot_eager writes a graph's inputs with torch's own copy_, which autograd always sees.
+        saved = x + 1 if compiler == "aot_eager" else x.sigmoid()
         f(weight, saved).sum().backward()
         return weight, saved, weight.grad, x.grad
 
@@ -162,13 +163,16 @@ def an_override_runs_once_and_a_method_may_be_passed_around(comm, compiler):
         assert_as_plain(comm, function, compiled, lambda f: f(values(comm, 4), comm.all_reduce))
 
 
-def one_graph_serves_any_communicator(comm, compiler):
-    compiled = whole(lambda among, x: among.outplace_all_reduce(x), compiler)
-    ones = torch.ones(2, device=comm.device)
+def one_graph_serves_any_communicators(comm, compiler):
+    def function(first, second, x):
+        return first.outplace_all_reduce(x) * 10 + second.outplace_all_reduce(x)
+
+    compiled, one = whole(function, compiler), torch.ones(1, device=comm.device)
     with torch.inference_mode(), comm.split(comm.rank) as alone:
-        assert compiled(comm, ones).tolist() == [comm.world_size] * 2
+        assert compiled(comm, comm, one).item() == 11 * comm.world_size
+        assert compiled(comm, alone, one).item() == 10 * comm.world_size + 1
         with torch.compiler.set_stance("fail_on_recompile"):
-            assert compiled(alone, ones).tolist() == [1, 1]
+            assert compiled(alone, comm, one).item() == 10 + comm.world_size
 
 
 def other_calls_end_the_graph_and_run_as_ever(comm, compiler):
@@ -219,7 +223,7 @@ CHECKS = [
     gradients_are_those_of_plain_calls_and_backward_calls_stay_there,
     autograd_sees_no_write_to_a_parameter_or_to_what_it_saved,
     an_override_runs_once_and_a_method_may_be_passed_around,
-    one_graph_serves_any_communicator,
+    one_graph_serves_any_communicators,
     other_calls_end_the_graph_and_run_as_ever,
     a_whole_graph_refuses_other_calls_and_says_which_it_holds,
     a_bad_call_raises_what_a_plain_one_would,

@@ -40,7 +40,9 @@ def register(comm: object) -> Tensor:
     """
     key = secrets.randbits(63)
     _communicators[key] = comm
-    return _cell(key)
+    # With a plain tensor, torch 2.8 fails its own guards if a backward pass is the first to use it.
+    with torch.inference_mode(False):
+        return torch.nn.Parameter(_cell(key), requires_grad=False)
 
 
 def record(op: Any, comm: Any, output: Tensor, source: Tensor, *args: object) -> None:
