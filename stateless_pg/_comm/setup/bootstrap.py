@@ -32,8 +32,9 @@ _NAP_SECONDS = 0.001
 
 
 def bootstrap_of(group: StatelessProcessGroup | TorchGroup) -> Bootstrap:
-    if isinstance(group, StatelessProcessGroup):
-        return GroupBootstrap(group, "PyNcclCommunicator()")
+    # A torch group of the backend "stateless" has one of ours behind it, and so a lifeline.
+    if isinstance(ours := getattr(group, "stateless_group", group), StatelessProcessGroup):
+        return GroupBootstrap(ours, "PyNcclCommunicator()")
     if isinstance(group, TorchGroup):
         return _OverTorch(group)
     raise TypeError(f"group must be a StatelessProcessGroup or a torch one, not {group!r}")

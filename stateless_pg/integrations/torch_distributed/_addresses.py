@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import socket
 
 from stateless_pg._core.call import Call
 from stateless_pg._core.deadline import Deadline
 from stateless_pg._core.failure import Cause, Failure
-from stateless_pg._os.address import parse_address
+from stateless_pg._os.address import format_address, parse_address
 from stateless_pg._store.torch_store import PrefixStore, Store, open_client, tcp_host_of
 
 _KEY = "stateless_pg/servers"
+#: Where a group that is forming over a store has its name and then its address.
+_FORMING = "/stateless_pg/address"
+_EVERY_INTERFACE = "0.0.0.0"
 
 
 def publish(store: Store, address: str) -> None:
@@ -18,21 +22,32 @@ def publish(store: Store, address: str) -> None:
         while isinstance(store, PrefixStore):
             store = store.underlying_store
         with contextlib.suppress(RuntimeError):  # the store's host may have finished already
-            if address not in _listed(store):
-                store.append(_KEY, f"{address} ")
+            store.append(_KEY, f"{address} ")
 
 
 def servers_of(address: str, seconds: float) -> list[str]:
     """Those of the job whose `TCPStore` is at `address`. Some may have ended."""
-    deadline = Deadline(seconds)
+    (host, port), deadline = parse_address(address), Deadline(seconds)
 
     def check() -> None:
         if deadline.passed():
-            raise Failure(Cause("timeout", f"it did not answer in {seconds:g} s"))
+            raise Failure(Cause("timeout", f"no TCPStore answered there in {seconds:g} s"))
 
     with Call("status", f"torch's store at {address}"):
-        return _listed(open_client(*parse_address(address), seconds, check))
+        try:
+            socket.create_connection((host, port), seconds).close()  # torch would keep trying
+            found = _listed(open_client(host, port, seconds, check))
+        except Failure:
+            raise
+        except (OSError, RuntimeError) as error:
+            raise Failure(Cause("rendezvous", str(error).partition("\n")[0])) from None
+    places = map(parse_address, dict.fromkeys(found))
+    return [format_address(host if ip == _EVERY_INTERFACE else ip, port) for ip, port in places]
 
 
 def _listed(store: Store) -> list[str]:
-    return list(dict.fromkeys(store.get(_KEY).decode().split())) if store.check([_KEY]) else []
+    found = store.get(_KEY).decode().split() if store.check([_KEY]) else []
+    for key in getattr(store, "list_keys", list)():  # from torch 2.10
+        if key.endswith(_FORMING):
+            found += store.get(key).decode().split()[1:2]
+    return found

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import threading
+import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,21 +15,21 @@ from torch import Tensor
 from torch._C._distributed_c10d import Work as TorchWork
 
 from stateless_pg._comm import PyNcclCommunicator, internals_of, parse_device
+from stateless_pg._core import tensors
+from stateless_pg._core.deadline import Deadline
 from stateless_pg._core.failure import Cause
-from stateless_pg._group import StatelessProcessGroup
-from stateless_pg.integrations.torch_distributed._plans import Plan
-from stateless_pg.integrations.torch_distributed._works import (
-    DONE,
-    Completions,
-    Pending,
-    in_callback,
-)
+from stateless_pg._group import GroupBootstrap, StatelessProcessGroup
+from stateless_pg.integrations.torch_distributed._completions import Completions, in_callback
+from stateless_pg.integrations.torch_distributed._mailbox import Mailbox
+from stateless_pg.integrations.torch_distributed._plans import COPY_AT_ONCE, Plan, refuse
+from stateless_pg.integrations.torch_distributed._works import DONE, Pending
 
 _SHUT_DOWN = Cause("closed", "the torch group was destroyed in this process; make a new one")
+_CALL = "making a torch group"
 
 
 class _Pair(NamedTuple):
-    """Apart, as a pending receive would hold up the collectives, or be mistaken for their own."""
+    """Apart, as some collectives are made of sends and receives, which must not meet a caller's."""
 
     collectives: PyNcclCommunicator
     transfers: PyNcclCommunicator
@@ -42,23 +45,29 @@ class Engine:
         cpu_backend: str | None,
         owns_group: bool,
     ) -> None:
-        self.group, self.cpu_backend = group, cpu_backend
+        self.group, self.cpu_backend, self._seconds = group, cpu_backend, seconds
         #: The GPU that `device_id` named, which the groups made from this one connect at once.
         self.bound_device: torch.device | None = None
-        #: The asynchronous collectives that a later one may have to wait for.
-        self.pending: list[Pending] = []
-        self._seconds, self._owns_group = seconds, owns_group
+        #: The CPU's asynchronous collectives that a later one may have to wait for, oldest first.
+        self.pending: deque[Pending] = deque()
         self._gpu: _Pair | None = None
         self._lock = threading.RLock()
-        self._completions = Completions()
-        self._closed: Cause | None = None
-        try:
-            self.cpu = self._connect(torch.device("cpu"), cpu_backend)
-        except BaseException:
+        self._closed = False
+        with contextlib.ExitStack() as held:
             if owns_group:
-                group.close()
-            raise
-        self.monitor = internals_of(self.cpu.collectives).monitor
+                held.callback(group.close)
+            bootstrap = GroupBootstrap(group, _CALL)
+            self.monitor = bootstrap.monitor
+            self._completions = Completions(self.monitor)
+            held.callback(self._completions.close, _SHUT_DOWN, True)
+            self.cpu = self._connect(held, torch.device("cpu"), cpu_backend)
+            with bootstrap.frame(_CALL):
+                envelopes = bootstrap.private_subgroup(Deadline(seconds))
+            self._mailbox = Mailbox(self.cpu.transfers, envelopes, seconds)
+            held.callback(self._mailbox.close, _SHUT_DOWN, True)
+            self._held = held.pop_all()
+        for part in (self._mailbox, self._completions):
+            weakref.finalize(self, part.close, _SHUT_DOWN, False).atexit = False
 
     def bind(self, device: torch.device) -> None:
         self._on(parse_device(device))
@@ -70,29 +79,52 @@ class Engine:
         """A collective on the tensors `touched`."""
         on_gpu = bool(touched) and touched[0].is_cuda
         comm = (self._on(touched[0].device) if on_gpu else self.cpu).collectives
-        if self.pending:
-            self._follow_pending(touched)
+        if self.pending and not on_gpu:
+            self._follow_pending(async_op, touched, plan_it in COPY_AT_ONCE)
         try:
-            calls, outputs, after = plan_it(comm, *given)
+            calls, outputs, after, blocking = plan_it(comm, *given)
         except Exception:
             internals_of(comm).note_refusal(transfer=False)
             raise
         # On a GPU the copies must follow on the caller's stream, and a plain call does not block.
-        overlapped = async_op and not (on_gpu and after) and ASYNC
-        keywords = {"async_op": True} if overlapped else {}
-        if len(calls) == 1:
-            works = [calls[0](**keywords)]
-        else:
+        if async_op and not (blocking or (on_gpu and after)):
+            works = [call(async_op=True) for call in calls]
+            work = Pending(self._completions, works, outputs, after, collective=True)
+            if not on_gpu:
+                self.pending.append(work)
+            return work
+        if on_gpu and len(calls) > 1 and not blocking:  # as one kernel
             with comm.grouped():
-                works = [call(**keywords) for call in calls]
-        if not overlapped:
-            for copy in after:
-                copy()
-            return Pending(self._completions, [], outputs) if async_op else DONE
-        work = Pending(self._completions, works, outputs, after, collective=True)
-        with self._lock:
-            self.pending = [*self.pending, work]
-        return work
+                for call in calls:
+                    call()
+        else:
+            for call in calls:
+                call()
+        for copy in after:
+            copy()
+        return Pending(self._completions, [], outputs) if async_op else DONE
+
+    def send(self, tensor: Tensor, dst: int, tag: int) -> Pending:
+        """NCCL has no tags, so a GPU's tensor that has one goes by way of the CPU."""
+        if tensor.is_cuda and not tag:
+            works = [self._on(tensor.device).transfers.send(tensor, dst, async_op=True)]
+        else:
+            works = self._mailbox.send(tensor.cpu() if tensor.is_cuda else tensor, dst, tag)
+        return Pending(self._completions, works, [tensor])
+
+    def receive(self, tensor: Tensor, src: int | None, tag: int) -> Pending:
+        after = []
+        if not tensor.is_cuda:
+            work = self._mailbox.receive(tensor, src, tag)
+        elif src is None:
+            refuse("receive from any rank into a GPU's tensor; give src, or receive on the CPU")
+        elif tag:
+            landing = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+            work = self._mailbox.receive(landing, src, tag)
+            after.append(functools.partial(tensors.copy, tensor, landing))
+        else:
+            work = self._on(tensor.device).transfers.recv(tensor, src, async_op=True)
+        return Pending(self._completions, [work], [tensor], after, source=src)
 
     def synchronize_gpu(self) -> None:
         if self._gpu:
@@ -103,49 +135,37 @@ class Engine:
 
     def shut_down(self) -> None:
         """Every step is taken, whichever of them raises."""
-        if self._closed:
-            return
-        self._closed = _SHUT_DOWN
-        with contextlib.ExitStack() as last_first:
-            if self._owns_group:
-                last_first.callback(self.group.close)
-            last_first.callback(self._completions.close, True)
-            for comm in (*self.cpu, *(self._gpu or ())):
-                last_first.callback(comm.destroy)
-        self.pending = []
+        self._closed = True
+        self.pending.clear()
+        self._held.close()
 
-    def _connect(self, device: torch.device, backend: str | None) -> _Pair:
-        first = PyNcclCommunicator(self.group, device, timeout=self._seconds, backend=backend)
-        try:
-            second = PyNcclCommunicator(self.group, device, timeout=self._seconds, backend=backend)
-        except BaseException:
-            first.destroy()
-            raise
-        return _Pair(first, second)
+    def _connect(
+        self, held: contextlib.ExitStack, device: torch.device, backend: str | None
+    ) -> _Pair:
+        made = []
+        for _ in _Pair._fields:
+            comm = PyNcclCommunicator(self.group, device, timeout=self._seconds, backend=backend)
+            held.callback(comm.destroy)
+            made.append(comm)
+        return _Pair(*made)
 
     def _on(self, device: torch.device) -> _Pair:
         """The first GPU that it is given is the group's. A communicator refuses any other."""
         if self._gpu is None:
             with self._lock:
                 if self._closed:
-                    raise self._closed.error("a call on a GPU", self.monitor.label)
-                self._gpu = self._gpu or self._connect(device, None)
+                    raise _SHUT_DOWN.error("a call on a GPU", self.monitor.label)
+                self._gpu = self._gpu or self._connect(self._held, device, None)
         return self._gpu
 
-    def _follow_pending(self, touched: Sequence[Tensor]) -> None:
+    def _follow_pending(self, async_op: bool, touched: Sequence[Tensor], reads_now: bool) -> None:
         """The communicator orders its own calls, but sees neither a plan's copies nor callbacks."""
-        with self._lock:
-            pending = self.pending = [work for work in self.pending if not work.is_over()]
-        for work in pending:
-            if any(_overlap(output, tensor) for output in work.outputs for tensor in touched):
-                work.wait()
+        for work in self.pending.copy():
             # A DDP hook's callback may make a collective, which must be next on every rank.
-            if not in_callback():
+            if work.called_back and not in_callback():
                 work.await_callbacks()
-
-
-def _overlap(one: Tensor, other: Tensor) -> bool:
-    return False
-
-
-ASYNC = hasattr(PyNcclCommunicator, "barrier")
+            if not async_op or ((reads_now or work.owes_copies()) and work.writes_any(touched)):
+                work.wait()
+        with self._lock:
+            while self.pending and self.pending[0].is_over():
+                self.pending.popleft()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch.distributed import ReduceOp
 
 from stateless_pg._comm import PyNcclCommunicator as Comm
 from stateless_pg._core import tensors
+from stateless_pg.integrations.torch_distributed import _sparse
 
 Op = ReduceOp.RedOpType
 Call = Callable[..., Any]
@@ -22,12 +23,13 @@ _BITWISE = {Op.BAND: torch.bitwise_and, Op.BOR: torch.bitwise_or, Op.BXOR: torch
 
 
 class Plan(NamedTuple):
-    #: They run together. Each takes `async_op`.
+    #: Each takes `async_op`, unless the plan is `blocking`.
     calls: list[Call]
     #: What they write in the end, which is also the value of the call's future.
     outputs: Sequence[Tensor]
     #: Copies from buffers of the plan's own into the outputs, once the calls have ended.
     after: Sequence[Callable[[], None]] = ()
+    blocking: bool = False
 
 
 def together(plan: Callable[..., Plan], comm: Comm, *columns: Sequence[Any], **same: Any) -> Plan:
@@ -39,11 +41,12 @@ def together(plan: Callable[..., Plan], comm: Comm, *columns: Sequence[Any], **s
         [call for each in plans for call in each.calls],
         [output for each in plans for output in each.outputs],
         [copy for each in plans for copy in each.after],
+        any(each.blocking for each in plans),
     )
 
 
 def barrier(comm: Comm) -> Plan:
-    return Plan([getattr(comm, "barrier", lambda: comm.all_reduce(torch.zeros(1)))], [])
+    return Plan([comm.barrier], [])
 
 
 def broadcast(comm: Comm, tensor: Tensor, root: int) -> Plan:
@@ -51,6 +54,10 @@ def broadcast(comm: Comm, tensor: Tensor, root: int) -> Plan:
 
 
 def all_reduce(comm: Comm, tensor: Tensor, op: Op) -> Plan:
+    if tensor.is_sparse:
+        if op != Op.SUM:
+            refuse(f"ReduceOp.{op.name} of sparse tensors; use ReduceOp.SUM")
+        return Plan([functools.partial(_sparse.all_reduce, comm, tensor)], [tensor], blocking=True)
     if op in _BITWISE:
         return _bitwise(comm, tensor, op, keep=True)
     return Plan([functools.partial(comm.all_reduce, tensor, None, _name(op))], [tensor])
@@ -76,8 +83,6 @@ def all_to_all_single(
     """torch lets one rank list equal shares that another leaves out, so all list them."""
     received = received or _equal_rows(comm, output, "output")
     sent = sent or _equal_rows(comm, source, "input")
-    if not hasattr(comm, "barrier"):
-        return Plan([functools.partial(comm.all_to_all, output, source)], [output])
     call = functools.partial(
         comm.all_to_all, output, source, output_sizes=received, input_sizes=sent
     )
@@ -133,12 +138,18 @@ def all_to_all(comm: Comm, outputs: Sequence[Tensor], sources: Sequence[Tensor])
     return Plan(all_to_all_single(comm, whole, source, received, sent).calls, outputs, after)
 
 
+#: These read their inputs as the plan is made, rather than in its turn.
+COPY_AT_ONCE = frozenset({scatter, reduce_scatter, all_to_all})
+
+
+def refuse(what: str) -> NoReturn:
+    raise NotImplementedError(f"the backend 'stateless' has no {what}")
+
+
 def _name(op: Op) -> str:
     if op not in OPS:
         advice = "use all_reduce" if op in _BITWISE else "scale the tensor, and use ReduceOp.SUM"
-        raise NotImplementedError(
-            f"the backend 'stateless' has no ReduceOp.{op.name} for this call; {advice}"
-        )
+        refuse(f"ReduceOp.{op.name} for this call; {advice}")
     return OPS[op]
 
 

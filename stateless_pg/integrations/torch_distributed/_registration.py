@@ -59,7 +59,7 @@ def _create(given: Any, options: object) -> ProcessGroupStateless:
     cpu_backend = options.cpu_backend or (world.cpu_backend if world else None)
     engine = Engine(group, seconds, cpu_backend, owns_group=options.group is None)
     try:
-        if group.rank == 0:
+        if group.rank == 0 and not (world or options.group):
             _addresses.publish(given.store, group.address)
         if world and world.bound_device:
             engine.bind(world.bound_device)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import queue
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -14,65 +13,12 @@ from torch._C._distributed_c10d import Work as TorchWork
 from torch.futures import Future
 
 from stateless_pg._comm import cuda
+from stateless_pg._core import tensors
 from stateless_pg._core.deadline import SLICE, Deadline
-from stateless_pg._os.threads import Event, Thread
+from stateless_pg._os.threads import Event
 from stateless_pg._work import Work, task_of
+from stateless_pg.integrations.torch_distributed._completions import Completions, in_callback
 from stateless_pg.integrations.torch_distributed._untraced import untraced
-
-_JOIN_SECONDS = 10.0
-
-
-class _CompletionThread(Thread):
-    pass
-
-
-class Completions:
-    """Ends futures on a thread of its own, as their callbacks may wait, and make further calls."""
-
-    def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._lock = threading.Lock()
-        self._thread: Thread | None = None
-        self._closed = False
-
-    def prepare(self) -> None:
-        with self._lock:
-            if not (self._thread or self._closed):
-                self._thread = _CompletionThread(
-                    target=self._serve, name="stateless-pg-futures", daemon=True
-                )
-                self._thread.start()
-
-    def put(self, job: Callable[[], None]) -> None:
-        self._queue.put(job)
-        if self._closed:  # the thread may have gone, and a future must still end
-            self._drain()
-
-    def close(self, block: bool) -> None:
-        self._closed = True
-        self._queue.put(None)
-        # A thread that is inside torch when Python shuts down aborts the process.
-        if block and self._thread and self._thread is not threading.current_thread():
-            self._thread.join(_JOIN_SECONDS)
-
-    def _serve(self) -> None:
-        while not self._closed:
-            if job := self._queue.get():
-                job()
-                del job
-        self._drain()
-
-    def _drain(self) -> None:
-        try:
-            while True:
-                if job := self._queue.get_nowait():
-                    job()
-        except queue.Empty:
-            self._queue.put(None)  # in case this took the one that wakes the thread
-
-
-def in_callback() -> bool:
-    return isinstance(threading.current_thread(), _CompletionThread)
 
 
 @untraced
@@ -137,9 +83,23 @@ class Pending(TorchWork):
         return next(filter(None, map(_error_of, self._works)), None)
 
     def is_over(self) -> bool:
-        """Whether no later call need wait for it."""
-        called_back = self.called_back is None or self.called_back.is_set()
-        return called_back and not self._after and all(task_of(w).poll() for w in self._works)
+        """Whether no later call need wait for it. If only its copies are left, this makes them."""
+        if self.called_back and not self.called_back.is_set():
+            return False
+        ended = all(task_of(work).poll() for work in self._works)
+        return ended and (not self._after or self.wait())
+
+    def owes_copies(self) -> bool:
+        return bool(self._after)
+
+    def writes_any(self, others: Sequence[Tensor]) -> bool:
+        """It may say so of views that only interleave."""
+        spans = [_span(other) for other in others]
+        return any(
+            start < other_end and other_start < end
+            for start, end in map(_span, self.outputs)
+            for other_start, other_end in spans
+        )
 
     def synchronize(self) -> None:
         self.wait()
@@ -209,6 +169,27 @@ class Pending(TorchWork):
         self._completions.prepare()
         task_of(self._works[-1]).when_done(lambda: self._completions.put(end))
         return future
+
+
+@untraced
+class Together(TorchWork):
+    """The calls of one `_coalescing_manager`."""
+
+    def __init__(self, works: Sequence[TorchWork]) -> None:
+        super().__init__()
+        self._works = works
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return all(work.wait(timeout or timedelta()) for work in self._works)
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    if tensor.layout is not torch.strided:
+        return 0, 0
+    return tensor.data_ptr(), tensor.data_ptr() + tensors.span(tensor)
 
 
 def _error_of(work: Work) -> Exception | None:
