@@ -22,18 +22,51 @@ _CALLS = ("AllReduce", "Reduce", "ReduceScatter", "Broadcast", "AllGather", "Sen
 _ENQUEUE = ctypes.cast(_libc.sched_yield, ctypes.c_void_p).value
 
 
+class Event:
+    def __init__(self, gpu, stream):
+        self.gpu, self.stream = gpu, stream
+
+    def query(self):
+        return not self.gpu.stuck
+
+
 class Stream:
-    def __init__(self, handle):
-        self.cuda_stream = handle
+    def __init__(self, handle, gpu=None):
+        self.cuda_stream, self.gpu = handle, gpu
+
+    def wait_stream(self, other):
+        self.gpu.log.append(f"{self.cuda_stream} waits for {other.cuda_stream}")
+
+    def wait_event(self, event):
+        event.gpu.log.append(f"{self.cuda_stream} waits for an event of {event.stream}")
+
+    def record_event(self):
+        self.gpu.log.append(f"event on {self.cuda_stream}")
+        return Event(self.gpu, self.cuda_stream)
+
+
+class Counter:
+    def __init__(self, gpu):
+        self.gpu, self.written, self.arrived = gpu, 0, 0
+
+    def write(self, stream, value):
+        self.gpu.log.append(f"mark on {stream}")
+        self.written = value
+
+    def read(self):
+        self.arrived = self.arrived if self.gpu.stuck else self.written
+        return self.arrived
+
+    def leak(self):
+        self.gpu.log.append("leak")
 
 
 class Gpu:
-    """It is its own counter too. While `stuck`, what is written does not arrive."""
+    """While it is `stuck`, what its streams write does not arrive."""
 
     def __init__(self):
         self.log, self.stream = [], Stream(0)
         self.current, self.capturing, self.stuck = True, False, False
-        self.written = self.arrived = 0
         self.fault = None
         self._kernel = ctypes.c_int()
         _libc.pthread_spin_init(ctypes.byref(self._kernel), 0)
@@ -74,17 +107,6 @@ class Gpu:
     def keep_until_done(self, tensors, stream):
         self.log.append(f"keep {len(tensors)} on {stream.cuda_stream}")
 
-    def write(self, stream, value):
-        self.log.append(f"mark on {stream}")
-        self.written = value
-
-    def read(self):
-        self.arrived = self.arrived if self.stuck else self.written
-        return self.arrived
-
-    def leak(self):
-        self.log.append("leak")
-
     def raise_any_fault(self):
         if self.fault:
             raise self.fault
@@ -98,6 +120,9 @@ class Gpu:
     def current_stream(self):
         return self.stream
 
+    def new_stream(self):
+        return Stream(7, self)
+
     def current_stream_handle(self):
         return self.stream.cuda_stream
 
@@ -107,7 +132,7 @@ class Gpu:
         return stream
 
     def new_counter(self):
-        return self
+        return Counter(self)
 
 
 def connect(group, seconds=30.0, check=False, noted=True, blind=False, version=None):
