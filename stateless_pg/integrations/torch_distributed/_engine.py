@@ -6,7 +6,6 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +18,7 @@ from stateless_pg._core import tensors
 from stateless_pg._core.deadline import Deadline
 from stateless_pg._core.failure import Cause
 from stateless_pg._group import GroupBootstrap, StatelessProcessGroup
+from stateless_pg.integrations.torch_distributed._barriers import Barriers
 from stateless_pg.integrations.torch_distributed._completions import Completions, in_callback
 from stateless_pg.integrations.torch_distributed._mailbox import Mailbox
 from stateless_pg.integrations.torch_distributed._plans import COPY_AT_ONCE, Plan, refuse
@@ -49,7 +49,7 @@ class Engine:
         #: The GPU that `device_id` named, which the groups made from this one connect at once.
         self.bound_device: torch.device | None = None
         #: The CPU's asynchronous collectives that a later one may have to wait for, oldest first.
-        self.pending: deque[Pending] = deque()
+        self.pending: dict[Pending, None] = {}
         self._gpu: _Pair | None = None
         self._lock = threading.RLock()
         self._closed = False
@@ -65,6 +65,7 @@ class Engine:
                 envelopes = bootstrap.private_subgroup(Deadline(seconds))
             self._mailbox = Mailbox(self.cpu.transfers, envelopes, seconds)
             held.callback(self._mailbox.close, _SHUT_DOWN, True)
+            self.barriers = Barriers(envelopes.monitor, seconds)
             self._held = held.pop_all()
         for part in (self._mailbox, self._completions):
             weakref.finalize(self, part.close, _SHUT_DOWN, False).atexit = False
@@ -89,10 +90,8 @@ class Engine:
         # On a GPU the copies must follow on the caller's stream, and a plain call does not block.
         if async_op and not (blocking or (on_gpu and after)):
             works = [call(async_op=True) for call in calls]
-            work = Pending(self._completions, works, outputs, after, collective=True)
-            if not on_gpu:
-                self.pending.append(work)
-            return work
+            among = None if on_gpu else self.pending
+            return Pending(self._completions, works, outputs, after, among=among)
         if on_gpu and len(calls) > 1 and not blocking:  # as one kernel
             with comm.grouped():
                 for call in calls:
@@ -160,12 +159,11 @@ class Engine:
 
     def _follow_pending(self, async_op: bool, touched: Sequence[Tensor], reads_now: bool) -> None:
         """The communicator orders its own calls, but sees neither a plan's copies nor callbacks."""
-        for work in self.pending.copy():
+        for work in list(self.pending):
             # A DDP hook's callback may make a collective, which must be next on every rank.
             if work.called_back and not in_callback():
                 work.await_callbacks()
             if not async_op or ((reads_now or work.owes_copies()) and work.writes_any(touched)):
                 work.wait()
-        with self._lock:
-            while self.pending and self.pending[0].is_over():
-                self.pending.popleft()
+            else:
+                work.leave_if_over()

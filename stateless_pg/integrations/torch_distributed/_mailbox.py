@@ -223,21 +223,20 @@ class Mailbox:
             self._monitor.waiting(oldest.call, waited, missing)
 
     def _deliver(self, src: int, envelope: Any) -> None:
-        """The envelope counts as unread until this returns, so a sender's server stays for it."""
         tag, dtype, count = codec.decode(envelope)
         with self._lock:
             receive = self._matcher.claim(tag, src)
         try:
             if receive and src != self._comm.rank:
                 _compare(receive, self._comm.rank, src, dtype, count)
-                self._comm.recv(receive.tensor, src)
+                self._take(receive.tensor, src)
                 receive.finish(src)
                 return
             if src == self._comm.rank:
                 message = self._to_self.popleft()
             else:
                 message = torch.empty(count, dtype=dtype, device="cpu")
-                self._comm.recv(message, src)
+                self._take(message, src)
             with self._lock:  # its receive may have been made meanwhile
                 receive = receive or self._matcher.claim(tag, src)
                 if not receive:
@@ -248,6 +247,10 @@ class Mailbox:
             cause = self._break(error)
             if receive:
                 receive.fail(Failure(cause))
+
+    def _take(self, tensor: Tensor, src: int) -> None:
+        """A plain call could get stuck behind a send that the caller's thread makes just then."""
+        self._comm.recv(tensor, src, async_op=True).wait()
 
     def _fill(self, receive: _Receive, src: int, message: Tensor) -> None:
         _compare(receive, self._comm.rank, src, message.dtype, message.numel())

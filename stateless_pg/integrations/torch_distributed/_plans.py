@@ -45,10 +45,6 @@ def together(plan: Callable[..., Plan], comm: Comm, *columns: Sequence[Any], **s
     )
 
 
-def barrier(comm: Comm) -> Plan:
-    return Plan([comm.barrier], [])
-
-
 def broadcast(comm: Comm, tensor: Tensor, root: int) -> Plan:
     return Plan([functools.partial(comm.broadcast, tensor, root)], [tensor])
 

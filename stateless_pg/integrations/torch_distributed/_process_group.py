@@ -134,7 +134,7 @@ class ProcessGroupStateless(ProcessGroup):
 
     def barrier(self, opts: Any = None) -> Work:
         self.engine.synchronize_gpu()
-        return self._run(_async(opts), [], plans.barrier)
+        return self._run(_async(opts), [], self.engine.barriers.plan, _seconds(opts))
 
     def send(self, tensors: Tensor | Tensors, dst: int, tag: int = 0) -> Work:
         return self._noted(self.engine.send(_one(tensors), dst, _tag(tag)))
@@ -227,6 +227,12 @@ def _async(opts: Any) -> bool:
 
 def _root(opts: Any) -> Any:
     return 0 if opts is None else getattr(opts, "rootRank", opts)
+
+
+def _seconds(opts: Any) -> float | None:
+    """torch's options have a negative timeout for none."""
+    timeout = getattr(opts, "timeout", None)
+    return timeout.total_seconds() if timeout and timeout.days >= 0 else None
 
 
 def _tag(tag: int) -> int:

@@ -49,16 +49,19 @@ class Pending(TorchWork):
         outputs: Sequence[Tensor],
         after: Sequence[Callable[[], None]] = (),
         source: int | None = None,
-        collective: bool = False,
+        among: dict[Pending, None] | None = None,
     ) -> None:
+        """It stays `among` a group's collectives for as long as a later one may have to wait."""
         super().__init__()
         self._completions, self._works, self._after = completions, works, list(after)
-        self._source, self._collective = source, collective
+        self._source, self._among = source, among
         self._copying = threading.Lock()
         self._future: Future[Any] | None = None
         self.outputs = list(outputs)
         #: Inside `backward`, set once its future's callbacks have run.
         self.called_back: Event | None = None
+        if among is not None:
+            among[self] = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """torch gives a timeout of zero for none."""
@@ -70,6 +73,7 @@ class Pending(TorchWork):
                 for copy in self._after:
                     copy()
                 self._after = []
+        self._leave()
         return True
 
     def is_completed(self) -> bool:
@@ -82,12 +86,9 @@ class Pending(TorchWork):
     def exception(self) -> Any:
         return next(filter(None, map(_error_of, self._works)), None)
 
-    def is_over(self) -> bool:
-        """Whether no later call need wait for it. If only its copies are left, this makes them."""
-        if self.called_back and not self.called_back.is_set():
-            return False
-        ended = all(task_of(work).poll() for work in self._works)
-        return ended and (not self._after or self.wait())
+    def leave_if_over(self) -> None:
+        if all(task_of(work).poll() for work in self._works):
+            self.wait()
 
     def owes_copies(self) -> bool:
         return bool(self._after)
@@ -128,6 +129,10 @@ class Pending(TorchWork):
         while self.called_back and not self.called_back.wait(SLICE):
             pass
 
+    def _leave(self) -> None:
+        if self._among and (not self.called_back or self.called_back.is_set()):
+            self._among.pop(self, None)
+
     def _gpu_future(self) -> Future[Any]:
         """It ends at once, on a stream that follows the call. Its users wait for that stream."""
         device = self.outputs[0].device
@@ -157,13 +162,15 @@ class Pending(TorchWork):
                 inner.set_result(outputs)
             finally:
                 called_back.set()
+                self._leave()
 
         # A callback may wait for this future, and nobody else would end it.
         if in_callback() or not self._works:
             end()
             return future
-        if self._collective and torch._C._current_graph_task_id() != -1:  # noqa: SLF001
+        if self._among is not None and torch._C._current_graph_task_id() != -1:  # noqa: SLF001
             self.called_back = called_back
+            self._among[self] = None
             # Through the future, `backward` would raise a plain RuntimeError. This comes first.
             torch.autograd.Variable._execution_engine.queue_callback(self.wait)  # noqa: SLF001
         self._completions.prepare()

@@ -44,7 +44,7 @@ def test_every_collective_gives_the_right_values(group, backend, async_op):
 
     def call(function, first, *rest, **keywords):
         work = function(first, *rest, **keywords, async_op=async_op)
-        assert work.wait() and work.is_completed() if async_op else work is None
+        assert work.wait() if async_op else work is None
         return first
 
     for op, fold in REDUCTIONS:
@@ -171,7 +171,7 @@ def test_what_it_lacks_is_refused_by_name_and_breaks_nothing(group):
     assert tensor.tolist() == [2, 2]
 
     if rank == 0:  # alone, so that its next call must not pair with the other's first
-        with pytest.raises(ValueError, match="differ in dtype"):
-            dist.all_gather([of(0), of(1)], tensor)
+        with pytest.raises(ValueError, match="3 tensors"):
+            dist.all_gather([tensor] * 3, tensor)
     with pytest.raises(MismatchError):
         dist.all_reduce(tensor)

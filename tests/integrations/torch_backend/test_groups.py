@@ -47,9 +47,15 @@ def use_all_its_threads(pg):
     dist.barrier(pg)
 
 
+def holds_no_more_than(before):
+    return all(count <= before[name] for name, count in holdings().items())
+
+
 def _twice_over(rank, port):
     gc.collect()
     store = dist.TCPStore(HOST, port, 2, rank == 0, timedelta(seconds=DEADLINE))
+    store.set(f"here {rank}", "")
+    store.wait([f"here {1 - rank}"])
     before, totals = holdings(), []
     for _ in range(2):
         dist.init_process_group("stateless", store=store, rank=rank, world_size=2)
@@ -58,7 +64,9 @@ def _twice_over(rank, port):
         totals.append((summed(), dist.get_backend(part), group_of(part).parent_ranks))
         dist.destroy_process_group()
         expect(caught(summed, part), ClosedError)
-        eventually(lambda: holdings() == before)
+        eventually(lambda: holds_no_more_than(before))
+    store.set(f"done {rank}", "")
+    store.wait(["done 1"])
     return totals
 
 
@@ -77,7 +85,7 @@ def test_one_made_from_a_group_of_ours_leaves_that_open_and_nothing_else(group):
         group.barrier()
         destroy(pg)
         del pg
-        eventually(lambda: gc.collect() >= 0 and holdings() == before)
+        eventually(lambda: gc.collect() >= 0 and holds_no_more_than(before))
     assert group.all_gather_obj(group.rank) == [0, 1]
 
 

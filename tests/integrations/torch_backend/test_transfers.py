@@ -90,12 +90,12 @@ def _send_and_exit(rank, port):
     if rank:
         await_parent()
         return received(0)
-    dist.send(torch.tensor([7]), 1)
-    dist.destroy_process_group()
+    dist.isend(torch.tensor([7]), 1)
     tell()
+    dist.destroy_process_group()
 
 
-def test_what_rank_0_sent_before_it_finished_still_arrives(crowd, port):
+def test_destroying_waits_for_a_send_that_nobody_waited_for(crowd, port):
     sender, receiver = crowd.ranks(_send_and_exit, 2, port)
     sender.hear()
     receiver.resume()
