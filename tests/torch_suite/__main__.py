@@ -14,8 +14,13 @@ import unittest
 from tests.torch_suite import cases
 
 #: docs/torch.md gives the same reasons.
-KNOWN = {}
+KNOWN = {
+    "test_monitored_barrier_*": "torch keeps monitored_barrier for Gloo",
+    "test_barrier_timeout_*": "it wants Gloo's words in the error",
+}
 _NEEDS_A_GPU = re.compile(r"CUDA|accelerator|GPU")
+#: Only their skips by the backend's name kept these from a machine with no GPU.
+_USES_A_GPU = re.compile(r"all_to_all.*cuda|irecv_op_err|irecv_mixed_backend_err")
 
 
 def known(name):
@@ -24,6 +29,8 @@ def known(name):
 
 def outcome_of(test):
     """The outcome's kind, and what to show of it."""
+    if _USES_A_GPU.search(test._testMethodName):
+        return "needs a GPU", ""
     result = unittest.TestResult()
     test.run(result)
     why = known(test._testMethodName)

@@ -1,6 +1,7 @@
 """torch's `distributed_test`, set to run on our backend. It reads its settings as it is imported."""
 
 import functools
+import logging
 import multiprocessing
 import os
 import re
@@ -27,6 +28,7 @@ def load(world_size, cpu_backend, folder):
     os.environ |= {"BACKEND": NAME, "WORLD_SIZE": str(world_size), "TEMP_DIR": folder}
     os.environ |= {"INIT_METHOD": f"file://{folder}/store", "GLOO_SOCKET_IFNAME": "lo"}
     torch.set_num_threads(1)
+    common_distributed.logger.setLevel(logging.CRITICAL)  # a failure has the rank's traceback
     for feature in ("plugin", "ddp", "subgroup", "gpu", "cuda"):
         common_distributed.DistTestCases.backend_feature[feature].add(NAME)
     with (
@@ -46,6 +48,10 @@ def load(world_size, cpu_backend, folder):
             theirs.INIT_METHOD = os.environ["INIT_METHOD"]
             sys.stdout.flush()
             self._start_processes(multiprocessing.get_context("fork").Process)
+
+        def _test_accumulate_gradients_no_sync(self, *arguments, **keywords):
+            with mock.patch.object(theirs, "BACKEND", "gloo"):  # by which it chooses a CPU model
+                super()._test_accumulate_gradients_no_sync(*arguments, **keywords)
 
         @classmethod
         def _run(cls, *arguments, **keywords):

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 import torch
+import torch._dynamo  # once, before the ranks fork
 import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
 from torch import nn
