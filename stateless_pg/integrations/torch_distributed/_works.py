@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import queue
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -14,65 +13,12 @@ from torch._C._distributed_c10d import Work as TorchWork
 from torch.futures import Future
 
 from stateless_pg._comm import cuda
+from stateless_pg._core import tensors
 from stateless_pg._core.deadline import SLICE, Deadline
-from stateless_pg._os.threads import Event, Thread
+from stateless_pg._os.threads import Event
 from stateless_pg._work import Work, task_of
+from stateless_pg.integrations.torch_distributed._completions import Completions, in_callback
 from stateless_pg.integrations.torch_distributed._untraced import untraced
-
-_JOIN_SECONDS = 10.0
-
-
-class _CompletionThread(Thread):
-    pass
-
-
-class Completions:
-    """Ends futures on a thread of its own, as their callbacks may wait, and make further calls."""
-
-    def __init__(self) -> None:
-        self._queue: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._lock = threading.Lock()
-        self._thread: Thread | None = None
-        self._closed = False
-
-    def prepare(self) -> None:
-        with self._lock:
-            if not (self._thread or self._closed):
-                self._thread = _CompletionThread(
-                    target=self._serve, name="stateless-pg-futures", daemon=True
-                )
-                self._thread.start()
-
-    def put(self, job: Callable[[], None]) -> None:
-        self._queue.put(job)
-        if self._closed:  # the thread may have gone, and a future must still end
-            self._drain()
-
-    def close(self, block: bool) -> None:
-        self._closed = True
-        self._queue.put(None)
-        # A thread that is inside torch when Python shuts down aborts the process.
-        if block and self._thread and self._thread is not threading.current_thread():
-            self._thread.join(_JOIN_SECONDS)
-
-    def _serve(self) -> None:
-        while not self._closed:
-            if job := self._queue.get():
-                job()
-                del job
-        self._drain()
-
-    def _drain(self) -> None:
-        try:
-            while True:
-                if job := self._queue.get_nowait():
-                    job()
-        except queue.Empty:
-            self._queue.put(None)  # in case this took the one that wakes the thread
-
-
-def in_callback() -> bool:
-    return isinstance(threading.current_thread(), _CompletionThread)
 
 
 @untraced
@@ -103,16 +49,19 @@ class Pending(TorchWork):
         outputs: Sequence[Tensor],
         after: Sequence[Callable[[], None]] = (),
         source: int | None = None,
-        collective: bool = False,
+        among: dict[Pending, None] | None = None,
     ) -> None:
+        """It stays `among` a group's collectives for as long as a later one may have to wait."""
         super().__init__()
         self._completions, self._works, self._after = completions, works, list(after)
-        self._source, self._collective = source, collective
+        self._source, self._among = source, among
         self._copying = threading.Lock()
         self._future: Future[Any] | None = None
         self.outputs = list(outputs)
         #: Inside `backward`, set once its future's callbacks have run.
         self.called_back: Event | None = None
+        if among is not None:
+            among[self] = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """torch gives a timeout of zero for none."""
@@ -124,6 +73,7 @@ class Pending(TorchWork):
                 for copy in self._after:
                     copy()
                 self._after = []
+        self._leave()
         return True
 
     def is_completed(self) -> bool:
@@ -136,10 +86,21 @@ class Pending(TorchWork):
     def exception(self) -> Any:
         return next(filter(None, map(_error_of, self._works)), None)
 
-    def is_over(self) -> bool:
-        """Whether no later call need wait for it."""
-        called_back = self.called_back is None or self.called_back.is_set()
-        return called_back and not self._after and all(task_of(w).poll() for w in self._works)
+    def leave_if_over(self) -> None:
+        if all(task_of(work).poll() for work in self._works):
+            self.wait()
+
+    def owes_copies(self) -> bool:
+        return bool(self._after)
+
+    def writes_any(self, others: Sequence[Tensor]) -> bool:
+        """It may say so of views that only interleave."""
+        spans = [_span(other) for other in others]
+        return any(
+            start < other_end and other_start < end
+            for start, end in map(_span, self.outputs)
+            for other_start, other_end in spans
+        )
 
     def synchronize(self) -> None:
         self.wait()
@@ -167,6 +128,10 @@ class Pending(TorchWork):
     def await_callbacks(self) -> None:
         while self.called_back and not self.called_back.wait(SLICE):
             pass
+
+    def _leave(self) -> None:
+        if self._among and (not self.called_back or self.called_back.is_set()):
+            self._among.pop(self, None)
 
     def _gpu_future(self) -> Future[Any]:
         """It ends at once, on a stream that follows the call. Its users wait for that stream."""
@@ -197,18 +162,41 @@ class Pending(TorchWork):
                 inner.set_result(outputs)
             finally:
                 called_back.set()
+                self._leave()
 
         # A callback may wait for this future, and nobody else would end it.
         if in_callback() or not self._works:
             end()
             return future
-        if self._collective and torch._C._current_graph_task_id() != -1:  # noqa: SLF001
+        if self._among is not None and torch._C._current_graph_task_id() != -1:  # noqa: SLF001
             self.called_back = called_back
+            self._among[self] = None
             # Through the future, `backward` would raise a plain RuntimeError. This comes first.
             torch.autograd.Variable._execution_engine.queue_callback(self.wait)  # noqa: SLF001
         self._completions.prepare()
         task_of(self._works[-1]).when_done(lambda: self._completions.put(end))
         return future
+
+
+@untraced
+class Together(TorchWork):
+    """The calls of one `_coalescing_manager`."""
+
+    def __init__(self, works: Sequence[TorchWork]) -> None:
+        super().__init__()
+        self._works = works
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return all(work.wait(timeout or timedelta()) for work in self._works)
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self._works)
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    if tensor.layout is not torch.strided:
+        return 0, 0
+    return tensor.data_ptr(), tensor.data_ptr() + tensors.span(tensor)
 
 
 def _error_of(work: Work) -> Exception | None:
