@@ -21,6 +21,11 @@ def whole(function, compiler, **options):
     return torch.compile(function, backend=compiler, fullgraph=True, **options)
 
 
+def hides_writes(compiler):
+    """aot_eager writes a graph's inputs with torch's own `copy_`, which autograd always sees."""
+    return compiler != "aot_eager"
+
+
 def assert_as_plain(comm, function, compiled, run):
     """`run(function)` gives all that a caller could see."""
     wanted = run(function)
@@ -124,12 +129,13 @@ def gradients_are_those_of_plain_calls_and_backward_calls_stay_there(comm, compi
         return checkpoint(layer, layer(Column.apply(x)), use_reentrant=False)
 
     def run(f):
-        one, two = (values(comm, 4).div(n).requires_grad_() for n in (3, 5))
-        outputs = f(one), f(two)
+        passes = 2 if hides_writes(compiler) else 1
+        inputs = [values(comm, 4).div(3 + n).requires_grad_() for n in range(passes)]
+        outputs = [f(x) for x in inputs]
         comm.broadcast(values(comm, 1), 0)
         for output in outputs:
             output.sum().backward()
-        return *outputs, one.grad, two.grad
+        return outputs, [x.grad for x in inputs]
 
     assert_as_plain(comm, function, whole(function, compiler), run)
 
@@ -142,8 +148,7 @@ def autograd_sees_no_write_to_a_parameter_or_to_what_it_saved(comm, compiler):
 
     def run(f):
         weight, x = torch.nn.Parameter(values(comm, 4)), values(comm, 4).requires_grad_()
-        # aot_eager writes a graph's inputs with torch's own copy_, which autograd always sees.
-        saved = x + 1 if compiler == "aot_eager" else x.sigmoid()
+        saved = x.sigmoid() if hides_writes(compiler) else x + 1
         f(weight, saved).sum().backward()
         return weight, saved, weight.grad, x.grad
 
@@ -209,10 +214,18 @@ def a_whole_graph_refuses_other_calls_and_says_which_it_holds(comm, compiler):
 def a_bad_call_raises_what_a_plain_one_would(comm, compiler):
     with pytest.raises(ValueError, match="op must be sum, prod, max, min or avg"):
         whole(lambda x: comm.all_reduce(x, op="mean"), compiler)(values(comm, 4))
-    compiled = whole(lambda x: comm.outplace_all_reduce(x), compiler)
-    compiled(values(comm, 4))
-    with pytest.raises(torch._dynamo.exc.Unsupported, match="outside grouped"), comm.grouped():
-        compiled(values(comm, 4))
+    with pytest.raises(ValueError, match="the output has 1 elements, but an input of 4"):
+        whole(lambda x: comm.all_gather(x[:1], x), compiler)(values(comm, 4))
+
+
+def a_graph_that_was_compiled_outside_a_group_is_not_used_inside_one(comm, compiler):
+    compiled = torch.compile(lambda x: comm.all_reduce(x), backend=compiler)
+    first, second = torch.ones(2, 1, device=comm.device)
+    compiled(first)
+    with comm.grouped():
+        compiled(second)
+        assert second.item() == 1
+    assert first.item() == second.item() == comm.world_size
 
 
 CHECKS = [
@@ -227,6 +240,7 @@ CHECKS = [
     other_calls_end_the_graph_and_run_as_ever,
     a_whole_graph_refuses_other_calls_and_says_which_it_holds,
     a_bad_call_raises_what_a_plain_one_would,
+    a_graph_that_was_compiled_outside_a_group_is_not_used_inside_one,
 ]
 
 
