@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import statistics
 import tempfile
 import time
@@ -85,12 +86,11 @@ def ddp_step(width: int, samples: int) -> Timing:
         nn.functional.mse_loss(model(inputs), wanted).backward()
         optimizer.step()
 
-    seconds = [
-        timed(step) for _ in range(2 + 2 * samples)
-    ]  # DDP rebuilds its buckets in the second
+    # The first two do not count, as DDP rebuilds its buckets in the second.
+    seconds = [timed(step) for _ in range(2 + 2 * samples)][2:]
     weights = nn.utils.parameters_to_vector(model.parameters())
     work = f"A DDP step, {weights.numel() / 1e6:.1f} million parameters"
-    return Timing(work, None, seconds[2:], weights.view(torch.int32).sum().item())
+    return Timing(work, None, seconds, weights.view(torch.int32).sum().item())
 
 
 def turn(
@@ -125,17 +125,13 @@ def figures(jobs: list[Callable[[], Timing]], rounds: int) -> list[dict[str, Any
 def table(rows: list[dict[str, Any]]) -> str:
     lines = ["| Work | Ours (µs) | Gloo (µs) | Speed | Range | Target |", "| --- " * 6 + "|"]
     for row in rows:
-        ours, gloo, target = (
-            statistics.median(row[OURS]),
-            statistics.median(row[GLOO]),
-            row["target"],
-        )
+        ours, gloo = statistics.median(row[OURS]), statistics.median(row[GLOO])
         ratios = [theirs / mine for mine, theirs in zip(row[OURS], row[GLOO], strict=True)]
+        verdict = ""
+        if target := row["target"]:
+            verdict = f"≥ {target:g}: {'met' if gloo / ours >= target else '**missed**'}"
         cells = [row["work"], *(f"{t * 1e6:,.{1 if t < 1e-4 else 0}f}" for t in (ours, gloo))]
-        cells += [f"{gloo / ours:.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}"]
-        cells += [
-            f"≥ {target:g}: {'met' if gloo / ours >= target else '**missed**'}" if target else ""
-        ]
+        cells += [f"{gloo / ours:.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}", verdict]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 
@@ -153,6 +149,7 @@ def main() -> None:
     flags = parser.parse_args()
     if min(flags.rounds, flags.samples, flags.width) < 1 or flags.width % 8:
         parser.error("it takes at least 1 round and 1 sample, and a width that 8 divides")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or transformers would put the shards on a GPU
     torch.set_num_threads(1)  # a pool of threads would not survive the forks
     jobs: list[Callable[[], Timing]] = []
     if "all_reduce" in flags.workloads:

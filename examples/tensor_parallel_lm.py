@@ -1,9 +1,10 @@
 """A language model split over two CPU ranks by transformers, on the backend "stateless".
 
-It needs `transformers`. The one argument is a model's name or folder; the default is pythia-160m.
-Only the import and the backend's name set this apart from the same program on Gloo.
+It needs `transformers` and `accelerate`. The one argument is a model's name or folder, by default
+pythia-160m. Only the import and the backend's name differ from the same program on Gloo.
 """
 
+import os
 import sys
 import tempfile
 
@@ -52,6 +53,7 @@ def worker(rank: int, name: str, folder: str) -> None:
 
 
 def main(name: str = MODEL) -> int:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or transformers would put the shards on a GPU
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.start_processes(worker, (name, folder), RANKS, start_method="fork")
         by_rank = [torch.load(f"{folder}/{rank}") for rank in range(RANKS)]

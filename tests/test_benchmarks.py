@@ -67,3 +67,34 @@ def test_a_run_measures_what_was_selected_and_writes_its_three_files(tmp_path):
     assert {len(one["rounds_us"]) for one in results["figures"]} == {2}
     assert (tmp_path / "results.md").read_text() == report.markdown(results)
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(("gloo", "verdict"), [(6e-4, "≥ 30: met"), (5e-4, "≥ 30: **missed**")])
+def test_the_torch_backend_is_judged_by_medians_against_gloo(gloo, verdict):
+    from benchmarks import torch_backend  # which registers the backend
+
+    row = {"work": "sum", "target": 30, "stateless": [1e-5, 1.9e-5, 1], "gloo": [gloo] * 3}
+    cells = torch_backend.table([row]).splitlines()[-1].strip("| ").split(" | ")
+    assert (cells[1], cells[3], cells[5]) == ("19.0", f"{gloo / 1.9e-5:.2f}", verdict)
+
+
+@pytest.mark.long
+def test_the_torch_backends_benchmark_times_each_workload_on_both_backends(tmp_path):
+    build = f"""
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import GPT2Tokenizer, GPTNeoXConfig, GPTNeoXForCausalLM
+letters = sorted(ByteLevel.alphabet())
+GPT2Tokenizer(vocab=dict(zip(letters, range(256))), merges=[]).save_pretrained({str(tmp_path)!r})
+sizes = dict(hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+GPTNeoXForCausalLM(GPTNeoXConfig(vocab_size=258, **sizes)).save_pretrained({str(tmp_path)!r})
+from benchmarks.torch_backend import main
+main()
+"""
+    flags = f"--sizes 8 --width 8 --rounds 2 --samples 1 --model {tmp_path} --json {tmp_path}/out"
+    command = [sys.executable, "-c", build, *flags.split()]
+    run = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    rows = json.loads((tmp_path / "out").read_text())["figures"]
+    assert [row["target"] for row in rows] == [30, 1.3, None]
+    assert {len(row[backend]) for row in rows for backend in ("stateless", "gloo")} == {2}
+    assert [row["work"] for row in rows if row["work"] not in run.stdout] == []

@@ -8,21 +8,23 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def output_of(name):
+def output_of(name, *, seconds=100, may_warn=False):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(
         [sys.executable, EXAMPLES / name], start_new_session=True, **pipes
     ) as run:
         try:
-            out, err = run.communicate(timeout=100)
+            out, err = run.communicate(timeout=seconds)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(run.pid, signal.SIGKILL)
-    assert (run.returncode, err) == (0, "")
+    assert run.returncode == 0, err
+    assert may_warn or err == ""
     return out.splitlines()
 
 
@@ -44,3 +46,13 @@ def test_the_job_that_loses_rank_zero_carries_on():
         "step 2: 3 ranks sum to 9",
         "step 3: 3 ranks sum to 9",
     ]
+
+
+@pytest.mark.long
+@pytest.mark.timeout(330)
+def test_the_tensor_parallel_language_model_writes_what_one_process_does():
+    """It downloads the model, and the hub's client may have something to say."""
+    text, *ranks = output_of("tensor_parallel_lm.py", seconds=300, may_warn=True)
+    assert text.startswith("one process: 'The quickest way to share work between two computers is")
+    assert " to use a USB port." in text
+    assert ranks == [f"rank {rank}, with 50% of the weights: the same 32 tokens" for rank in (0, 1)]

@@ -47,7 +47,9 @@ def _check_all_and_then_failures(group, compiler):
 
 
 @pytest.mark.timeout(330)
-@pytest.mark.parametrize("compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    "compiler", ["aot_eager", pytest.param("inductor", marks=pytest.mark.long)]
+)
 def test_compiled_calls_do_what_plain_ones_do_and_raise_our_errors(compiler, tmp_path):
     """A cache would not notice a change to our ops, so each run has its own."""
     env = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
