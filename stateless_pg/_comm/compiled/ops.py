@@ -53,7 +53,7 @@ def record(op: Any, comm: Any, output: Tensor, source: Tensor, *args: object) ->
     """
     with torch.no_grad():
         result = tensors.blank_like(output, output.dtype)
-        op(result, source, *args, comm._compile_key, _ORDER)
+        op(result, source, *args, comm._compile_key, _ORDER)  # noqa: SLF001
         torch.ops.stateless_pg.write_.default(output, result, _ORDER)
 
 
@@ -66,7 +66,7 @@ def _define(name: str, parameters: str, call: Callable[..., object] | None = Non
         if comm is None:
             raise ValueError(f"a compiled graph called {name} on a communicator that is gone")
         # A held call would write later, to memory that the graph has put to another use.
-        comm._calls.refuse_in_group(f"a compiled {name}")
+        comm._calls.refuse_in_group(f"a compiled {name}")  # noqa: SLF001
         (call or methods[name])(comm, *args)
 
     schema = f"(Tensor(a!) output, Tensor input, {parameters}Tensor key, Tensor(b!) order) -> ()"
@@ -97,7 +97,7 @@ def _write_unseen(target: Tensor, source: Tensor, order: Tensor) -> None:
 
     A backward pass would otherwise refuse what it had saved, once any later graph had run.
     """
-    with torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView():
+    with torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView():  # noqa: SLF001
         target.copy_(source)
     for written in (target, order):
         if isinstance(written, FunctionalTensor):

@@ -17,7 +17,7 @@ _REDUCE_OPS = (_SUM, ReduceOp.PRODUCT, ReduceOp.MAX, ReduceOp.MIN, ReduceOp.AVG)
 
 
 class Twins:
-    """Each has the signature of the communicator's method of its name, and `self` is that object."""
+    """Each has the parameters of the communicator's method of its name, `self` among them."""
 
     def all_reduce(
         self,
@@ -127,7 +127,7 @@ def _plain_call(name: str, comm: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _fits(comm: Any, stream: object, async_op: bool, output: Any, source: Any) -> bool:
     """Whether an op can make the call. Dynamo guards all that this reads."""
-    if stream is not None or async_op or comm._calls.batches:
+    if stream is not None or async_op or comm._calls.batches:  # noqa: SLF001
         return False
     return _is_plain(source, comm) and _is_plain(output, comm) and not _is_expanded(output)
 
