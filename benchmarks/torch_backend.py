@@ -10,7 +10,6 @@ import argparse
 import json
 import os
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
@@ -25,7 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 import stateless_pg.integrations.torch_distributed  # noqa: F401 - registers OURS
 from stateless_pg import StatelessProcessGroup
 from stateless_pg.cli._bench import machine
-from stateless_pg.testing import run_ranks
+from stateless_pg.testing import get_open_port, run_ranks
 
 OURS, GLOO = "stateless", "gloo"
 RANKS = 2
@@ -94,9 +93,9 @@ def ddp_step(width: int, samples: int) -> Timing:
 
 
 def turn(
-    group: StatelessProcessGroup, backend: str, store: str, jobs: list[Callable[[], Timing]]
+    group: StatelessProcessGroup, backend: str, port: int, jobs: list[Callable[[], Timing]]
 ) -> list[Timing]:
-    dist.init_process_group(backend, f"file://{store}", rank=group.rank, world_size=RANKS)
+    dist.init_process_group(backend, f"tcp://127.0.0.1:{port}", rank=group.rank, world_size=RANKS)
     timings = [job() for job in jobs]
     dist.barrier()
     dist.destroy_process_group()
@@ -109,9 +108,8 @@ def figures(jobs: list[Callable[[], Timing]], rounds: int) -> list[dict[str, Any
     env = {"GLOO_SOCKET_IFNAME": "lo"}
     for number in range(rounds):
         for backend in (GLOO, OURS) if number % 2 else (OURS, GLOO):
-            with tempfile.TemporaryDirectory() as folder:
-                given = backend, f"{folder}/store", jobs
-                by_rank = run_ranks(turn, RANKS, *given, timeout=600, start_method="fork", env=env)
+            given = backend, get_open_port(), jobs
+            by_rank = run_ranks(turn, RANKS, *given, timeout=600, start_method="fork", env=env)
             for timings in zip(*by_rank, strict=True):
                 work, target, _, result = timings[0]
                 if any(one.result != results.setdefault(work, result) for one in timings):

@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel, l
 from transformers.distributed import DistributedConfig
 
 import stateless_pg.integrations.torch_distributed  # noqa: F401 - registers "stateless"
+from stateless_pg.testing import get_open_port
 
 MODEL = "EleutherAI/pythia-160m"
 PROMPT = "The quickest way to share work between two computers is"
@@ -43,9 +44,9 @@ def generate(model: PreTrainedModel, prompt: torch.Tensor) -> list[int]:
     return output[0, prompt.shape[1] :].tolist()
 
 
-def worker(rank: int, name: str, folder: str) -> None:
+def worker(rank: int, name: str, port: int, folder: str) -> None:
     torch.set_num_threads(1)
-    dist.init_process_group("stateless", f"file://{folder}/store", rank=rank, world_size=RANKS)
+    dist.init_process_group("stateless", f"tcp://127.0.0.1:{port}", rank=rank, world_size=RANKS)
     model, prompt = load(name, RANKS)
     held = sum(getattr(p, "to_local", p.detach)().numel() for p in model.parameters())
     torch.save((held, generate(model, prompt)), f"{folder}/{rank}")
@@ -55,7 +56,8 @@ def worker(rank: int, name: str, folder: str) -> None:
 def main(name: str = MODEL) -> int:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or transformers would put the shards on a GPU
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.start_processes(worker, (name, folder), RANKS, start_method="fork")
+        given = name, get_open_port(), folder
+        torch.multiprocessing.start_processes(worker, given, RANKS, start_method="fork")
         by_rank = [torch.load(f"{folder}/{rank}") for rank in range(RANKS)]
 
     model, prompt = load(name, 1)

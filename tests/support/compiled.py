@@ -106,6 +106,23 @@ def one_graph_serves_every_size_and_uneven_shares(comm, compiler):
             assert_as_plain(comm, function, compiled, lambda f, inputs=inputs: f(*inputs))
 
 
+def shares_may_come_from_a_tensor_and_may_be_empty(comm, compiler):
+    def function(x, counts, op):
+        comm.all_reduce(x[:0], op)
+        theirs = torch.empty_like(counts)
+        comm.all_to_all(theirs, counts)
+        rows = x.new_empty(theirs.sum().item(), 2)
+        comm.all_to_all_single(rows, x, theirs.tolist(), counts.tolist())
+        return rows
+
+    def run(f):
+        counts = 3 * torch.eye(comm.world_size, dtype=torch.int64, device=comm.device)
+        return [f(values(comm, 3, 2), counts[peer], ReduceOp.MIN) for peer in (0, -1)]
+
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        assert_as_plain(comm, function, whole(function, compiler), run)
+
+
 def gradients_are_those_of_plain_calls_and_backward_calls_stay_there(comm, compiler):
     class Column(torch.autograd.Function):
         @staticmethod
@@ -233,6 +250,7 @@ CHECKS = [
     calls_keep_their_order_though_their_results_are_unused_or_needed_sooner,
     the_callers_tensors_are_written_in_place,
     one_graph_serves_every_size_and_uneven_shares,
+    shares_may_come_from_a_tensor_and_may_be_empty,
     gradients_are_those_of_plain_calls_and_backward_calls_stay_there,
     autograd_sees_no_write_to_a_parameter_or_to_what_it_saved,
     an_override_runs_once_and_a_method_may_be_passed_around,
