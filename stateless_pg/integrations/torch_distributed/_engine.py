@@ -101,7 +101,12 @@ class Engine:
                 call()
         for copy in after:
             copy()
-        return Pending(self._completions, [], outputs) if async_op else DONE
+        if not async_op:
+            return DONE
+        work = Pending(self._completions, [], outputs)
+        if gpu := internals_of(comm).gpu:
+            work.fence = gpu, gpu.current_stream().record_event()
+        return work
 
     def send(self, tensor: Tensor, dst: int, tag: int) -> Pending:
         """NCCL has no tags, so a GPU's tensor that has one goes by way of the CPU."""

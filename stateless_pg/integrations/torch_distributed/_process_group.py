@@ -22,6 +22,7 @@ from stateless_pg.integrations.torch_distributed._untraced import untraced
 from stateless_pg.integrations.torch_distributed._works import DONE, Together
 
 NAME = "stateless"
+_SUM = Op.SUM
 
 Tensors = Sequence[Tensor]
 Lists = Sequence[Tensors]
@@ -56,7 +57,8 @@ class ProcessGroupStateless(ProcessGroup):
         if type(opts) is AllreduceOptions and not (opts.asyncOp or self.engine.pending):
             (tensor,) = tensors
             plain = type(tensor) is Tensor and tensor.is_cpu and not tensor.is_sparse
-            if plain and (op := OPS.get(opts.reduceOp.op)):
+            given = opts.reduceOp
+            if plain and (op := "sum" if given == _SUM else OPS.get(given.op)):
                 self._all_reduce(tensor, None, op)
                 return DONE
         tensor = _one(tensors)

@@ -60,6 +60,8 @@ class Pending(TorchWork):
         self.outputs = list(outputs)
         #: Inside `backward`, set once its future's callbacks have run.
         self.called_back: Event | None = None
+        #: The end of calls that were made on a GPU's current stream. Its waiter's may be another.
+        self.fence: tuple[cuda.Gpu, cuda.Event] | None = None
         if among is not None:
             among[self] = None
 
@@ -73,12 +75,15 @@ class Pending(TorchWork):
                 for copy in self._after:
                     copy()
                 self._after = []
+        if self.fence:
+            self.fence[0].current_stream().wait_event(self.fence[1])
         self._leave()
         return True
 
     def is_completed(self) -> bool:
         """Once it is, the outputs are there. If the call failed, this raises, as they are not."""
-        return all(work.is_completed() for work in self._works) and self.wait()
+        ended = all(work.is_completed() for work in self._works)
+        return ended and (not self.fence or self.fence[1].query()) and self.wait()
 
     def is_success(self) -> bool:
         return self.exception() is None
@@ -121,7 +126,8 @@ class Pending(TorchWork):
 
     def get_future(self) -> Future[Any]:
         if self._future is None:
-            on_gpu = self.outputs and self.outputs[0].is_cuda
+            on_host = any(task_of(work).needs_waiting() for work in self._works)
+            on_gpu = self.outputs and self.outputs[0].is_cuda and not on_host
             self._future = self._gpu_future() if on_gpu else self._cpu_future()
         return self._future
 
@@ -138,10 +144,7 @@ class Pending(TorchWork):
         device = self.outputs[0].device
         future: Future[Any] = Future(devices=[device])
         gpu = cuda.Gpu(device.index)
-        stream = gpu.new_stream()
-        if not self._works:  # it was made on the current stream
-            stream.wait_stream(gpu.current_stream())
-        with gpu.using(stream):
+        with gpu.using(gpu.new_stream()):
             future.set_result(self.result())
         return future
 
