@@ -22,7 +22,7 @@ from stateless_pg.integrations.torch_distributed._barriers import Barriers
 from stateless_pg.integrations.torch_distributed._completions import Completions, in_callback
 from stateless_pg.integrations.torch_distributed._mailbox import Mailbox
 from stateless_pg.integrations.torch_distributed._plans import COPY_AT_ONCE, Plan, refuse
-from stateless_pg.integrations.torch_distributed._works import DONE, Pending
+from stateless_pg.integrations.torch_distributed._works import DONE, Enqueued, Pending
 
 _SHUT_DOWN = Cause("closed", "the torch group was destroyed in this process; make a new one")
 _CALL = "making a torch group"
@@ -90,8 +90,9 @@ class Engine:
         # On a GPU the copies must follow on the caller's stream, and a plain call does not block.
         if async_op and not (blocking or (on_gpu and after)):
             works = [call(async_op=True) for call in calls]
-            among = None if on_gpu else self.pending
-            return Pending(self._completions, works, outputs, after, among=among)
+            if on_gpu:
+                return Enqueued(comm, works, outputs)
+            return Pending(self._completions, works, outputs, after, among=self.pending)
         if on_gpu and len(calls) > 1 and not blocking:  # as one kernel
             with comm.grouped():
                 for call in calls:
@@ -103,20 +104,17 @@ class Engine:
             copy()
         if not async_op:
             return DONE
-        work = Pending(self._completions, [], outputs)
-        if gpu := internals_of(comm).gpu:
-            work.fence = gpu, gpu.current_stream().record_event()
-        return work
+        return Enqueued(comm, [], outputs) if on_gpu else Pending(self._completions, [], outputs)
 
-    def send(self, tensor: Tensor, dst: int, tag: int) -> Pending:
+    def send(self, tensor: Tensor, dst: int, tag: int) -> TorchWork:
         """NCCL has no tags, so a GPU's tensor that has one goes by way of the CPU."""
         if tensor.is_cuda and not tag:
-            works = [self._on(tensor.device).transfers.send(tensor, dst, async_op=True)]
-        else:
-            works = self._mailbox.send(tensor.cpu() if tensor.is_cuda else tensor, dst, tag)
+            comm = self._on(tensor.device).transfers
+            return Enqueued(comm, [comm.send(tensor, dst, async_op=True)], [tensor])
+        works = self._mailbox.send(tensor.cpu() if tensor.is_cuda else tensor, dst, tag)
         return Pending(self._completions, works, [tensor])
 
-    def receive(self, tensor: Tensor, src: int | None, tag: int) -> Pending:
+    def receive(self, tensor: Tensor, src: int | None, tag: int) -> TorchWork:
         after = []
         if not tensor.is_cuda:
             work = self._mailbox.receive(tensor, src, tag)
@@ -127,7 +125,8 @@ class Engine:
             work = self._mailbox.receive(landing, src, tag)
             after.append(functools.partial(tensors.copy, tensor, landing))
         else:
-            work = self._on(tensor.device).transfers.recv(tensor, src, async_op=True)
+            comm = self._on(tensor.device).transfers
+            return Enqueued(comm, [comm.recv(tensor, src, async_op=True)], [tensor], src)
         return Pending(self._completions, [work], [tensor], after, source=src)
 
     def synchronize_gpu(self) -> None:

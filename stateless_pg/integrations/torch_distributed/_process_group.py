@@ -22,6 +22,7 @@ from stateless_pg.integrations.torch_distributed._untraced import untraced
 from stateless_pg.integrations.torch_distributed._works import DONE, Together
 
 NAME = "stateless"
+DEVICES = ["cpu", "cuda"]
 _SUM = Op.SUM
 
 Tensors = Sequence[Tensor]
@@ -187,10 +188,14 @@ class ProcessGroupStateless(ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return list(map(torch.device, DEVICES))
+
     def _get_backend(self, device: torch.device) -> Any:
         """All that torch asks of it is to connect to a `device_id`, if it `supports_splitting`."""
-        if torch.device(device).type != "cuda":
-            refuse(f"C++ backend for {device}")
+        if torch.device(device).type not in DEVICES:
+            refuse(f"calls on {device}")
         return SimpleNamespace(
             supports_splitting=True, eager_connect_single_device=self.engine.bind
         )

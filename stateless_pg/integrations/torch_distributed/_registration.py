@@ -12,7 +12,11 @@ from stateless_pg._core.deadline import to_seconds
 from stateless_pg._group import StatelessProcessGroup
 from stateless_pg.integrations.torch_distributed import _addresses
 from stateless_pg.integrations.torch_distributed._engine import Engine
-from stateless_pg.integrations.torch_distributed._process_group import NAME, ProcessGroupStateless
+from stateless_pg.integrations.torch_distributed._process_group import (
+    DEVICES,
+    NAME,
+    ProcessGroupStateless,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +32,7 @@ class BackendOptions:
 
 
 def register() -> None:
-    distributed.Backend.register_backend(NAME, _create, extended_api=True, devices=["cpu", "cuda"])
+    distributed.Backend.register_backend(NAME, _create, extended_api=True, devices=DEVICES)
 
 
 def group_of(pg: ProcessGroup | None = None) -> StatelessProcessGroup:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._C._distributed_c10d import Work as TorchWork
 from torch.futures import Future
 
-from stateless_pg._comm import cuda
+from stateless_pg._comm import PyNcclCommunicator, internals_of
 from stateless_pg._core import tensors
 from stateless_pg._core.deadline import SLICE, Deadline
 from stateless_pg._os.threads import Event
@@ -39,8 +39,86 @@ DONE = Done()
 
 
 @untraced
-class Pending(TorchWork):
-    """Some calls of ours, and the copies that follow them."""
+class _Calls(TorchWork):
+    """Some asynchronous calls of ours."""
+
+    def __init__(
+        self, works: Sequence[Work], outputs: Sequence[Tensor], source: int | None
+    ) -> None:
+        super().__init__()
+        self._works, self._outputs, self._source = works, list(outputs), source
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """torch gives a timeout of zero for none."""
+        deadline = Deadline(timeout.total_seconds()) if timeout else None
+        for work in self._works:
+            work.wait(deadline and deadline.remaining())
+        return True
+
+    def is_completed(self) -> bool:
+        """Once it is, the outputs are there. If the call failed, this raises, as they are not."""
+        return all(work.is_completed() for work in self._works) and self.wait()
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> Any:
+        return next(filter(None, map(_error_of, self._works)), None)
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    block_current_stream = synchronize
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._outputs
+
+    def _source_rank(self) -> int:
+        source = self._works[0].wait() if self._source is None and self._works else self._source
+        if not isinstance(source, int):
+            raise ValueError("only a receive has a source rank")
+        return source
+
+    source_rank = _source_rank
+
+
+@untraced
+class Enqueued(_Calls):
+    """On `comm`'s GPU. With no `works`, it stands for all that is on the current stream now."""
+
+    def __init__(
+        self,
+        comm: PyNcclCommunicator,
+        works: Sequence[Work],
+        outputs: Sequence[Tensor],
+        source: int | None = None,
+    ) -> None:
+        super().__init__(works, outputs, source)
+        gpu = internals_of(comm).gpu
+        assert gpu
+        self._gpu, self._device = gpu, comm.device
+        self._end = None if works else gpu.current_stream().record_event()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if self._end:
+            self._gpu.current_stream().wait_event(self._end)
+        return super().wait(timeout)
+
+    def is_completed(self) -> bool:
+        return self._end.query() if self._end else super().is_completed()
+
+    def get_future(self) -> Future[Any]:
+        """It ends at once, on a stream that follows the call. Its users wait for that stream."""
+        future: Future[Any] = Future(devices=[self._device])
+        with self._gpu.using(self._gpu.new_stream()):
+            future.set_result(self.result())
+        return future
+
+
+@untraced
+class Pending(_Calls):
+    """On the CPU, with the copies that follow the calls."""
 
     def __init__(
         self,
@@ -52,44 +130,24 @@ class Pending(TorchWork):
         among: dict[Pending, None] | None = None,
     ) -> None:
         """It stays `among` a group's collectives for as long as a later one may have to wait."""
-        super().__init__()
-        self._completions, self._works, self._after = completions, works, list(after)
-        self._source, self._among = source, among
+        super().__init__(works, outputs, source)
+        self._completions, self._after, self._among = completions, list(after), among
         self._copying = threading.Lock()
         self._future: Future[Any] | None = None
-        self.outputs = list(outputs)
         #: Inside `backward`, set once its future's callbacks have run.
         self.called_back: Event | None = None
-        #: The end of calls that were made on a GPU's current stream. Its waiter's may be another.
-        self.fence: tuple[cuda.Gpu, cuda.Event] | None = None
         if among is not None:
             among[self] = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """torch gives a timeout of zero for none."""
-        deadline = Deadline(timeout.total_seconds()) if timeout else None
-        for work in self._works:
-            work.wait(deadline and deadline.remaining())
+        super().wait(timeout)
         if self._after:
             with self._copying:
                 for copy in self._after:
                     copy()
                 self._after = []
-        if self.fence:
-            self.fence[0].current_stream().wait_event(self.fence[1])
         self._leave()
         return True
-
-    def is_completed(self) -> bool:
-        """Once it is, the outputs are there. If the call failed, this raises, as they are not."""
-        ended = all(work.is_completed() for work in self._works)
-        return ended and (not self.fence or self.fence[1].query()) and self.wait()
-
-    def is_success(self) -> bool:
-        return self.exception() is None
-
-    def exception(self) -> Any:
-        return next(filter(None, map(_error_of, self._works)), None)
 
     def leave_if_over(self) -> None:
         if all(task_of(work).poll() for work in self._works):
@@ -103,32 +161,13 @@ class Pending(TorchWork):
         spans = [_span(other) for other in others]
         return any(
             start < other_end and other_start < end
-            for start, end in map(_span, self.outputs)
+            for start, end in map(_span, self._outputs)
             for other_start, other_end in spans
         )
 
-    def synchronize(self) -> None:
-        self.wait()
-
-    block_current_stream = synchronize
-
-    def result(self) -> list[Tensor]:
-        self.wait()
-        return self.outputs
-
-    def _source_rank(self) -> int:
-        source = self._works[0].wait() if self._source is None and self._works else self._source
-        if not isinstance(source, int):
-            raise ValueError("only a receive has a source rank")
-        return source
-
-    source_rank = _source_rank
-
     def get_future(self) -> Future[Any]:
         if self._future is None:
-            on_host = any(task_of(work).needs_waiting() for work in self._works)
-            on_gpu = self.outputs and self.outputs[0].is_cuda and not on_host
-            self._future = self._gpu_future() if on_gpu else self._cpu_future()
+            self._future = self._new_future()
         return self._future
 
     def await_callbacks(self) -> None:
@@ -139,16 +178,7 @@ class Pending(TorchWork):
         if self._among and (not self.called_back or self.called_back.is_set()):
             self._among.pop(self, None)
 
-    def _gpu_future(self) -> Future[Any]:
-        """It ends at once, on a stream that follows the call. Its users wait for that stream."""
-        device = self.outputs[0].device
-        future: Future[Any] = Future(devices=[device])
-        gpu = cuda.Gpu(device.index)
-        with gpu.using(gpu.new_stream()):
-            future.set_result(self.result())
-        return future
-
-    def _cpu_future(self) -> Future[Any]:
+    def _new_future(self) -> Future[Any]:
         inner: Future[Any] = Future()
         # C++ takes a future's `set_exception` for its value, and crashes. It understands a
         # callback that raises.

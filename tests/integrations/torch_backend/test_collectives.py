@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from datetime import timedelta
 
 import pytest
 import torch
@@ -154,12 +155,15 @@ def test_sparse_tensors_are_summed_and_their_shapes_compared(group):
 def test_what_it_lacks_is_refused_by_name_and_breaks_nothing(group):
     rank, _ = start(group)
     world, tensor = dist.group.WORLD, torch.ones(2)
+    patient = dist.BarrierOptions()
+    patient.timeout = timedelta(days=1)
     lacking = {
         "PREMUL_SUM": lambda: dist.all_reduce(tensor, dist._make_nccl_premul_sum(2.0)),
         "BXOR": lambda: dist.reduce_scatter(of(0), [of(0), of(1)], ReduceOp.BXOR),
         "MAX of sparse": lambda: dist.all_reduce(tensor.to_sparse(), ReduceOp.MAX),
         "2 tensors": lambda: world.allreduce([tensor, tensor]),
         "monitored_barrier": world.monitored_barrier,
+        "longer than its group's": lambda: world.barrier(patient),
         "split_group": lambda: world.split_group([0]),
     }
     for name, call in lacking.items():

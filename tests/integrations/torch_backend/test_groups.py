@@ -144,7 +144,8 @@ def test_it_runs_under_torchrun_and_its_restarts(tmp_path, port):
     (tmp_path / "job.py").write_text(SCRIPT)
     flags = f"--nproc-per-node 2 --max-restarts 1 --master-addr {HOST} --master-port {port}"
     command = [sys.executable, "-m", "torch.distributed.run", *flags.split(), tmp_path / "job.py"]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=100)
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=100)
     assert (done.returncode, sorted(done.stdout.split())) == (0, ["0:2.0", "1:2.0"]), done.stderr
 
 
@@ -174,6 +175,33 @@ def test_a_late_rank_is_named_at_the_timeout(group, backend, whose):
     expect(caught(lambda: dist.group.WORLD.barrier(options).wait()), GroupTimeoutError, [2])
     if rank != 2:
         others.barrier()
+
+
+@pytest.mark.ranks(2)
+def test_ctrl_c_in_a_receive_reaches_the_other_rank(group):
+    rank, _ = start(group)
+    work = dist.irecv(torch.ones(1), 1 - rank)
+    group.barrier()
+    if rank:
+        expect(caught(work.wait), AbortedError, [0], "KeyboardInterrupt")
+        return
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        signal.setitimer(signal.ITIMER_REAL, 0.3)
+        work.wait()
+
+
+@pytest.mark.ranks(2)
+def test_a_forked_child_cannot_use_it_or_spoil_it(group):
+    start(group)
+    use_all_its_threads(dist.group.WORLD)
+    if not (child := os.fork()):
+        calls = summed, dist.barrier, lambda: dist.recv(torch.ones(1))
+        refused = all(type(caught(call).error) is ClosedError for call in calls)
+        dist.destroy_process_group()
+        os._exit(not refused)
+    assert os.waitpid(child, 0)[1] == 0
+    use_all_its_threads(dist.group.WORLD)
 
 
 @pytest.mark.ranks(2)

@@ -10,8 +10,10 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as checkpoint
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -41,9 +43,9 @@ def weights(net):
     return [p.full_tensor() if isinstance(p, DTensor) else p for p in net.parameters()]
 
 
-def trained(net, rank=0, size=1):
+def trained(net, rank=0, size=1, device="cpu"):
     for step in range(3):
-        net(batch(step, rank, size)).square().mean().backward()
+        net(batch(step, rank, size).to(device)).square().mean().backward()
         with torch.no_grad():
             for parameter in net.parameters():
                 parameter -= 0.5 * parameter.grad
@@ -104,6 +106,29 @@ def test_fsdp2_tensor_parallelism_and_a_checkpoint_from_one_to_the_other(group, 
     for other in (tensor_parallel(model(seed=1), mesh), model(seed=2)):
         checkpoint.load(other.state_dict(), checkpoint_id=tmp_path)
         assert_close(weights(other), expected)
+
+
+@pytest.mark.ranks(2)
+def test_state_dicts_that_ask_which_devices_the_group_serves(group, tmp_path):
+    rank, size = start(group)
+    net = sharded(model(seed=1), init_device_mesh("cpu", (size,)))
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(net, {} if rank else model().state_dict(), options=options)
+    assert_close(weights(net), weights(model()))
+    checkpoint.async_save(net.state_dict(), checkpoint_id=tmp_path).result()
+    checkpoint.load((other := model(seed=2)).state_dict(), checkpoint_id=tmp_path)
+    assert_close(weights(other), weights(model()))
+
+
+@pytest.mark.ranks(2)
+def test_a_pipeline(group):
+    rank, size = start(group)
+    net, whole = model(), model()
+    stage = PipelineStage([net[:2], net[2:]][rank], rank, size, torch.device("cpu"))
+    schedule = Schedule1F1B(stage, 4, loss_fn=nn.functional.mse_loss)
+    schedule.step(target=torch.zeros(12, 5).double()) if rank else schedule.step(batch(0))
+    whole(batch(0)).square().mean().backward()
+    assert_close(net[2 * rank].weight.grad, whole[2 * rank].weight.grad)
 
 
 @on_each_backend
