@@ -1,4 +1,4 @@
-"""torch's `distributed_test`, set to run on our backend. It reads its settings as it is imported."""
+"""torch's `distributed_test`, on our backend. It reads its settings as it is imported."""
 
 import functools
 import logging

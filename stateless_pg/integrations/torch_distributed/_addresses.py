@@ -22,7 +22,7 @@ def publish(store: Store, address: str) -> None:
         while isinstance(store, PrefixStore):
             store = store.underlying_store
         with contextlib.suppress(RuntimeError):  # the store's host may have finished already
-            store.append(_KEY, f"{address} ")
+            store.append(_KEY, f"{address} ")  # type: ignore[attr-defined]
 
 
 def servers_of(address: str, seconds: float) -> list[str]:

@@ -18,8 +18,18 @@ Op = ReduceOp.RedOpType
 Call = Callable[..., Any]
 
 #: The communicator's reductions. It knows the names sooner than torch's objects.
-OPS = {Op.SUM: "sum", Op.PRODUCT: "prod", Op.MAX: "max", Op.MIN: "min", Op.AVG: "avg"}
-_BITWISE = {Op.BAND: torch.bitwise_and, Op.BOR: torch.bitwise_or, Op.BXOR: torch.bitwise_xor}
+OPS = {
+    ReduceOp.SUM: "sum",
+    ReduceOp.PRODUCT: "prod",
+    ReduceOp.MAX: "max",
+    ReduceOp.MIN: "min",
+    ReduceOp.AVG: "avg",
+}
+_BITWISE = {
+    ReduceOp.BAND: torch.bitwise_and,
+    ReduceOp.BOR: torch.bitwise_or,
+    ReduceOp.BXOR: torch.bitwise_xor,
+}
 
 
 class Plan(NamedTuple):
@@ -51,7 +61,7 @@ def broadcast(comm: Comm, tensor: Tensor, root: int) -> Plan:
 
 def all_reduce(comm: Comm, tensor: Tensor, op: Op) -> Plan:
     if tensor.is_sparse:
-        if op != Op.SUM:
+        if op != ReduceOp.SUM:
             refuse(f"ReduceOp.{op.name} of sparse tensors; use ReduceOp.SUM")
         return Plan([functools.partial(_sparse.all_reduce, comm, tensor)], [tensor], blocking=True)
     if op in _BITWISE:

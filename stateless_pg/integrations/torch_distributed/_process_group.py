@@ -1,11 +1,13 @@
 """The methods that torch calls on a group, under the names of torch 2.8 to 2.13."""
+# torch's stubs give each method several forms, whose parameters have different names.
+# mypy: disable-error-code="override, assignment"
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
@@ -23,7 +25,7 @@ from stateless_pg.integrations.torch_distributed._works import DONE, Together
 
 NAME = "stateless"
 DEVICES = ["cpu", "cuda"]
-_SUM = Op.SUM
+_SUM = ReduceOp.SUM
 
 Tensors = Sequence[Tensor]
 Lists = Sequence[Tensors]
@@ -43,7 +45,7 @@ class ProcessGroupStateless(ProcessGroup):
     """torch's C++ group would hand each call to a C++ backend, so this replaces the whole group."""
 
     def __init__(self, engine: Engine, store: Store) -> None:
-        super().__init__(engine.group.rank, engine.group.world_size)  # type: ignore[call-arg, arg-type]
+        super().__init__(engine.group.rank, engine.group.world_size)  # type: ignore[call-arg]
         self.engine, self._store = engine, store
         #: A communicator that is made from this group runs on that one.
         self.stateless_group = engine.group
@@ -58,7 +60,7 @@ class ProcessGroupStateless(ProcessGroup):
         if type(opts) is AllreduceOptions and not (opts.asyncOp or self.engine.pending):
             (tensor,) = tensors
             plain = type(tensor) is Tensor and tensor.is_cpu and not tensor.is_sparse
-            given = opts.reduceOp
+            given: Any = opts.reduceOp
             if plain and (op := "sum" if given == _SUM else OPS.get(given.op)):
                 self._all_reduce(tensor, None, op)
                 return DONE
@@ -74,7 +76,7 @@ class ProcessGroupStateless(ProcessGroup):
 
     def reduce(self, tensors: Tensor | Tensors, opts: Any = None, op: Any = None) -> Work:
         tensor = _one(tensors)
-        given = tensor, _root(opts), _op(opts if op is None else op)
+        given = tensor, _root(opts), _op(op if isinstance(opts, int) else opts)
         return self._run(_async(opts), [tensor], plans.reduce, *given)
 
     def allgather(self, outputs: Lists, inputs: Tensor | Tensors, opts: Any = None) -> Work:
@@ -238,7 +240,7 @@ def _root(opts: Any) -> Any:
 
 def _seconds(opts: Any) -> float | None:
     """torch's options have a negative timeout for none."""
-    timeout = getattr(opts, "timeout", None)
+    timeout = getattr(opts, "timeout", opts)
     return timeout.total_seconds() if timeout and timeout.days >= 0 else None
 
 
@@ -248,7 +250,11 @@ def _tag(tag: int) -> int:
 
 def _op(opts: Any) -> Op:
     given = getattr(opts, "reduceOp", opts)
-    return getattr(given, "op", given) if isinstance(given, ReduceOp) else Op.SUM
+    if given is None:
+        return _SUM
+    if not isinstance(given, ReduceOp):
+        raise TypeError(f"the op must be a torch.distributed.ReduceOp, not {given!r}")
+    return cast(Op, getattr(given, "op", given))
 
 
 def _all(tensors: Tensors) -> list[Tensor]:

@@ -52,7 +52,7 @@ class _Calls(TorchWork):
         """torch gives a timeout of zero for none."""
         deadline = Deadline(timeout.total_seconds()) if timeout else None
         for work in self._works:
-            work.wait(deadline and deadline.remaining())
+            work.wait(deadline.remaining() if deadline else None)
         return True
 
     def is_completed(self) -> bool:
@@ -201,11 +201,11 @@ class Pending(_Calls):
         if in_callback() or not self._works:
             end()
             return future
-        if self._among is not None and torch._C._current_graph_task_id() != -1:  # noqa: SLF001
+        if self._among is not None and torch._C._current_graph_task_id() != -1:
             self.called_back = called_back
             self._among[self] = None
             # Through the future, `backward` would raise a plain RuntimeError. This comes first.
-            torch.autograd.Variable._execution_engine.queue_callback(self.wait)  # noqa: SLF001
+            torch.autograd.Variable._execution_engine.queue_callback(self.synchronize)
         self._completions.prepare()
         task_of(self._works[-1]).when_done(lambda: self._completions.put(end))
         return future

@@ -171,7 +171,10 @@ def test_what_it_lacks_is_refused_by_name_and_breaks_nothing(group):
             call()
     with pytest.raises(ValueError, match="3 tensors for 2 ranks"):
         dist.all_gather([tensor] * 3, tensor)
+    with pytest.raises(TypeError, match="the op must be"):
+        world.allreduce(tensor, "max")
     dist.all_reduce(tensor)
+    world.allreduce(tensor, ReduceOp.MAX).wait()
     assert tensor.tolist() == [2, 2]
 
     if rank == 0:  # alone, so that its next call must not pair with the other's first
