@@ -1,11 +1,13 @@
 """The methods that torch calls on a group, under the names of torch 2.8 to 2.13."""
+# torch's stubs give each method several forms, whose parameters have different names.
+# mypy: disable-error-code="override, assignment"
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 from torch import Tensor
@@ -22,6 +24,8 @@ from stateless_pg.integrations.torch_distributed._untraced import untraced
 from stateless_pg.integrations.torch_distributed._works import DONE, Together
 
 NAME = "stateless"
+DEVICES = ["cpu", "cuda"]
+_SUM = ReduceOp.SUM
 
 Tensors = Sequence[Tensor]
 Lists = Sequence[Tensors]
@@ -41,7 +45,7 @@ class ProcessGroupStateless(ProcessGroup):
     """torch's C++ group would hand each call to a C++ backend, so this replaces the whole group."""
 
     def __init__(self, engine: Engine, store: Store) -> None:
-        super().__init__(engine.group.rank, engine.group.world_size)  # type: ignore[call-arg, arg-type]
+        super().__init__(engine.group.rank, engine.group.world_size)  # type: ignore[call-arg]
         self.engine, self._store = engine, store
         #: A communicator that is made from this group runs on that one.
         self.stateless_group = engine.group
@@ -56,7 +60,8 @@ class ProcessGroupStateless(ProcessGroup):
         if type(opts) is AllreduceOptions and not (opts.asyncOp or self.engine.pending):
             (tensor,) = tensors
             plain = type(tensor) is Tensor and tensor.is_cpu and not tensor.is_sparse
-            if plain and (op := OPS.get(opts.reduceOp.op)):
+            given: Any = opts.reduceOp
+            if plain and (op := "sum" if given == _SUM else OPS.get(given.op)):
                 self._all_reduce(tensor, None, op)
                 return DONE
         tensor = _one(tensors)
@@ -71,7 +76,7 @@ class ProcessGroupStateless(ProcessGroup):
 
     def reduce(self, tensors: Tensor | Tensors, opts: Any = None, op: Any = None) -> Work:
         tensor = _one(tensors)
-        given = tensor, _root(opts), _op(opts if op is None else op)
+        given = tensor, _root(opts), _op(op if isinstance(opts, int) else opts)
         return self._run(_async(opts), [tensor], plans.reduce, *given)
 
     def allgather(self, outputs: Lists, inputs: Tensor | Tensors, opts: Any = None) -> Work:
@@ -185,10 +190,14 @@ class ProcessGroupStateless(ProcessGroup):
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return list(map(torch.device, DEVICES))
+
     def _get_backend(self, device: torch.device) -> Any:
         """All that torch asks of it is to connect to a `device_id`, if it `supports_splitting`."""
-        if torch.device(device).type != "cuda":
-            refuse(f"C++ backend for {device}")
+        if torch.device(device).type not in DEVICES:
+            refuse(f"calls on {device}")
         return SimpleNamespace(
             supports_splitting=True, eager_connect_single_device=self.engine.bind
         )
@@ -231,7 +240,7 @@ def _root(opts: Any) -> Any:
 
 def _seconds(opts: Any) -> float | None:
     """torch's options have a negative timeout for none."""
-    timeout = getattr(opts, "timeout", None)
+    timeout = getattr(opts, "timeout", opts)
     return timeout.total_seconds() if timeout and timeout.days >= 0 else None
 
 
@@ -241,7 +250,11 @@ def _tag(tag: int) -> int:
 
 def _op(opts: Any) -> Op:
     given = getattr(opts, "reduceOp", opts)
-    return getattr(given, "op", given) if isinstance(given, ReduceOp) else Op.SUM
+    if given is None:
+        return _SUM
+    if not isinstance(given, ReduceOp):
+        raise TypeError(f"the op must be a torch.distributed.ReduceOp, not {given!r}")
+    return cast(Op, getattr(given, "op", given))
 
 
 def _all(tensors: Tensors) -> list[Tensor]:
