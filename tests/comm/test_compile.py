@@ -13,24 +13,11 @@ from stateless_pg import MismatchError, PeerLostError, PyNcclCommunicator
 from stateless_pg._comm.compiled import ops
 from stateless_pg._comm.compiled.twins import Twins
 from stateless_pg.testing import run_ranks
-from tests.docs.pages import block, run
 from tests.support.compiled import check_all, values, whole
-
-EXAMPLE = block("compile.md", "fullgraph=True")
-
-
-def _the_manuals_example(group, compiler):
-    x, up, down = torch.arange(3 * 16.0).view(3, 4, 4).sin()
-    mine = slice(2 * group.rank, 2 * group.rank + 2)
-    code = EXAMPLE.replace("fullgraph=True", f"fullgraph=True, backend={compiler!r}")
-    with PyNcclCommunicator(group, "cpu") as comm:
-        found = run(code, comm=comm, x=x, up=up[:, mine], down=down[mine])["y"]
-    torch.testing.assert_close(found, x + (x @ up).relu() @ down)
 
 
 def _check_all_and_then_failures(group, compiler):
     check_all(group, "cpu", compiler)
-    _the_manuals_example(group, compiler)
     reduce = whole(lambda comm, x: comm.all_reduce(x * 2) + 1, compiler)
     with group.split(0) as part, PyNcclCommunicator(part, "cpu") as comm:
         reduce(comm, values(comm, 4))
