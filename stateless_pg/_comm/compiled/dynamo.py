@@ -53,7 +53,7 @@ def _run_untraced(function: Callable[..., Any]) -> None:
     """Dynamo compiles neither its frames nor those below."""
     # A torch that lacks these names compiles more frames than it need, but must still import us.
     with contextlib.suppress(AttributeError, TypeError):
-        frames: Any = torch._C._dynamo.eval_frame  # noqa: SLF001
-        skip = frames._FrameAction.SKIP  # noqa: SLF001
-        strategy = frames._FrameExecStrategy(skip, skip)  # noqa: SLF001
+        frames: Any = torch._C._dynamo.eval_frame
+        skip = frames._FrameAction.SKIP
+        strategy = frames._FrameExecStrategy(skip, skip)
         frames.set_code_exec_strategy(inspect.unwrap(function).__code__, strategy)
