@@ -97,4 +97,4 @@ $(VENV)/.installed: $(VENV)/.tools pyproject.toml CMakeLists.txt $(CXX_FILES)
 clean:
 	rm -rf $(VENV) build dist
 
-include benchmarks/bench.mk csrc/tests/checks.mk tests/fuzz/fuzz.mk
+include benchmarks/bench.mk csrc/tests/checks.mk tests/fuzz/fuzz.mk tests/torch_suite/suite.mk
