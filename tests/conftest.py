@@ -7,6 +7,7 @@ from hypothesis import settings
 from stateless_pg.testing import get_open_port
 from tests.support import Crowd
 from tests.support.namespaces import name_loopback_privately
+from tests.support.tiny_lm import save_tiny_lm
 
 pytest_plugins = ["pytester"]
 
@@ -36,6 +37,11 @@ def pytest_collection_modifyitems(config, items):
 def crowd():
     with Crowd() as started:
         yield started
+
+
+@pytest.fixture(scope="session")
+def tiny_lm(tmp_path_factory):
+    return save_tiny_lm(tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture

@@ -79,19 +79,9 @@ def test_the_torch_backend_is_judged_by_medians_against_gloo(gloo, verdict):
 
 
 @pytest.mark.long
-def test_the_torch_backends_benchmark_times_each_workload_on_both_backends(tmp_path):
-    build = f"""
-from tokenizers.pre_tokenizers import ByteLevel
-from transformers import GPT2Tokenizer, GPTNeoXConfig, GPTNeoXForCausalLM
-letters = sorted(ByteLevel.alphabet())
-GPT2Tokenizer(vocab=dict(zip(letters, range(256))), merges=[]).save_pretrained({str(tmp_path)!r})
-sizes = dict(hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
-GPTNeoXForCausalLM(GPTNeoXConfig(vocab_size=258, **sizes)).save_pretrained({str(tmp_path)!r})
-from benchmarks.torch_backend import main
-main()
-"""
-    flags = f"--sizes 8 --width 8 --rounds 2 --samples 1 --model {tmp_path} --json {tmp_path}/out"
-    command = [sys.executable, "-c", build, *flags.split()]
+def test_the_torch_backends_benchmark_times_each_workload_on_both_backends(tmp_path, tiny_lm):
+    flags = f"--sizes 8 --width 8 --rounds 2 --samples 1 --model {tiny_lm} --json {tmp_path}/out"
+    command = [sys.executable, "-m", "benchmarks.torch_backend", *flags.split()]
     run = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     rows = json.loads((tmp_path / "out").read_text())["figures"]

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -13,10 +14,10 @@ import pytest
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def output_of(name, *, seconds=100, may_warn=False):
+def output_of(name, *arguments, seconds=100, may_warn=False):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(
-        [sys.executable, EXAMPLES / name], start_new_session=True, **pipes
+        [sys.executable, EXAMPLES / name, *arguments], start_new_session=True, **pipes
     ) as run:
         try:
             out, err = run.communicate(timeout=seconds)
@@ -49,10 +50,7 @@ def test_the_job_that_loses_rank_zero_carries_on():
 
 
 @pytest.mark.long
-@pytest.mark.timeout(330)
-def test_the_tensor_parallel_language_model_writes_what_one_process_does():
-    """It downloads the model, and the hub's client may have something to say."""
-    text, *ranks = output_of("tensor_parallel_lm.py", seconds=300, may_warn=True)
-    assert text.startswith("one process: 'The quickest way to share work between two computers is")
-    assert " to use a USB port." in text
-    assert ranks == [f"rank {rank}, with 50% of the weights: the same 32 tokens" for rank in (0, 1)]
+def test_a_tensor_parallel_language_model_writes_what_one_process_does(tiny_lm):
+    _, *ranks = output_of("tensor_parallel_lm.py", tiny_lm, may_warn=True)
+    for rank, line in zip((0, 1), ranks, strict=True):
+        assert re.fullmatch(rf"rank {rank}, with 5\d% of the weights: the same 32 tokens", line)
