@@ -57,7 +57,8 @@ class GroupBootstrap(Bootstrap):
         self.rendezvous_host = self.member.endpoint.numeric_host()
 
     def all_gather_obj(self, obj: Any, deadline: Deadline) -> list[Any]:
-        return self._group._gather_everywhere(self._call, obj, deadline)
+        objects: list[Any] = self._group._gather_everywhere(self._call, obj, deadline)
+        return objects
 
     def private_subgroup(self, deadline: Deadline) -> GroupBootstrap:
         everyone = list(range(self.member.world_size))

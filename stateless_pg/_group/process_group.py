@@ -6,9 +6,8 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from socket import socket as Socket
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Literal, NoReturn, TypeVar, overload
 
-from stateless_pg import _codec as codec
 from stateless_pg._core import arguments
 from stateless_pg._core.call import Call
 from stateless_pg._core.deadline import Deadline, Timeout, to_seconds
@@ -17,18 +16,18 @@ from stateless_pg._group import rendezvous
 from stateless_pg._group.client import join
 from stateless_pg._group.client.join import Joined
 from stateless_pg._group.client.member import Member, collective, describe_group
+from stateless_pg._group.client.objects import Objects
 from stateless_pg._group.launchers import Launch, read_launch
 from stateless_pg._group.protocol import auth
 from stateless_pg._group.protocol.framing import Message
-from stateless_pg._group.protocol.messages import SPLIT_FORMED
+from stateless_pg._group.protocol.messages import ANY, SPLIT_FORMED
 from stateless_pg._group.server import server
 from stateless_pg._group.vllm_compat import StoreTensors
 from stateless_pg._os import sockets
 from stateless_pg._os.address import format_address, parse_address, parse_host, parse_port
-from stateless_pg._store.client import Buffer
 from stateless_pg._store.torch_store import Store
+from stateless_pg._work import Work
 
-_DECODED_TOGETHER_BYTES = 1 << 20
 _G = TypeVar("_G", bound="StatelessProcessGroup")
 
 
@@ -39,6 +38,7 @@ class StatelessProcessGroup(StoreTensors):
     a torch `Store`: rank 0 starts a server, and the store only carries its address.
 
     Timeouts are seconds or a `timedelta`. `math.inf` waits for ever, but still notices deaths.
+    With `async_op=True`, an object call or `barrier` returns a `Work` at once.
     `data_expiration_seconds` and `socket` are accepted, as vLLM's callers pass them, and unused.
     """
 
@@ -220,6 +220,7 @@ class StatelessProcessGroup(StoreTensors):
         self._address = address
         self._timeout = seconds
         self._allow_pickle = bool(pickles)
+        self._objects = Objects(self._member, self._allow_pickle)
         self._local_rank: int = joined.membership["local_rank"]
         self._parent_ranks: list[int] | None = joined.membership["parent_ranks"]
         self._store = None
@@ -265,66 +266,130 @@ class StatelessProcessGroup(StoreTensors):
         self._store = None
 
     @collective
-    def broadcast_obj(self, obj: Any, src: int, *, timeout: Timeout | None = None) -> Any:
+    def broadcast_obj(
+        self, obj: Any, src: int, *, timeout: Timeout | None = None, async_op: bool = False
+    ) -> Any:
         """Return `src`'s `obj` on every rank. The other ranks' `obj` is ignored."""
-        return self._broadcast("broadcast_obj", obj, src, timeout)
+        return self._broadcast("broadcast_obj", obj, src, timeout, async_op)
 
+    @overload
+    def all_gather_obj(
+        self, obj: Any, *, timeout: Timeout | None = None, async_op: Literal[False] = False
+    ) -> list[Any]: ...
+    @overload
+    def all_gather_obj(
+        self, obj: Any, *, timeout: Timeout | None = None, async_op: Literal[True]
+    ) -> Work: ...
     @collective
-    def all_gather_obj(self, obj: Any, *, timeout: Timeout | None = None) -> list[Any]:
+    def all_gather_obj(
+        self, obj: Any, *, timeout: Timeout | None = None, async_op: bool = False
+    ) -> Any:
         """Return every rank's `obj`, in rank order."""
-        return self._all_gather("all_gather_obj", obj, timeout)
+        deadline = self._deadline(timeout)
+        with self._call("all_gather_obj"):
+            return self._gather_everywhere("all_gather_obj", obj, deadline, async_op)
 
+    @overload
+    def gather_obj(
+        self,
+        obj: Any,
+        dst: int,
+        *,
+        timeout: Timeout | None = None,
+        async_op: Literal[False] = False,
+    ) -> list[Any] | None: ...
+    @overload
+    def gather_obj(
+        self, obj: Any, dst: int, *, timeout: Timeout | None = None, async_op: Literal[True]
+    ) -> Work: ...
     @collective
-    def gather_obj(self, obj: Any, dst: int, *, timeout: Timeout | None = None) -> list[Any] | None:
+    def gather_obj(
+        self, obj: Any, dst: int, *, timeout: Timeout | None = None, async_op: bool = False
+    ) -> Any:
         """Return every rank's `obj` on `dst`, in rank order, and None on the others."""
-        dst = arguments.rank(dst, self.world_size, "dst")
+        objects, size = self._objects, self.world_size
+        dst = arguments.rank(dst, size, "dst")
         call, deadline = f"gather_obj(dst={dst})", self._deadline(timeout)
+        owner = self if async_op else None
         with self._call(call):
             if dst != self.rank:
-                self._member.collective(
-                    call, deadline, {"": self._encode(obj)}, writer_count=self.world_size
-                )
-                return None
-            others = [rank for rank in range(self.world_size) if rank != dst]
-            return self._in_order(call, obj, self._member.collective(call, deadline, {}, others))
+                messages = {"": objects.encode(obj)}
+                return objects.collective(call, deadline, owner, _nothing, messages, (), "", size)
+            result = partial(objects.decode_all, obj)
+            others = [rank for rank in range(size) if rank != dst]
+            return objects.collective(call, deadline, owner, result, {}, others)
 
     @collective
     def scatter_obj(
-        self, objs: Sequence[Any] | None, src: int, *, timeout: Timeout | None = None
+        self,
+        objs: Sequence[Any] | None,
+        src: int,
+        *,
+        timeout: Timeout | None = None,
+        async_op: bool = False,
     ) -> Any:
         """Return item `rank` of `src`'s `objs`. The other ranks' `objs` is ignored."""
         src = arguments.rank(src, self.world_size, "src")
         call, deadline = f"scatter_obj(src={src})", self._deadline(timeout)
+        objects, owner = self._objects, self if async_op else None
         with self._call(call):
             if src != self.rank:
-                received = self._member.collective(call, deadline, {}, [src], f">{self.rank}")
-                return self._open(call, received[src])
+                result, slot = objects.decode_one, f">{self.rank}"
+                return objects.collective(call, deadline, owner, result, {}, [src], slot)
             if not isinstance(objs, Sequence) or isinstance(objs, str | bytes):
                 raise TypeError(f"objs must be a list on rank {src}, not a {type(objs).__name__}")
             if len(objs) != self.world_size:
                 raise ValueError(f"objs has {len(objs)} items for {self.world_size} ranks")
-            messages = {f">{r}": self._encode(obj) for r, obj in enumerate(objs) if r != src}
-            self._member.collective(call, deadline, messages)
-            return objs[src]
+            messages = {f">{r}": objects.encode(obj) for r, obj in enumerate(objs) if r != src}
+            own = objs[src]
+            return objects.collective(call, deadline, owner, lambda _: own, messages)
 
+    @overload
+    def barrier(
+        self, timeout: Timeout | None = None, *, async_op: Literal[False] = False
+    ) -> None: ...
+    @overload
+    def barrier(self, timeout: Timeout | None = None, *, async_op: Literal[True]) -> Work: ...
     @collective
-    def barrier(self, timeout: Timeout | None = None) -> None:
+    def barrier(self, timeout: Timeout | None = None, *, async_op: bool = False) -> Any:
         """Return once every rank has called it."""
-        self._meet("barrier", self._deadline(timeout))
+        deadline = self._deadline(timeout)
+        if not async_op:
+            return self._meet("barrier", deadline)
+        with self._call("barrier"):
+            return self._objects.collective("barrier", deadline, self, _nothing, {})
 
-    def send_obj(self, obj: Any, dst: int, *, timeout: Timeout | None = None) -> None:
+    @overload
+    def send_obj(
+        self,
+        obj: Any,
+        dst: int,
+        *,
+        timeout: Timeout | None = None,
+        async_op: Literal[False] = False,
+    ) -> None: ...
+    @overload
+    def send_obj(
+        self, obj: Any, dst: int, *, timeout: Timeout | None = None, async_op: Literal[True]
+    ) -> Work: ...
+    def send_obj(
+        self, obj: Any, dst: int, *, timeout: Timeout | None = None, async_op: bool = False
+    ) -> Work | None:
         """Leave `obj` on the server for `dst`. It waits only while 256 MiB are unread there."""
         dst, deadline = arguments.rank(dst, self.world_size, "dst"), self._deadline(timeout)
-        with self._call(f"send_obj(dst={dst})"):
-            self._member.send(self._encode(obj), dst, deadline)
+        call = f"send_obj(dst={dst})"
+        with self._call(call):
+            return self._objects.send(call, deadline, self if async_op else None, obj, dst)
 
-    def recv_obj(self, src: int | None, *, timeout: Timeout | None = None) -> Any:
+    def recv_obj(
+        self, src: int | None, *, timeout: Timeout | None = None, async_op: bool = False
+    ) -> Any:
         """Return the next object from `src`. If it times out or refuses it, nothing is lost.
 
         With None, return `(src, obj)` for the oldest message from any rank. That raises
         `PeerLostError` once for each rank that dies, and always when no other rank remains.
         """
-        return self._receive("recv_obj", src, timeout, lambda obj: obj)
+        return self._receive("recv_obj", src, timeout, _same, async_op)
 
     def subgroup(self: _G, ranks: Iterable[int], *, timeout: Timeout | None = None) -> _G:
         """A group of `ranks`, numbered in that order. Only they call it."""
@@ -363,13 +428,19 @@ class StatelessProcessGroup(StoreTensors):
         self._member.abort(str(reason))
 
     def close(self) -> None:
-        """Leave the group and end its communicators. Calling it again does nothing."""
+        """Leave the group and end its communicators. Calling it again does nothing.
+
+        It first waits for asynchronous sends and collectives, and raises an error of theirs that
+        nobody has waited for.
+        """
         communicators = list(self._member.lifeline.dependents)
         self._member.close()
         self._store = None
         with Call("close", self._member.label):
             for communicator in communicators:
                 communicator.check_outputs()
+            if error := self._member.lanes.last_report():
+                raise error
 
     def __enter__(self: _G) -> _G:
         return self
@@ -401,42 +472,36 @@ class StatelessProcessGroup(StoreTensors):
             self._store = self._member.open_store(self._timeout, deadline, collective)
         return self._store
 
-    def _encode(self, obj: Any) -> Sequence[Buffer]:
-        return codec.encode(obj, allow_pickle=self._allow_pickle)
-
-    def _open(self, call: str, message: Buffer) -> Any:
-        """Decode the result of the collective `call`."""
-        try:
-            return codec.decode(message, allow_pickle=self._allow_pickle)
-        except Exception:
-            self._member.unreceived = call
-            raise
-
-    def _broadcast(self, name: str, obj: Any, src: int, timeout: Timeout | None) -> Any:
-        member = self._member
+    def _broadcast(
+        self, name: str, obj: Any, src: int, timeout: Timeout | None, async_op: bool = False
+    ) -> Any:
+        member, objects, owner = self._member, self._objects, self if async_op else None
         if type(src) is not int or not 0 <= src < member.world_size:
             src = arguments.rank(src, member.world_size, "src")
         call, deadline = f"{name}(src={src})", self._deadline(timeout)
         try:
             if src != member.rank:
-                return self._open(call, member.collective(call, deadline, {}, [src])[src])
+                return objects.collective(call, deadline, owner, objects.decode_one, {}, [src])
             member.check()
-            member.collective(call, deadline, {"": self._encode(obj)})
-            return obj
+            messages = {"": objects.encode(obj)}
+            return objects.collective(call, deadline, owner, lambda _: obj, messages)
         except BaseException as error:
             self._call(call).failed(error)
             raise
 
     def _receive(
-        self, name: str, src: int | None, timeout: Timeout | None, use: Callable[[Any], Any]
+        self,
+        name: str,
+        src: int | None,
+        timeout: Timeout | None,
+        use: Callable[[Any], Any],
+        async_op: bool = False,
     ) -> Any:
         src = None if src is None else arguments.rank(src, self.world_size, "src")
         call, deadline = f"{name}(src={src})", self._deadline(timeout)
-        member, decode = self._member, partial(codec.decode, allow_pickle=self._allow_pickle)
         with self._call(call):
-            if src is None:
-                return member.receive_any(call, deadline, lambda rank, raw: (rank, decode(raw)))
-            return member.receive(call, src, deadline, lambda raw: use(decode(raw)))
+            owner = self if async_op else None
+            return self._objects.receive(call, deadline, owner, ANY if src is None else src, use)
 
     def _meet(self, call: str, deadline: Deadline) -> None:
         try:
@@ -459,25 +524,15 @@ class StatelessProcessGroup(StoreTensors):
     def _all_gather(self, call: str, obj: Any, timeout: Timeout | None) -> list[Any]:
         deadline = self._deadline(timeout)
         with self._call(call):
-            return self._gather_everywhere(call, obj, deadline)
+            objects: list[Any] = self._gather_everywhere(call, obj, deadline)
+            return objects
 
-    def _gather_everywhere(self, call: str, obj: Any, deadline: Deadline) -> list[Any]:
-        messages, everyone = {"": self._encode(obj)}, range(self.world_size)
-        received = self._member.collective(call, deadline, messages, everyone, "", len(everyone))
-        return self._in_order(call, obj, received)
-
-    def _in_order(self, call: str, own: Any, received: dict[int, Buffer]) -> list[Any]:
-        ranks, pickles = sorted(received), self._allow_pickle
-        try:
-            if sum(map(len, received.values())) <= _DECODED_TOGETHER_BYTES:
-                objects = codec.decode_all([received[rank] for rank in ranks], pickles)
-            else:  # each message is freed as soon as it has been decoded
-                objects = [codec.decode(received.pop(r), allow_pickle=pickles) for r in ranks]
-        except Exception:
-            self._member.unreceived = call
-            raise
-        objects.insert(self._member.rank, own)
-        return objects
+    def _gather_everywhere(
+        self, call: str, obj: Any, deadline: Deadline, async_op: bool = False
+    ) -> Any:
+        objects, size, owner = self._objects, self.world_size, self if async_op else None
+        result, messages = partial(objects.decode_all, obj), {"": objects.encode(obj)}
+        return objects.collective(call, deadline, owner, result, messages, range(size), "", size)
 
     def _derive(self: _G, kind: str, deadline: Deadline, *fields: Any) -> _G:
         member = self._member
@@ -485,3 +540,11 @@ class StatelessProcessGroup(StoreTensors):
         joined = rendezvous.from_parent(member, request, deadline)
         joined.lifeline.told = member.told
         return self._of(joined, self._address, member.token, self._timeout, self._allow_pickle)
+
+
+def _nothing(received: object) -> None:
+    return None
+
+
+def _same(obj: Any) -> Any:
+    return obj

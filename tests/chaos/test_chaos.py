@@ -10,6 +10,7 @@ from stateless_pg import PyNcclCommunicator, StatelessProcessGroup
 from stateless_pg._comm.plan.refusal_counts import Refusals
 from stateless_pg._group.client.member import Member
 from stateless_pg._group.client.object_store import ObjectStore
+from stateless_pg._group.client.objects import Objects
 from stateless_pg._group.server.coordinator.group import Group as Rules
 from stateless_pg._store.torch_store import StoreHost
 from tests.chaos import conductor, oracle, processes
@@ -73,7 +74,7 @@ SABOTAGE = {
         _on_tensors("tensors_refused_by_one"),
         "wrong data",
     ),
-    "objects": (_replace(StatelessProcessGroup, "_in_order", lambda *_: []), QUIET, "wrong data"),
+    "objects": (_replace(Objects, "decode_all", lambda *_: []), QUIET, "wrong data"),
     "tensors": (_replace(PyNcclCommunicator, "all_reduce", lambda *_: None), QUIET, "wrong data"),
     "error": (
         _replace(StatelessProcessGroup, "barrier", lambda g, **_: g.abort() or g.split(0)),

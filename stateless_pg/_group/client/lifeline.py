@@ -37,6 +37,25 @@ def answer_slice() -> float:
     return SLICE if threading.get_ident() == threading.main_thread().ident else _THREADS_SLICE
 
 
+class MovableDeadline(Deadline):
+    """For a request on behalf of several calls. Another thread may bring it forward."""
+
+    __slots__ = ("stretch",)
+
+    def __init__(self, first: Deadline, others: int) -> None:
+        """With many `others` like it, each looks at the time less often."""
+        super().__init__(first.seconds)
+        self.at = first.at
+        self.stretch = min(_THREADS_SLICE, SLICE * (1 + others // 16))
+
+    def bring_forward(self, other: Deadline) -> None:
+        if other.at < self.at:
+            self.seconds, self.at = other.seconds, other.at
+
+    def end(self) -> None:
+        self.at = min(self.at, monotonic())
+
+
 class Lifeline(PeerMonitor):
     has_coordinator = True
 
@@ -110,7 +129,11 @@ class Lifeline(PeerMonitor):
             return self._answers[number] is not None or self.cause is not None
 
         try:
-            if not self.wait(answered, deadline.at, answer_slice()):
+            if isinstance(deadline, MovableDeadline):
+                self.wait(lambda: answered() or deadline.passed(), deadline.at, deadline.stretch)
+            else:
+                self.wait(answered, deadline.at, answer_slice())
+            if not answered():
                 self.send(["expire", number, deadline.seconds])
                 self.wait(answered, max(deadline.at + GRACE, monotonic() + LEAST_GRACE))
         finally:

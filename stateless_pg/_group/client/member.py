@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import sys
 import threading
 import weakref
@@ -26,15 +27,19 @@ from stateless_pg._core.failure import (
 )
 from stateless_pg._core.text import describe_exception
 from stateless_pg._group.client.join import Joined
+from stateless_pg._group.client.lanes import Job, Lanes, held_up
 from stateless_pg._group.client.lifeline import Answer
 from stateless_pg._group.client.object_store import ObjectStore
 from stateless_pg._group.protocol import auth, framing
 from stateless_pg._group.protocol.messages import (
     ANY,
     CLOSED_IT,
+    COLLECTIVE,
+    COLLECTIVES,
     DROPPED_IT,
     EXITED,
     HANDED_BYTES,
+    IN_GOOD_ORDER,
     MOST_UNREAD_BYTES,
     USER_KEYS,
     weight_of,
@@ -47,6 +52,7 @@ from stateless_pg._store.torch_store import GroupStore, Store, open_client, stal
 #: Up to this size, word that a value has been read can wait to go with the next call.
 _SMALL_BYTES = 1 << 16
 
+_log = logging.getLogger("stateless_pg")
 _T = TypeVar("_T")
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
@@ -73,6 +79,7 @@ class Member:
         self.object_store = ObjectStore(
             joined.client, joined.store_endpoint, self.id, self.rank, key
         )
+        self.lanes = Lanes(line)
         self._closing = threading.Lock()
         #: Cleared once the store may hold keys of ours that the coordinator was not told of.
         self.all_keys_reported = True
@@ -87,6 +94,8 @@ class Member:
         self._overlap: Cause | None = None
         #: For each rank, at most how much of what was sent to it is unread.
         self._unread: Counter[int] = Counter()
+        #: The ranks for which a send is waiting for room.
+        self._full: set[int] = set()
         self._sent: Counter[int] = Counter()
         self._received: Counter[int] = Counter()
         #: How many deaths its receives from any rank have reported.
@@ -124,24 +133,29 @@ class Member:
         writers: Sequence[int] = (),
         slot: str = "",
         writer_count: int = 1,
+        number: int = 0,
     ) -> dict[int, Buffer]:
         """Write `messages` by slot, wait for every rank, and read what `writers` put in `slot`.
 
-        `writer_count` is how many ranks write to the slot "".
+        `writer_count` is how many ranks write to the slot "". An asynchronous call has been begun
+        already, and gives its `number`.
         """
-        line, turn = self.lifeline, self._collective_turn
+        line, turn, lanes = self.lifeline, self._collective_turn, self.lanes
+        if (lanes.queues or lanes.unheard) and not (number or line.cause):
+            self.await_earlier(COLLECTIVES, lanes.ahead_of(COLLECTIVES), deadline)
+            self.report_to_collective()
         if line.cause or not turn.acquire(False):
             raise self.no_turn()
         try:
             if line.cause:  # the turn's last holder may have failed, and left its answer behind
                 raise Failure(line.cause)
-            self.collectives += 1
-            self.last_thread = threading.get_ident()
-            if self.refused or self.unreceived:
-                call = self._with_refusals(call)
+            if not number:
+                number, call = self.begin_collective(call)
             reads = bool(writers)
             if messages:
-                value = self._write_and_arrive(call, deadline, messages, reads, writer_count)
+                value = self._write_and_arrive(
+                    number, call, deadline, messages, reads, writer_count
+                )
             else:
                 frame = _bare_arrival(call, reads)
                 if (value := line.meet(frame, deadline)) is False:
@@ -150,7 +164,7 @@ class Member:
                 raise Failure(self._overlap)
             if not writers:
                 return {}
-            slot = f"c{self.collectives}{slot}"
+            slot = f"c{number}{slot}"
             check = self._store_check(deadline, writing=False)
             if value:
                 if type(value) is not bytes:
@@ -163,6 +177,53 @@ class Member:
             raise self._break(error) from None
         finally:
             turn.release()
+
+    def begin_collective(self, call: str) -> tuple[int, str]:
+        """Its number, and what the ranks compare."""
+        self.collectives += 1
+        self.last_thread = threading.get_ident()
+        if self.refused or self.unreceived:
+            call = self._with_refusals(call)
+        return self.collectives, call
+
+    def await_earlier(self, lane: int, jobs: list[Job], deadline: Deadline) -> None:
+        """Wait for the asynchronous calls ahead of one in `lane`. It fails if a send of them does."""
+        line = self.lifeline
+        try:
+            for job in jobs:
+                while not job.poll(SLICE):
+                    self.check()
+                    if deadline.passed():
+                        self._give_up_on(job, deadline)
+                self.check()
+                if job.error and job.lane != COLLECTIVES:
+                    if lane != COLLECTIVES:
+                        job.note_heard()
+                    raise job.error_for_later_call(self.rank)
+        except BaseException as error:
+            if line.cause and isinstance(error, Failure):
+                raise Failure(line.cause) from None
+            if lane != COLLECTIVES and isinstance(error, Failure):
+                raise
+            raise self._break(error) from None
+
+    def _give_up_on(self, job: Job, deadline: Deadline) -> None:
+        if job.lane == COLLECTIVES:  # the coordinator knows who is missing from that one
+            self.lifeline.send(["expire", COLLECTIVE, deadline.seconds])
+        if job.lane in self._full:
+            raise Failure(held_up(self.rank, job, deadline.seconds))
+        if deadline.out_of_grace():
+            for earlier in self.lanes.ahead_of(job.lane):
+                if earlier.lane in self._full:
+                    raise Failure(held_up(self.rank, earlier, deadline.seconds))
+            raise Failure(self.lifeline.silence(deadline))
+
+    def report_to_collective(self) -> None:
+        """An earlier call's unheard failure fails this one, and so breaks the group."""
+        try:
+            self.lanes.report(COLLECTIVES)
+        except Failure as failure:
+            raise self._break(failure) from None
 
     def no_turn(self) -> Failure:
         if cause := self.lifeline.cause:
@@ -177,13 +238,14 @@ class Member:
 
     def _write_and_arrive(
         self,
+        number: int,
         call: str,
         deadline: Deadline,
         messages: Mapping[str, Sequence[Buffer]],
         reads: bool,
         writer_count: int,
     ) -> Answer:
-        stem, object_store = f"c{self.collectives}", self.object_store
+        stem, object_store = f"c{number}", self.object_store
         check = self._store_check(deadline, writing=True)
         in_step = False
         try:
@@ -210,7 +272,11 @@ class Member:
         try:
             weight = weight_of(sum(map(len, parts)))
             if self._unread[dst] and self._unread[dst] + weight > MOST_UNREAD_BYTES:
-                self.lifeline.request("room", deadline, dst, weight)
+                self._full.add(dst)
+                try:
+                    self.lifeline.request("room", deadline, dst, weight)
+                finally:
+                    self._full.discard(dst)
             written = True
             self._sent[dst] += 1
             slot = f"m{self.rank}>{dst}#{self._sent[dst]}"
@@ -335,9 +401,13 @@ class Member:
     def disown(self) -> None:
         self.lifeline.cause = self.lifeline.lost = FORKED
         self._closing.acquire(False)
+        self.lanes.unheard = {}
 
     def _leave(self, block: bool, how: str, cause: Cause) -> None:
         try:
+            # Both come before the cause is set, as their pending calls still need the group.
+            if block and how in IN_GOOD_ORDER:
+                self.lanes.drain()
             for dependent in list(self.lifeline.dependents):
                 dependent.close(cause, block)
         finally:
@@ -350,6 +420,10 @@ class Member:
             self.object_store.close()
             lifetime.forget(self)
             self.lifeline.close(cause, how, patience=GRACE if hosting else 0)
+        if block:
+            self.lanes.join()
+        if how in (DROPPED_IT, EXITED) and (error := self.lanes.last_report()):
+            _log.warning("nobody waited for a call on %s: %s", self.label, error)
         if hosting:
             self._after_hosting()
 
@@ -359,8 +433,9 @@ class Member:
         turn = self._turns.get((kind, rank)) or self._turns.setdefault(
             (kind, rank), threading.Lock()
         )
-        if not turn.acquire(False) and not deadline.acquire(turn):
-            raise self._behind(kind, deadline)
+        while not (turn.acquire(False) or turn.acquire(timeout=min(SLICE, deadline.remaining()))):
+            if deadline.passed():
+                raise self._behind(kind, deadline)
         if self.lifeline.cause:
             turn.release()
             self.check()

@@ -28,6 +28,8 @@ COLLECTIVES = -1
 ANY = -1
 #: What a member says in `bye` when nothing has gone wrong. Any other way to leave is a death.
 IN_GOOD_ORDER = CLOSED_IT, DROPPED_IT, EXITED = "closed the group", "dropped the group", "exited"
+#: How the text of a timeout ends if that broke nothing.
+STILL_USABLE = "; the group is still usable"
 #: Where the keys of `group.store` are, among the group's.
 USER_KEYS = "user"
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from stateless_pg._core.failure import Cause
 from stateless_pg._group.protocol.framing import ProtocolError
-from stateless_pg._group.protocol.messages import ANY, MOST_UNREAD_BYTES
+from stateless_pg._group.protocol.messages import ANY, MOST_UNREAD_BYTES, STILL_USABLE
 from stateless_pg._group.server.coordinator.state import Effects, Peer
 
 #: A source and a destination.
@@ -128,7 +128,7 @@ class Queues:
                     f"{MOST_UNREAD_BYTES >> 20} MiB may be unread; after {seconds:g} s, this "
                     "message was not sent"
                 )
-            cause = Cause("timeout", f"{text}; the group is still usable", late)
+            cause = Cause("timeout", text + STILL_USABLE, late)
             self._out.refuse(self._peers[rank], request, cause)
 
     def leave(self, rank: int, loss: Cause, died: bool, alone: Cause | None) -> None:
