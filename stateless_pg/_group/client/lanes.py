@@ -53,10 +53,19 @@ class Job(MemberTask):
         #: Runs when a caller is first given its error.
         self.on_heard: list[Callable[[], object]] = []
         self.is_dropped = False
+        #: The last wait for it timed out or was cancelled.
+        self.is_given_up = False
 
     def outcome(self) -> Any:
         self.note_heard()
         return super().outcome()
+
+    def attended(self) -> None:
+        super().attended()
+        self.is_given_up = False
+
+    def left(self) -> None:
+        self.is_given_up = True
 
     def dropped(self) -> None:
         self.is_dropped = True
@@ -93,9 +102,8 @@ class Lanes:
                 self.report(job.lane)
             if queue := self.queues.get(job.lane):
                 queue.append(job)
-                return
-            queue = self.queues[job.lane] = deque([job])
-        self.start_thread("lane", lambda: self._run(queue))
+            else:
+                self._open_lane(job)
 
     def ahead_of(self, lane: int) -> list[Job]:
         """What a call that is made now must wait for: its lane, and for a collective, all."""
@@ -120,14 +128,19 @@ class Lanes:
         return next(errors, None)
 
     def drain(self) -> None:
-        """Each call has a timeout, and ends soon after the group breaks."""
-        if threading.current_thread() in self._threads:
+        """Before closing. Each call has a timeout, and one that fails ends all those behind it."""
+        if threading.current_thread() in self._threads or self._is_in_the_middle():
             return
+        with self._lock:
+            jobs = [job for queue in self.queues.copy().values() for job in queue.copy()]
+        # A collective that the caller has stopped waiting for may never have its peers.
+        given_up = dict.fromkeys(job for job in jobs if job.is_given_up and job.lane == COLLECTIVES)
         patience = Deadline(math.inf)
-        for job in self.ahead_of(COLLECTIVES):
-            while not (job.poll(SLICE) or patience.passed()):
-                if self._monitor.cause:
+        for job in [*(job for job in jobs if job not in given_up), *given_up]:
+            while not (job.poll() or patience.passed()):
+                if self._monitor.cause or job in given_up:
                     patience.at = min(patience.at, monotonic() + GRACE)
+                job.poll(SLICE)
 
     def start_thread(self, name: str, target: Callable[[], None]) -> None:
         thread = Thread(target=target, name=f"stateless-pg-{name}", daemon=True)
@@ -141,8 +154,26 @@ class Lanes:
         for thread in self._threads - {threading.current_thread()}:
             thread.join(patience.remaining())
 
-    def _run(self, queue: deque[Job]) -> None:
-        more = True
+    def _is_in_the_middle(self) -> bool:
+        """Whether this is a signal's handler whose thread has the lock, which every lane needs."""
+        try:
+            threading.Condition(self._lock).notify()
+        except RuntimeError:
+            return False
+        return True
+
+    def _open_lane(self, job: Job) -> None:
+        queue, runner = deque([job]), threading.Lock()
+        try:
+            self.queues[job.lane] = queue
+            self.start_thread("lane", lambda: self._run(queue, runner))
+        except BaseException:
+            if runner.acquire(False):  # no thread will run it, and nobody has its `Work`
+                self.queues.pop(job.lane, None)
+            raise
+
+    def _run(self, queue: deque[Job], runner: threading.Lock) -> None:
+        more = runner.acquire(False)
         while more:
             more = self._run_first(queue)
 

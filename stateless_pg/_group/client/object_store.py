@@ -9,13 +9,17 @@ from __future__ import annotations
 
 import contextlib
 import hmac
+import queue
 import struct
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 
 from stateless_pg._codec import MAX_MESSAGE_BYTES
+from stateless_pg._core.deadline import SLICE
 from stateless_pg._core.failure import Cause, Failure
 from stateless_pg._os.address import Endpoint
 from stateless_pg._os.sockets import Check
+from stateless_pg._os.threads import Thread
 from stateless_pg._store.client import Buffer, StoreClient, ValueSizeError, allocate
 
 _HEADER = struct.Struct("<IQ")
@@ -23,16 +27,20 @@ _INLINE_BYTES = 1 << 16
 _CHUNK_BYTES = 1 << 21
 _GROWTH = 16
 _SIGNATURE_BYTES = 32
+#: Asynchronous calls share so many connections, however many ranks they are for.
+_SHARED_CONNECTIONS = 8
 
 
 class ObjectStore:
-    """One member's access to its group's keys. Threads each get a connection of their own."""
+    """One member's access to its group's keys. A connection serves one thread at a time."""
 
     def __init__(
         self, client: StoreClient, endpoint: Endpoint, group_id: str, rank: int, key: bytes | None
     ) -> None:
         self.endpoint = endpoint
-        self._idle = [client]
+        self._idle: queue.SimpleQueue[StoreClient] = queue.SimpleQueue()
+        self._idle.put(client)
+        self._connections = 1
         #: The connection of the last `post`, as only that one can confirm it.
         self._posting: StoreClient | None = None
         self._closed = False
@@ -83,7 +91,7 @@ class ObjectStore:
         if client and in_step:
             self._give_back(client)
         elif client:
-            client.close()
+            self._discard(client)
 
     def read(
         self, slot: str, writers: Sequence[int], skip: int | None, check: Check
@@ -121,9 +129,9 @@ class ObjectStore:
 
     def close(self) -> None:
         self._closed = True
-        with contextlib.suppress(IndexError):
+        with contextlib.suppress(queue.Empty):
             while True:
-                self._idle.pop().close()
+                self._discard(self._idle.get_nowait())
 
     def _read_chunks(self, slot: str, writer: int, size: int, check: Check) -> memoryview:
         body = allocate(0)
@@ -153,7 +161,7 @@ class ObjectStore:
         try:
             yield client
         except BaseException as error:
-            client.close()
+            self._discard(client)
             if isinstance(error, ValueSizeError):
                 raise _altered() from None
             raise
@@ -161,12 +169,26 @@ class ObjectStore:
 
     def _borrow(self, check: Check) -> StoreClient:
         try:
-            return self._idle.pop()
-        except IndexError:
+            return self._idle.get_nowait()
+        except queue.Empty:
+            ours = isinstance(threading.current_thread(), Thread)
+        while ours and self._connections >= _SHARED_CONNECTIONS:
+            with contextlib.suppress(queue.Empty):
+                return self._idle.get(timeout=2 * SLICE)
+            check()
+        self._connections += 1
+        try:
             return StoreClient(self.endpoint, check)
+        except BaseException:
+            self._connections -= 1
+            raise
+
+    def _discard(self, client: StoreClient) -> None:
+        client.close()
+        self._connections -= 1
 
     def _give_back(self, client: StoreClient) -> None:
-        self._idle.append(client)
+        self._idle.put(client)
         if self._closed:
             self.close()
 
