@@ -4,14 +4,16 @@ Each function takes the group or communicator and a `Data`, and returns the call
 of its result. Every value is a function of the seed, the step and its sender.
 """
 
+import contextlib
 import random
 import threading
 
 import numpy as np
 import torch
 
-from stateless_pg import MismatchError
+from stateless_pg import GroupTimeoutError, MismatchError
 from stateless_pg.weights import recv_weights_into, send_weights
+from tests.chaos.waiting import Asynchronous, Waiter
 
 #: `source` is the lazy source of this thread's last push, once that has drawn on it.
 _last_push = threading.local()
@@ -24,6 +26,7 @@ class Data:
         self.rank = rank
         self.size = len(members)
         self.ranks = range(self.size)
+        self.waiter = Waiter(f"{label} {rank}")
         rng = random.Random(label)
         self.root = rng.randrange(self.size)
         self._bytes = rng.choices(
@@ -52,6 +55,10 @@ class Data:
 
     def room(self, shares=1):
         return torch.from_numpy(np.full(shares * self._count, -1, self._dtype))
+
+    def part(self, number):
+        """For one of a step's several calls."""
+        return Data(f"{self.label}/{number}", self.members, self.rank)
 
     def neighbour(self, step):
         return (self.rank + step) % self.size
@@ -99,6 +106,59 @@ def recv_obj(group, d):
     return lambda **k: group.recv_obj(src, **k), _returns(d.object(src))
 
 
+def recv_any(group, d):
+    src = d.neighbour(-1)
+    return lambda **k: group.recv_obj(None, **k), _returns((src, d.object(src)))
+
+
+def _overlapped(handle, d, makers):
+    """All are made before any is waited for."""
+    calls = [make(Asynchronous(handle), d.part(n)) for n, make in enumerate(makers)]
+
+    def is_right(results):
+        return all(check(result) for (_, check), result in zip(calls, results, strict=True))
+
+    return lambda **k: d.waiter.all([call(**k) for call, _ in calls]), is_right
+
+
+def overlapped_objects(group, d):
+    makers = barrier, broadcast_obj, all_gather_obj, gather_obj, scatter_obj
+    return _overlapped(group, d, random.Random(d.label).choices(makers, k=3))
+
+
+def send_and_overlap(group, d):
+    """Nobody waits for the send but the collectives."""
+    send, (call, is_right) = send_obj(Asynchronous(group), d)[0], overlapped_objects(group, d)
+
+    def action(**k):
+        send(**k)
+        return call(**k)
+
+    return action, is_right
+
+
+def stream_objects(group, d):
+    """Receives are made ahead of the sends. One is dropped and one given up, which costs nothing."""
+    src, parts, later = d.neighbour(-1), [d.part(n) for n in range(3)], Asynchronous(group)
+    sends = [send_obj(later, part)[0] for part in parts]
+
+    def action(**k):
+        got, receives = [], []
+        later.recv_obj(src, **k)
+        hasty = later.recv_obj(src, **k)
+        with contextlib.suppress(GroupTimeoutError):
+            got.append(hasty.wait(0.001))
+        receives += [later.recv_obj(src, **k) for _ in parts[len(got) :]]
+        d.waiter.all([send(**k) for send in sends])
+        return got + d.waiter.all(receives)
+
+    return action, _returns([part.object(src) for part in parts])
+
+
+def tensor_barrier(comm, d):
+    return comm.barrier, _returns(None)
+
+
 def all_reduce(comm, d):
     tensor = d.own()
     return lambda: comm.all_reduce(tensor), _holds(tensor, sum(map(d.array, d.ranks)))
@@ -130,6 +190,17 @@ def all_to_all(comm, d):
     return lambda: comm.all_to_all(out, given), _holds(out, *expected)
 
 
+def all_to_all_single(comm, d):
+    def share(src, dst):
+        array = d.array(src, dst)
+        return array[: random.Random(f"{d.label} {src} {dst}").choice((0, 1, len(array) // 2 + 1))]
+
+    sent, expected = [share(d.rank, r) for r in d.ranks], [share(r, d.rank) for r in d.ranks]
+    sizes = [len(each) for each in expected], [len(each) for each in sent]
+    out, given = d.room(d.size)[: sum(sizes[0])], torch.from_numpy(np.concatenate(sent))
+    return lambda: comm.all_to_all_single(out, given, *sizes), _holds(out, *expected)
+
+
 def gather(comm, d):
     out, given = d.room(d.size), d.own()
     expected = map(d.array, d.ranks) if d.rank == d.root else [d.room(d.size).numpy()]
@@ -145,6 +216,35 @@ def ring(comm, d):
     out, src = d.room(), d.neighbour(-1)
     transfers = [("send", d.own(), d.neighbour(1)), ("recv", out, src)]
     return lambda: comm.batch_isend_irecv(transfers), _holds(out, d.array(src))
+
+
+def crossing(comm, d):
+    """Every rank sends both ways round before it receives, at times across a collective."""
+
+    def sending(step):
+        given = d.part(step).own()
+        return lambda comm, _: (lambda: comm.send(given, d.neighbour(step)), _returns(None))
+
+    def receiving(step):
+        out, src = d.part(step).room(), d.neighbour(-step)
+        check = _holds(out, d.part(step).array(src))
+        return lambda comm, _: (lambda: comm.recv(out, src), check)
+
+    if d.size == 1:
+        return ring(comm, d)
+    between = random.Random(d.label).choice(([], [all_reduce]))
+    return _overlapped(comm, d, [sending(1), sending(-1), *between, receiving(1), receiving(-1)])
+
+
+def _twice(comm, d):
+    """The second call reads what the first writes."""
+    tensor, total = d.own(), d.size * sum(map(d.array, d.ranks))
+    return lambda: (comm.all_reduce(tensor), comm.all_reduce(tensor))[1], _holds(tensor, total)
+
+
+def overlapped_tensors(comm, d):
+    makers = _twice, broadcast, all_gather, reduce_scatter, all_to_all_single, tensor_barrier
+    return _overlapped(comm, d, random.Random(d.label).choices(makers, k=3))
 
 
 def _raises(kind, words, call, *arguments, **options):

@@ -8,7 +8,14 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from tests.chaos.plan import OBJECT_COLLECTIVES, SERVER, SHORT, TENSOR_COLLECTIVES
+from tests.chaos.plan import (
+    OBJECT_COLLECTIVES,
+    RECEIVES,
+    SERVER,
+    SHORT,
+    TENSOR_COLLECTIVES,
+    TRANSFERS,
+)
 
 #: The contract's bound on news of a death or an abort, and on overrunning a timeout.
 PROMISE = 1.0
@@ -97,7 +104,9 @@ class Oracle:
     def _object_to_success(self, call):
         if call.name in _NEEDS_ALL or call.name == "join":
             came = {c.process for c in self._alike(call) if c.began < call.ended}
-            if call.name in (*OBJECT_COLLECTIVES, "join") and came != set(call.members):
+            if call.name in (*OBJECT_COLLECTIVES, "tensor_barrier", "join") and came != set(
+                call.members
+            ):
                 return "it returned before every rank had called it"
         return None
 
@@ -211,6 +220,11 @@ class Oracle:
             begun = {c.process for one in on_gloo for c in self._alike(one) if c.began < call.ended}
             inside = stopped & begun
             return None if outside or inside else "a timeout that names nobody"
+        if call.name == "recv_any" and "from any rank" in call.text:
+            left = [p for p in call.members if self._has_left(p, call)]
+            if call.process in named or {call.process, *named, *left} != set(call.members):
+                return "a receive from any rank did not name the ranks that could have sent"
+            named = [call.members[call.members.index(call.process) - 1]]  # the one that was to
         # A server that runs again names those who have not got through, though it held them up.
         if call.name != "barrier" and any(b.until < call.ended for b in self._stops(call, server)):
             return None
@@ -229,11 +243,14 @@ class Oracle:
         """Whether `process` was elsewhere as `call` ran out of time, and had not done its part."""
         due = call.began + call.timeout
         theirs = [c for c in self._calls if (c.process, c.group) == (process, call.group)]
-        step = call.step - (call.name == "recv_obj")
+        step = call.step - (call.name in RECEIVES)
         for c in theirs:
             if c.step == step and c.name not in ("abort", "again") and c.began < due - ALLOWANCE:
                 return c.outcome != "ok" and (c.ended < call.ended or self._has_ended(process, due))
         return True
+
+    def _has_left(self, process, call):
+        return any(span.began < call.ended for span in self._departures(process, call))
 
     def _has_ended(self, process, when):
         ends = [b for b in self._blows if b.victim == process and b.kind in ("kill", "exit")]
@@ -267,7 +284,7 @@ class Oracle:
     def _phase_at(self, number, step):
         group = self._plan.groups[number]
         name = (group.script + group.recovery)[step].name
-        if name in (*TENSOR_COLLECTIVES, "ring"):
+        if name in (*TENSOR_COLLECTIVES, *TRANSFERS):
             return "tensors"
         phases = {"join": "join", "communicator": "start-up", "close": "teardown"}
         return phases.get(name, "deriving" if name in _FORMING else "objects")

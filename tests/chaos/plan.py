@@ -13,11 +13,30 @@ SHORT, LONG = 3.0, 15.0
 
 OBJECT_COLLECTIVES = (
     *("barrier", "broadcast_obj", "all_gather_obj", "gather_obj", "scatter_obj"),
-    "objects_refused_by_all",
+    *("objects_refused_by_all", "overlapped_objects", "send_and_overlap"),
 )
+#: Each takes what the step before it sent.
+RECEIVES = ("recv_obj", "recv_any")
 TENSOR_COLLECTIVES = (
     *("all_reduce", "broadcast", "all_gather", "reduce_scatter", "reduce"),
     *("all_to_all", "gather", "scatter", "tensors_refused_by_all", "push"),
+    *("tensor_barrier", "all_to_all_single", "overlapped_tensors"),
+)
+TRANSFERS = ("ring", "crossing")
+#: These make several asynchronous calls, each with a timeout of its own, in place of one.
+_OVERLAPPING = {
+    "overlapped_objects": "all_gather_obj",
+    "send_and_overlap": "send_obj",
+    "stream_objects": "barrier",
+    "overlapped_tensors": "all_reduce",
+    "crossing": "ring",
+}
+#: Only a collective tells a receiver from any rank that one sender has left in order.
+_MESSAGES = (
+    ("send_obj", "recv_obj"),
+    ("send_obj", "recv_any", "barrier"),
+    ("send_and_overlap", "recv_obj"),
+    ("stream_objects",),
 )
 OPENERS = ("join", "subgroup", "split", "shrink", "communicator")
 
@@ -38,7 +57,8 @@ class Op(NamedTuple):
     """One step of a script. An opener's steps act on what it made, up to the matching `close`."""
 
     name: str
-    #: A backend, or for `subgroup` and `split`, each process's colour and key.
+    #: A backend, or for `subgroup` and `split`, each process's colour and key. For a call that
+    #: moves data, the processes that make it with `async_op=True`.
     detail: object = None
 
 
@@ -110,12 +130,17 @@ def draw(seed):
 
 
 def _fitted(plan, number):
-    """A receiver of weights has no timeout, so nothing is pushed where a process stops for long."""
-    group = plan.groups[number]
-    if not any(fault.kind in ("stall", "freeze") for fault in plan.faults_on(number)):
-        return group
+    """Without the steps that these faults could rightly make outlast a timeout, or run into one."""
+    group, faults, instead = plan.groups[number], plan.faults_on(number), {}
+    stops = sum(fault.kind in ("stall", "freeze") for fault in faults)
+    if stops:  # a receiver of weights has no timeout
+        instead["push"] = "broadcast"
+    if stops > 1:
+        instead |= _OVERLAPPING
+    if len(faults) > 1:  # two receivers whose senders both leave in order wait for each other
+        instead["recv_any"] = "recv_obj"
     script, recovery = (
-        tuple(Op("broadcast") if op.name == "push" else op for op in steps)
+        tuple(Op(instead[op.name]) if op.name in instead else op for op in steps)
         for steps in (group.script, group.recovery)
     )
     return group._replace(script=script, recovery=recovery)
@@ -124,7 +149,7 @@ def _fitted(plan, number):
 def _group(rng, processes):
     members = tuple(rng.sample(processes, rng.randint(2, min(4, len(processes)))))
     recovery = [Op("shrink"), Op("all_gather_obj")]
-    recovery += _communicator(rng) if rng.random() < 0.3 else []
+    recovery += _communicator(rng, members) if rng.random() < 0.3 else []
     return Group(
         members,
         rng.choice((SERVER, members[0])),
@@ -137,15 +162,16 @@ def _steps(rng, members, count, nested):
     """They end with a collective: once a host has left, its members cannot message each other."""
     steps = []
     for left in reversed(range(count)):
-        kinds = {"collective": 5, "communicator": 2, "messages": 2 * bool(left)}
+        kinds = {"collective": 5, "communicator": 2, "messages": 3 * bool(left)}
         kinds["derive"] = 2 * bool(left and not nested)
         match rng.choices(list(kinds), list(kinds.values()))[0]:
             case "collective":
-                steps.append(Op(rng.choice(OBJECT_COLLECTIVES)))
+                names = [name for name in OBJECT_COLLECTIVES if name != "send_and_overlap"]
+                steps.append(_call(rng, members, rng.choice(names)))
             case "communicator":
-                steps += _communicator(rng)
+                steps += _communicator(rng, members)
             case "messages":
-                steps += [Op("send_obj"), Op("recv_obj")]
+                steps += [_call(rng, members, name) for name in rng.choice(_MESSAGES)]
             case "derive":
                 name = rng.choice(("subgroup", "split"))
                 colors = (0, 0, None) if name == "subgroup" else (0, 0, 1, 1, None)
@@ -164,9 +190,16 @@ def _refusal_by_one(rng):
     return [opener, Op("all_reduce"), Op("tensors_refused_by_one"), Op("close")]
 
 
-def _communicator(rng):
-    names = rng.choices((*TENSOR_COLLECTIVES, "ring", "ring", "push", "push"), k=rng.randint(0, 3))
-    calls = [Op(name) for name in (*names, rng.choice(TENSOR_COLLECTIVES))]
+def _call(rng, members, name):
+    if name in (*_OVERLAPPING, "push") or rng.random() < 0.5:
+        return Op(name)
+    return Op(name, tuple(rng.sample(members, rng.randint(1, len(members)))))
+
+
+def _communicator(rng, members):
+    likelier = (*TRANSFERS, "crossing", "overlapped_tensors", "push") * 2
+    names = rng.choices((*TENSOR_COLLECTIVES, *likelier), k=rng.randint(0, 3))
+    calls = [_call(rng, members, name) for name in (*names, rng.choice(TENSOR_COLLECTIVES))]
     return [Op("communicator", rng.choice(("shm", "gloo"))), *calls, Op("close")]
 
 

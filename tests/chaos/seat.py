@@ -7,10 +7,18 @@ from typing import NamedTuple
 
 from stateless_pg import PyNcclCommunicator, StatelessError, StatelessProcessGroup
 from tests.chaos import operations
-from tests.chaos.plan import OBJECT_COLLECTIVES, OPENERS, SERVER, TENSOR_COLLECTIVES
+from tests.chaos.plan import (
+    OBJECT_COLLECTIVES,
+    OPENERS,
+    RECEIVES,
+    SERVER,
+    TENSOR_COLLECTIVES,
+    TRANSFERS,
+)
+from tests.chaos.waiting import Asynchronous
 from tests.support import HOST
 
-_BREAKING = (*OBJECT_COLLECTIVES, *TENSOR_COLLECTIVES, "ring", "split", "communicator")
+_BREAKING = (*OBJECT_COLLECTIVES, *TENSOR_COLLECTIVES, *TRANSFERS, "split", "communicator")
 
 
 class Leaving(BaseException):
@@ -82,9 +90,12 @@ class Seat:
                 step = self._block(scope, step)
                 continue
             self._reach(step, scope)
-            label = f"{self._plan.seed} {self._number} {step - (op.name == 'recv_obj')}"
+            label = f"{self._plan.seed} {self._number} {step - (op.name in RECEIVES)}"
             data = operations.Data(label, scope.members, scope.members.index(self._process))
-            action, is_right = getattr(operations, op.name)(scope.handle, data)
+            handle = scope.handle
+            if self._process in (op.detail or ()):
+                handle = Asynchronous(handle, data.waiter)
+            action, is_right = getattr(operations, op.name)(handle, data)
             self._call(scope, op.name, action, is_right, timed=not scope.communicator)
             step += 1
 

@@ -8,6 +8,7 @@ import pytest
 
 from stateless_pg import PyNcclCommunicator, StatelessProcessGroup
 from stateless_pg._comm.plan.refusal_counts import Refusals
+from stateless_pg._group.client.inbox import Inbox
 from stateless_pg._group.client.member import Member
 from stateless_pg._group.client.object_store import ObjectStore
 from stateless_pg._group.client.objects import Objects
@@ -55,6 +56,10 @@ def _replace(owner, name, function):
     return lambda patch: patch.setattr(owner, name, function)
 
 
+def _last_of(waiting):
+    return next(reversed(waiting or ()), None)
+
+
 def _only(*steps):
     return QUIET._replace(groups=(_GROUP._replace(script=(Op("join"), *steps, Op("close"))),))
 
@@ -76,6 +81,16 @@ SABOTAGE = {
     ),
     "objects": (_replace(Objects, "decode_all", lambda *_: []), QUIET, "wrong data"),
     "tensors": (_replace(PyNcclCommunicator, "all_reduce", lambda *_: None), QUIET, "wrong data"),
+    "barrier": (
+        _replace(PyNcclCommunicator, "barrier", lambda comm: time.sleep(0.3 * comm.rank)),
+        _only(Op("communicator", "shm"), *[Op("tensor_barrier")] * 2, Op("close")),
+        "before every rank",
+    ),
+    "order": (
+        _replace(Inbox, "_first_for", lambda inbox, src: _last_of(inbox._waiting.get(src))),
+        _only(*[Op("stream_objects")] * 5, Op("barrier")),
+        "wrong data",
+    ),
     "error": (
         _replace(StatelessProcessGroup, "barrier", lambda g, **_: g.abort() or g.split(0)),
         QUIET,

@@ -49,6 +49,7 @@ def all_conversations(handed_bytes):
             *(say(0, "send", 2, 1, ["m0>1#1"], 4096), say(0, "recv", 3, 1, "recv_obj")),
             *(say(1, "send", 2, 0, ["m1>0#1"], 1 << 28), say(1, "room", 4, 0, 4096)),
             *(say(0, "took", 1), say(1, "recv", 3, 0, "recv_obj")),
+            *(say(1, "send", 5, 0, ["m1>0#2"], 4096), say(0, "recv_any", 4, 0, "recv_obj")),
             *_both("tidy"),
             *(say(1, "bye", "closed the group"), say(0, "bye", "exited")),
         ],
@@ -56,6 +57,12 @@ def all_conversations(handed_bytes):
         [*two, say(0, "arrive", "barrier()", False, [], 0), say(0, "expire", 1, 0.5)],
         [*two, say(0, "arrive", "barrier()", False, [], 0), say(1, "arrive", _GATHER, True, [], 0)],
         [*two, say(0, "recv", 2, 1, "recv_obj"), say(0, "expire", 2, 0.5), say(1, "fail", _CAUSE)],
+        [
+            *three,
+            *(say(0, "recv_any", 2, 0, "recv_obj"), say(0, "expire", 2, 0.5)),
+            *(say(0, "recv_any", 3, 0, "recv_obj"), Step(2, How.HANG_UP, 0, b"")),
+            *(say(0, "recv_any", 4, 1, "recv_obj"), say(1, "bye", "exited")),
+        ],
         [*two, say(0, "watch"), say(1, "retire", 0, 3, [1, 0], [2, 0]), say(1, "bye", "exited")],
         [
             *two,

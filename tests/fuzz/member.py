@@ -135,6 +135,7 @@ def _take_part(results):
             results.append(_attempt(group.broadcast_obj, None, peer))
             results.append(_attempt(group.send_obj, None, peer))
             results.append(_attempt(group.recv_obj, peer))
+            results.append(_attempt(group.recv_obj, None))
 
 
 def _ask_status(results):
@@ -155,7 +156,7 @@ def seeds():
                 Step(who, How.RAW, 0, framing.PREAMBLE),
                 *(script.say(who, *m) for m in messages),
             ]
-            scripts[script.write(said + [Step(_STORE, How.RAW, 0, object_store.single())] * 2)] = (
+            scripts[script.write(said + [Step(_STORE, How.RAW, 0, object_store.single())] * 3)] = (
                 None
             )
     full = [Step(_COORDINATOR, How.RAW, 0, framing.PREAMBLE), script.say(_COORDINATOR, "full", 64)]
