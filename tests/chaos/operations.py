@@ -138,7 +138,7 @@ def send_and_overlap(group, d):
 
 
 def stream_objects(group, d):
-    """Receives are made ahead of the sends. One is dropped and one given up, which costs nothing."""
+    """Receives come ahead of the sends. One is dropped and one given up, which loses nothing."""
     src, parts, later = d.neighbour(-1), [d.part(n) for n in range(3)], Asynchronous(group)
     sends = [send_obj(later, part)[0] for part in parts]
 

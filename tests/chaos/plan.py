@@ -213,7 +213,7 @@ def _fault(rng, groups, mains):
     if victim != SERVER and kind in ("interrupt", "exit"):
         number = mains[victim]
     script = groups[number].script
-    weights = [2 if op.name in OPENERS else 1 for op in script]
+    weights = [2 if op.name in (*OPENERS, *_OVERLAPPING, "recv_any") else 1 for op in script]
     step = rng.choices(range(len(script)), weights)[0]
     delay = rng.choice((0, rng.uniform(0, 0.002), rng.uniform(0, 0.02)))
     seconds = {"pause": rng.uniform(0.01, 0.5), "stall": SHORT + rng.uniform(-0.2, 1.5)}

@@ -63,4 +63,5 @@ def test_the_seeds_are_sound_conversations(caplog):
     dropped = [text for text in caplog.messages if text.startswith("dropped")]
     assert len(dropped) == 1 and "denied" in dropped[0]
     gathered = [{"rank": 0}, {"rank": 1}]
-    assert member.run(member.seeds()[0]) == [None, gathered, {"rank": 1}, None, {"rank": 1}]
+    one = {"rank": 1}
+    assert member.run(member.seeds()[0]) == [None, gathered, one, None, one, (1, one)]

@@ -1,4 +1,4 @@
-"""The group's calls with `async_op=True`: their results, their order, and waits that are given up."""
+"""The group's calls with `async_op=True`: their results, their order, and giving up a wait."""
 
 import asyncio
 import dataclasses

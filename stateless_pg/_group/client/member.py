@@ -187,7 +187,7 @@ class Member:
         return self.collectives, call
 
     def await_earlier(self, lane: int, jobs: list[Job], deadline: Deadline) -> None:
-        """Wait for the asynchronous calls ahead of one in `lane`. It fails if a send of them does."""
+        """Wait for the asynchronous calls ahead of one in `lane`, and fail if a send does."""
         line = self.lifeline
         try:
             for job in jobs:
