@@ -82,7 +82,7 @@ SABOTAGE = {
     "objects": (_replace(Objects, "decode_all", lambda *_: []), QUIET, "wrong data"),
     "tensors": (_replace(PyNcclCommunicator, "all_reduce", lambda *_: None), QUIET, "wrong data"),
     "barrier": (
-        _replace(PyNcclCommunicator, "barrier", lambda comm: time.sleep(0.3 * comm.rank)),
+        _replace(PyNcclCommunicator, "barrier", lambda comm: time.sleep(0.5 * (comm.rank == 2))),
         _only(Op("communicator", "shm"), *[Op("tensor_barrier")] * 2, Op("close")),
         "before every rank",
     ),

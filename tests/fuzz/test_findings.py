@@ -83,5 +83,5 @@ def test_a_malformed_frame_does_not_keep_its_group_alive():
         return sum(type(each) is StatelessProcessGroup for each in gc.get_objects())
 
     before, joined = groups(), script.read(member.seeds()[0])[:5]
-    assert member.run(script.write([*joined, script.say(0, "nonsense")])) == [None] * 5
+    assert member.run(script.write([*joined, script.say(0, "nonsense")])) == [None] * 6
     assert groups() <= before
