@@ -15,6 +15,7 @@ from stateless_pg import (
     GroupTimeoutError,
     MismatchError,
     PeerLostError,
+    PyNcclCommunicator,
 )
 from stateless_pg._group.client.lanes import Lanes
 from tests.group.test_any_source import has_left
@@ -168,6 +169,24 @@ def test_leaving_first_sees_sends_and_collectives_through(crowd, port, little_ro
     ranks[1 - sender].resume()
     assert ranks[1 - sender].result() == ([(n, LARGE) for n in range(3)], "goodbye")
     ranks[sender].result()
+
+
+@pytest.mark.parametrize("on_tensors", [False, True])
+def test_an_exit_that_waits_for_one_group_is_heard_of_in_the_others(crowd, on_tensors):
+    kept = []
+
+    def job(rank, address):
+        first, second, third = (join(address, rank, 2, name) for name in "abc")
+        busy = PyNcclCommunicator(first, "cpu") if on_tensors else first
+        if rank == 0:
+            kept.extend([first, second, third, busy.barrier(async_op=True)])
+            return kept.append(third.broadcast_obj("last", 0, async_op=True))
+        fails(PeerLostError, second.recv_obj, 0)
+        last = third.broadcast_obj(None, 0)
+        fails(PeerLostError, third.recv_obj, 0)
+        return last, busy.barrier()
+
+    assert results(crowd.ranks(job, 2, crowd.start(serve).hear())) == [None, ("last", None)]
 
 
 @pytest.mark.ranks(2)

@@ -24,6 +24,7 @@ from stateless_pg._core.text import describe_exception
 from stateless_pg._group import Bootstrap, PeerMonitor
 from stateless_pg._nccl.library import NCCLLibrary
 from stateless_pg._os import lifetime
+from stateless_pg._work import Task
 
 DESTROYED = Cause("closed", "the communicator was destroyed in this process; make a new one")
 
@@ -64,6 +65,8 @@ class Overlapping(Protocol):
 
 class Unfinished(Protocol):
     """A communicator's asynchronous calls, which end with its backend. See background/base.py."""
+
+    def wind_up(self) -> Sequence[Task]: ...
 
     def before_close(self, cause: Cause) -> None: ...
 
@@ -333,6 +336,11 @@ class Backend(abc.ABC):
         self.failure = self.failure or self.monitor.fail(cause, 0)
         self.monitor.told.note()
         self._release_when_free(clean=False)
+
+    def wind_up(self) -> Sequence[Task]:
+        """At an exit: the calls that `close` would wait for. Their time starts now."""
+        over = self.closed or self.failure
+        return self.background.wind_up() if self.background and not over else ()
 
     def close(self, cause: Cause, block: bool) -> None:
         background = self.background

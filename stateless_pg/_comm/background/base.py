@@ -133,8 +133,8 @@ class Background(abc.ABC):
         """Return once the backend has been given every job, or they have failed."""
 
     @abc.abstractmethod
-    def wind_up(self) -> None:
-        """Before an orderly close, give the jobs that are still wanted some time."""
+    def wind_up(self) -> list[Job]:
+        """Before an orderly close, limit the jobs' time, and return those to wait for."""
 
     def poll(self, job: Job, seconds: float) -> None:
         job.poll(seconds)
@@ -171,7 +171,8 @@ class Background(abc.ABC):
             sys.exc_info()[1] or getattr(sys, "last_value", None)
         )
         if self.pending and not (dying or self.backend.failure):
-            self.wind_up()
+            for job in self.wind_up():
+                self._wait(job)
 
     def check_heard(self) -> None:
         """Raise a job's failure, unless a caller has been told of one since it was made."""

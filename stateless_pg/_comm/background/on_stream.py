@@ -78,10 +78,11 @@ class OnStream(Background):
         for ticket in self.left():
             self.pending.pop(ticket, None)
 
-    def wind_up(self) -> None:
+    def wind_up(self) -> list[Job]:
         """The watchdog then sees them through."""
         with self._lock, contextlib.suppress(Failure):
             self._launch_held()
+        return []
 
     def poll(self, job: Job, seconds: float) -> None:
         deadline = Deadline(seconds)

@@ -72,14 +72,12 @@ class OnThread(Background):
         for ticket in self.left():
             self.pending.pop(ticket, None)
 
-    def wind_up(self) -> None:
+    def wind_up(self) -> list[Job]:
         if threading.current_thread() is self._thread:  # in a finaliser
-            return
-        self._last_call = Deadline(min(self.backend.seconds, DRAIN_SECONDS))
+            return []
+        self._last_call = self._last_call or Deadline(min(self.backend.seconds, DRAIN_SECONDS))
         given_up = {ticket.job for ticket in self.left()}
-        for job in self.jobs():
-            if job.asynchronous and job not in given_up:
-                self._wait(job)
+        return [job for job in self.jobs() if job.asynchronous and job not in given_up]
 
     def before_close(self, cause: Cause) -> None:
         super().before_close(cause)

@@ -54,7 +54,11 @@ class Job(MemberTask):
         self.on_heard: list[Callable[[], object]] = []
         self.is_dropped = False
         #: The last wait for it timed out or was cancelled.
-        self.is_given_up = False
+        self._is_given_up = False
+
+    def is_wanted(self) -> bool:
+        """A collective that the caller has stopped waiting for may never have its peers."""
+        return not (self._is_given_up and self.lane == COLLECTIVES)
 
     def outcome(self) -> Any:
         self.note_heard()
@@ -62,10 +66,10 @@ class Job(MemberTask):
 
     def attended(self) -> None:
         super().attended()
-        self.is_given_up = False
+        self._is_given_up = False
 
     def left(self) -> None:
-        self.is_given_up = True
+        self._is_given_up = True
 
     def dropped(self) -> None:
         self.is_dropped = True
@@ -111,6 +115,10 @@ class Lanes:
             queues = self.queues.copy().items()
             return [queue[-1] for each, queue in queues if queue and lane in (each, COLLECTIVES)]
 
+    def pending(self) -> list[Job]:
+        with self._lock:
+            return [job for queue in self.queues.copy().values() for job in queue.copy()]
+
     def report(self, lane: int | None) -> None:
         """Raise an unheard error, if nobody can wait for it, or a call in `lane` relies on it."""
         for job in list(self.unheard):
@@ -131,14 +139,10 @@ class Lanes:
         """Before closing. Each call has a timeout, and one that fails ends all those behind it."""
         if threading.current_thread() in self._threads or self._is_in_the_middle():
             return
-        with self._lock:
-            jobs = [job for queue in self.queues.copy().values() for job in queue.copy()]
-        # A collective that the caller has stopped waiting for may never have its peers.
-        given_up = dict.fromkeys(job for job in jobs if job.is_given_up and job.lane == COLLECTIVES)
         patience = Deadline(math.inf)
-        for job in [*(job for job in jobs if job not in given_up), *given_up]:
+        for job in sorted(self.pending(), key=Job.is_wanted, reverse=True):
             while not (job.poll() or patience.passed()):
-                if self._monitor.cause or job in given_up:
+                if self._monitor.cause or not job.is_wanted():
                     patience.at = min(patience.at, monotonic() + GRACE)
                 job.poll(SLICE)
 

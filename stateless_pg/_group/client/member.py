@@ -26,6 +26,7 @@ from stateless_pg._core.failure import (
     overlapped,
 )
 from stateless_pg._core.text import describe_exception
+from stateless_pg._group.client.exiting import WindsUp, leave_as_they_finish
 from stateless_pg._group.client.join import Joined
 from stateless_pg._group.client.lanes import Job, Lanes, held_up
 from stateless_pg._group.client.lifeline import Answer
@@ -48,6 +49,7 @@ from stateless_pg._os import descriptors, lifetime
 from stateless_pg._os.sockets import Check, is_network_trouble
 from stateless_pg._store.client import Buffer
 from stateless_pg._store.torch_store import GroupStore, Store, open_client, stalled
+from stateless_pg._work import Task
 
 #: Up to this size, word that a value has been read can wait to go with the next call.
 _SMALL_BYTES = 1 << 16
@@ -396,7 +398,16 @@ class Member:
 
     def close_at_exit(self) -> None:
         reason = abort_reason(sys.exc_info()[1] or getattr(sys, "last_value", None))
+        if not reason and not lifetime.has_left_behind() and self.wind_up():
+            leave_as_they_finish(each for each in lifetime.tracked() if isinstance(each, Member))
         self.close(how=f"exited with {reason}" if reason else EXITED, cause=EXITING)
+
+    def wind_up(self) -> list[Task]:
+        tasks: list[Task] = [job for job in self.lanes.pending() if job.is_wanted()]
+        for dependent in list(self.lifeline.dependents):
+            if isinstance(dependent, WindsUp):
+                tasks += dependent.wind_up()
+        return tasks
 
     def disown(self) -> None:
         self.lifeline.cause = self.lifeline.lost = FORKED
