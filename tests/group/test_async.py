@@ -263,6 +263,18 @@ def test_a_message_that_cannot_be_decoded_stays_the_next(group):
 
 
 @pytest.mark.ranks(2)
+def test_a_result_that_cannot_be_decoded_is_raised_by_the_next_call_if_nobody_can_wait(group):
+    if group.rank:
+        register_type(Stranger)
+        group.broadcast_obj(Stranger(1), 1)
+        return group.send_obj("next", 0)
+    group.broadcast_obj(None, 1, async_op=True)
+    eventually(lambda: not background_threads())
+    assert "Stranger" in str(fails(TypeError, group.recv_obj, 1))
+    assert group.recv_obj(1) == "next"
+
+
+@pytest.mark.ranks(2)
 def test_a_bad_argument_is_refused_by_the_call_itself(group):
     fails(TypeError, group.send_obj, object(), 0, async_op=True)
     fails(TypeError, group.all_gather_obj, object(), async_op=True)

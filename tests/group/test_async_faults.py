@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import logging
 import math
 import os
 import signal
@@ -200,6 +201,19 @@ def test_close_waits_for_a_send_no_longer_than_its_timeout_and_says_that_it_fail
     outcome = caught(group.close)
     expect(outcome, GroupTimeoutError, [0], "was not sent")
     assert outcome.seconds < 5
+
+
+def test_an_exit_logs_an_error_that_nobody_waited_for(crowd, port, tmp_path):
+    kept = []
+
+    def job(rank):
+        logging.getLogger("stateless_pg").addHandler(logging.FileHandler(tmp_path / str(rank)))
+        kept.append(group := create(port, rank, 2))
+        kept.append(group.broadcast_obj(None, rank, async_op=True))
+
+    results(crowd.ranks(job, 2))
+    for rank in range(2):
+        assert f"earlier broadcast_obj(src={rank}) failed" in (tmp_path / str(rank)).read_text()
 
 
 @pytest.mark.ranks(2)
