@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -27,7 +26,8 @@ class Objects:
 
     def __init__(self, member: Member, allow_pickle: bool) -> None:
         self._member, self._allow_pickle = member, allow_pickle
-        self._decode = functools.partial(codec.decode, allow_pickle=allow_pickle)
+        # Not a method, as the inbox would then hold this in a cycle.
+        self._decode = lambda raw: codec.decode(raw, allow_pickle=allow_pickle)
         self._inbox = Inbox(member, self._decode)
 
     def encode(self, obj: Any) -> Sequence[Buffer]:
