@@ -27,7 +27,9 @@ class Objects:
     def __init__(self, member: Member, allow_pickle: bool) -> None:
         self._member, self._allow_pickle = member, allow_pickle
         # Not a method, as the inbox would then hold this in a cycle.
-        self._decode = lambda raw: codec.decode(raw, allow_pickle=allow_pickle)
+        self._decode: Callable[[Buffer], Any] = lambda raw: codec.decode(
+            raw, allow_pickle=allow_pickle
+        )
         self._inbox = Inbox(member, self._decode)
 
     def encode(self, obj: Any) -> Sequence[Buffer]:
