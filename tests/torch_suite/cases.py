@@ -28,7 +28,7 @@ def load(world_size, cpu_backend, folder):
     os.environ |= {"BACKEND": NAME, "WORLD_SIZE": str(world_size), "TEMP_DIR": folder}
     os.environ |= {"INIT_METHOD": f"file://{folder}/store", "GLOO_SOCKET_IFNAME": "lo"}
     torch.set_num_threads(1)
-    common_distributed.logger.setLevel(logging.CRITICAL)  # a failure has the rank's traceback
+    common_distributed.logger.setLevel(logging.CRITICAL)
     for feature in ("plugin", "ddp", "subgroup", "gpu", "cuda"):
         common_distributed.DistTestCases.backend_feature[feature].add(NAME)
     with (
@@ -55,6 +55,7 @@ def load(world_size, cpu_backend, folder):
 
         @classmethod
         def _run(cls, *arguments, **keywords):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # a failure has the rank's traceback
             options = BackendOptions(cpu_backend=cpu_backend, bind_host="127.0.0.1")
             dist.init_process_group = functools.partial(dist.init_process_group, pg_options=options)
             super()._run(*arguments, **keywords)
