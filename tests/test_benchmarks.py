@@ -80,11 +80,11 @@ def test_the_torch_backend_is_judged_by_medians_against_gloo(gloo, verdict):
 
 @pytest.mark.long
 def test_the_torch_backends_benchmark_times_each_workload_on_both_backends(tmp_path, tiny_lm):
-    flags = f"--sizes 8 --width 8 --rounds 2 --samples 1 --model {tiny_lm} --json {tmp_path}/out"
+    flags = f"--sizes 8 --width 8 --rounds 2 --samples 1 --model {tiny_lm} --json {tmp_path}/o"
     command = [sys.executable, "-m", "benchmarks.torch_backend", *flags.split()]
     run = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
-    rows = json.loads((tmp_path / "out").read_text())["figures"]
+    rows = json.loads((tmp_path / "o").read_text())["figures"]
     assert [row["target"] for row in rows] == [30, 1.3, None]
     assert {len(row[backend]) for row in rows for backend in ("stateless", "gloo")} == {2}
     assert [row["work"] for row in rows if row["work"] not in run.stdout] == []
