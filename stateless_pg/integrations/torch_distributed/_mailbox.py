@@ -12,7 +12,7 @@ import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from stateless_pg import _codec as codec
 from stateless_pg._comm import PyNcclCommunicator, internals_of
 from stateless_pg._core import arguments, tensors
 from stateless_pg._core.call import public_error
-from stateless_pg._core.deadline import PATIENCE, Deadline
+from stateless_pg._core.deadline import PATIENCE, SLICE, Deadline
 from stateless_pg._core.failure import FORKED, Cause, Failure, aborted, timed_out
 from stateless_pg._core.text import describe_exception, dtype_name
 from stateless_pg._group import GroupBootstrap
@@ -201,9 +201,9 @@ class Mailbox:
 
     def _miss(self, loss: Cause) -> None:
         """Some ranks have died, or all others have left."""
-        alone = len(loss.ranks) == self._comm.world_size - 1
-        if alone or self._awaited() & {None, *loss.ranks}:
+        if self._awaited() & {None, *loss.ranks}:
             raise Failure(loss)
+        sleep(SLICE)  # if this rank is alone and waits for itself, no look takes any time
 
     def _keep_time(self, oldest: _Receive) -> None:
         """Tell `status` of a long wait, and end it at its deadline."""

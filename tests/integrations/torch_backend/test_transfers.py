@@ -85,6 +85,20 @@ def test_a_receive_from_any_rank_says_which_and_outlasts_those_that_finish(group
         group.close()
 
 
+@pytest.mark.ranks(2)
+def test_the_last_rank_can_still_receive_from_itself(group):
+    rank, _ = start(group)
+    if rank == 0:
+        work = dist.irecv(tensor := torch.zeros(1), 0)
+        group.barrier()
+        eventually(lambda: any(g["members"][1]["left"] for g in status(group.address)))
+        expect(caught(work.wait, timedelta(seconds=0.3)), GroupTimeoutError)
+        assert dist.isend(torch.ones(1), 0).wait() and work.wait() and tensor.item() == 1
+    else:
+        group.barrier()
+        dist.destroy_process_group()
+
+
 def _send_and_exit(rank, port):
     start_at(port, rank, 2, "shm")
     if rank:
