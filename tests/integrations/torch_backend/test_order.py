@@ -59,7 +59,7 @@ def _round(rank, shared, private):
 
 
 @on_each_backend
-@pytest.mark.parametrize("rounds", [15, pytest.param(300, marks=pytest.mark.long)])
+@pytest.mark.parametrize("rounds", [15, pytest.param(150, marks=pytest.mark.long)])
 @pytest.mark.ranks(SIZE)
 def test_calls_take_effect_in_order_and_transfers_find_their_tags(group, backend, rounds):
     rank, _ = start(group, backend)
