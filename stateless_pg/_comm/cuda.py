@@ -7,6 +7,7 @@ import ctypes
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ Event = torch.cuda.Event
 Stream = torch.cuda.Stream
 
 _CAPTURE_MODE_RELAXED = 2
+_LAZY_PEER_ACCESS = 1
 
 
 @functools.cache
@@ -147,6 +149,61 @@ class Gpu:
         """The allocator must not hand out their memory again while `stream` still uses it."""
         for tensor in tensors:
             tensor.record_stream(stream)
+
+
+class _IpcHandle(ctypes.Structure):
+    _fields_ = (("reserved", ctypes.c_ubyte * 64),)
+
+
+class SharedMemory:
+    """A GPU's memory, lent between processes by CUDA IPC.
+
+    It comes from the driver. A handle to torch's would open the neighbouring tensors too, cannot be
+    had for expandable segments, and leaves a block stranded if its borrower is killed.
+    """
+
+    def __init__(self, index: int) -> None:
+        self._gpu = Gpu(index)
+        #: Each address, with the driver's function that lets go of it.
+        self._held: list[tuple[str, ctypes.c_uint64]] = []
+
+    def place(self) -> str:
+        return self._gpu.uuid()
+
+    def lend(self, nbytes: int) -> tuple[Tensor, bytes]:
+        address, handle = ctypes.c_uint64(), _IpcHandle()
+        self._call("cuMemAlloc_v2", ctypes.byref(address), ctypes.c_size_t(nbytes))
+        self._held.append(("cuMemFree_v2", address))
+        self._call("cuIpcGetMemHandle", ctypes.byref(handle), address)
+        return self._tensor(address.value, nbytes), bytes(handle)
+
+    def borrow(self, handle: bytes, nbytes: int) -> Tensor:
+        address, opened = ctypes.c_uint64(), _IpcHandle.from_buffer_copy(handle)
+        self._call("cuIpcOpenMemHandle_v2", ctypes.byref(address), opened, _LAZY_PEER_ACCESS)
+        self._held.append(("cuIpcCloseMemHandle", address))
+        return self._tensor(address.value, nbytes)
+
+    def synchronize(self) -> None:
+        self._gpu.current_stream().synchronize()
+
+    def release(self) -> None:
+        while self._held:
+            with contextlib.suppress(RuntimeError):  # after a fault, the context has gone with it
+                self._call(*self._held.pop())
+
+    def _call(self, name: str, *arguments: object) -> None:
+        with self._gpu.guard():
+            self.synchronize()  # which also makes the device's context this thread's
+            if code := _driver()[name](*arguments):
+                raise RuntimeError(f"{name} failed with CUDA error {code}")
+
+    def _tensor(self, address: int, nbytes: int) -> Tensor:
+        layout = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
+        with self._gpu.guard():
+            return torch.as_tensor(
+                SimpleNamespace(__cuda_array_interface__=layout),
+                device=torch.device("cuda", self._gpu.index),
+            )
 
 
 def gpu_name(index: int) -> str:

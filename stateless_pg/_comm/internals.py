@@ -21,6 +21,7 @@ class Internals:
         self.gpu, self.monitor = self._backend.gpu, self._backend.monitor
         self.announce_root = self._backend.announce_root
         self.awaiting_root = self._backend.awaiting_root
+        self.root_comes = self._backend.root_comes
         self.is_in_a_call = self._backend.lock.locked
         #: For a collective, or a `transfer`, that a layer above has refused by itself.
         self.note_refusal = comm._calls.refusals.note

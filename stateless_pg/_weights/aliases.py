@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping
+from typing import TypeVar
 
 from torch import Tensor
 
 from stateless_pg._core import tensors
+
+_Key = TypeVar("_Key", str, tuple[str, int])
 
 
 def find_ties(given: Iterable[Tensor]) -> dict[int, int]:
@@ -23,15 +26,17 @@ def find_ties(given: Iterable[Tensor]) -> dict[int, int]:
     return ties
 
 
-def find_overlaps(named: Mapping[str, Tensor]) -> set[str]:
+def find_overlaps(named: Mapping[_Key, Tensor]) -> set[_Key]:
     """Those that may share an element with another. Views that merely interleave are included."""
-    overlapping, reach, farthest = set(), 0, ""
+    overlapping: set[_Key] = set()
+    farthest: tuple[_Key, ...] = ()
+    reach = 0
     for start, name in sorted((tensor.data_ptr(), name) for name, tensor in named.items()):
         if span := tensors.span(named[name]):
             if start < reach:
-                overlapping |= {name, farthest}
+                overlapping |= {name, *farthest}
             if start + span > reach:
-                reach, farthest = start + span, name
+                reach, farthest = start + span, (name,)
     return overlapping
 
 

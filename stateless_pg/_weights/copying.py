@@ -38,14 +38,14 @@ def unpack(bucket: Tensor, places: Iterable[tuple[Tensor, int]]) -> None:
             write(bucket[offset : offset + tensor.nbytes], tensor, 0)
 
 
-def read(flat: Tensor, tensor: Tensor, start: int) -> None:
-    """Fill `flat` with the tensor's bytes from `start` on."""
-    for values, block in _matching(flat, tensor, start):
+def read(flat: Tensor, tensor: Tensor, start: int, dtype: torch.dtype | None = None) -> None:
+    """Fill `flat` with the tensor's bytes from `start` on, or with those it has as `dtype`."""
+    for values, block in _matching(flat, tensor, start, dtype or tensor.dtype):
         tensors.copy(values, block)
 
 
-def write(flat: Tensor, tensor: Tensor, start: int) -> None:
-    for values, block in _matching(flat, tensor, start):
+def write(flat: Tensor, tensor: Tensor, start: int, dtype: torch.dtype | None = None) -> None:
+    for values, block in _matching(flat, tensor, start, dtype or tensor.dtype):
         tensors.copy(block, values)
 
 
@@ -65,8 +65,10 @@ def checksum(flat: Tensor, earlier: int) -> int:
     return zlib.crc32(flat.cpu().numpy().data, earlier)
 
 
-def _matching(flat: Tensor, tensor: Tensor, start: int) -> Iterator[tuple[Tensor, Tensor]]:
-    values, first, at = flat.view(tensor.dtype), start // tensor.itemsize, 0
+def _matching(
+    flat: Tensor, tensor: Tensor, start: int, dtype: torch.dtype
+) -> Iterator[tuple[Tensor, Tensor]]:
+    values, first, at = flat.view(dtype), start // dtype.itemsize, 0
     for block in _blocks(tensor.detach(), first, first + len(values)):
         yield values[at : at + block.numel()].view(block.shape), block
         at += block.numel()

@@ -13,11 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from stateless_pg._core import tensors
 from stateless_pg._weights import extra_state, source, wrappers
-
-_SCATTER = (
-    "if it is a shard, take whole tensors from recv_weights, and give them to torch's "
-    "set_model_state_dict with StateDictOptions(full_state_dict=True)"
-)
+from stateless_pg._weights.shards import Sharded, Value
 
 
 @dataclass
@@ -26,6 +22,7 @@ class Inventory:
 
     #: Those that are filled in place.
     tensors: dict[str, Tensor] = field(default_factory=dict)
+    shards: dict[str, Sharded] = field(default_factory=dict)
     #: The names that a whole push has.
     required: list[str] = field(default_factory=list)
     #: Extra state that nothing can set.
@@ -42,10 +39,22 @@ class Inventory:
     wrapped: dict[str, str] = field(default_factory=dict)
 
     def names(self) -> Iterable[str]:
-        return itertools.chain(self.tensors, self.setters, self.unwritable)
+        return itertools.chain(self.tensors, self.shards, self.setters, self.unwritable)
+
+    def add(self, values: Mapping[str, Value]) -> None:
+        for name, value in values.items():
+            if isinstance(value, Sharded):
+                self.shards[name] = value
+            else:
+                self.tensors[name] = value
+
+    def memory(self) -> Iterator[Tensor]:
+        yield from self.tensors.values()
+        for value in self.shards.values():
+            yield from value.parts
 
 
-def of(target: Module | Mapping[str, Tensor]) -> Inventory:
+def of(target: Module | Mapping[str, source.Given]) -> Inventory:
     if isinstance(target, Module):
         return _of_module(target)
     if not isinstance(target, Mapping):
@@ -55,7 +64,9 @@ def of(target: Module | Mapping[str, Tensor]) -> Inventory:
         )
     skipped: list[str] = []
     named = _writable(_but_objects(target, skipped))
-    return Inventory(named, list(named), skipped)
+    found = Inventory(required=list(named), skipped=skipped)
+    found.add(named)
+    return found
 
 
 def _of_module(module: Module) -> Inventory:
@@ -73,19 +84,19 @@ def _of_module(module: Module) -> Inventory:
     found = Inventory(wrapped=names if keys != [names[key] for key in keys] else {})
     values = [(names[key], value) for key, value in state.items()]
     extras = {name: value for name, value in values if extra_state.is_named(name)}
-    found.tensors = _writable(pair for pair in values if pair[0] not in extras)
-    if copies := _copies(module, found.tensors):
+    found.add(named := _writable(pair for pair in values if pair[0] not in extras))
+    if copies := _copies(module, named):
         raise ValueError(
             f"{copies[0]!r} in the module's state_dict() is not its parameter or buffer, so it "
             "cannot be filled in place; give dict(recv_weights(comm)) to the unwrapped module's "
             "load_state_dict"
         )
-    found.required = list(found.tensors)
+    found.required = list(named)
     _add_extra_state(found, module, extras, {names[key]: part for key, part in owners.items()})
     for key, buffer in transient.items():
         found.transient[names[key]] = None if is_lazy(buffer) else buffer.shape
         try:
-            found.tensors |= _writable([(names[key], buffer)])
+            found.add(_writable([(names[key], buffer)]))
         except (TypeError, ValueError) as error:
             found.unwritable[names[key]] = str(error)
     return found
@@ -94,7 +105,7 @@ def _of_module(module: Module) -> Inventory:
 def _add_extra_state(
     found: Inventory, module: Module, extras: Mapping[str, object], owners: Mapping[str, Module]
 ) -> None:
-    held = dict(source.checked(_but_objects(extras, []), _SCATTER))
+    held = {n: t for n, t in source.checked(_but_objects(extras, [])) if isinstance(t, Tensor)}
     copies, own = _copies(module, held), set(map(id, found.tensors.values()))
     for name, state in extras.items():
         tensor = held.get(name)
@@ -104,7 +115,7 @@ def _add_extra_state(
             if state is not None and id(state) not in own:
                 found.required.append(name)
         elif tensor is not None and name not in copies:
-            found.tensors |= _writable([(name, tensor)])
+            found.add(_writable([(name, tensor)]))
             found.required.append(name)
         elif state is not None:
             found.skipped.append(name)
@@ -119,19 +130,30 @@ def _but_objects(state: Mapping[str, object], skipped: list[str]) -> Iterator[tu
             skipped.append(name)
 
 
-def _writable(items: Iterable[object]) -> dict[str, Tensor]:
-    named = dict(source.checked(items, _SCATTER))
-    for name, tensor in named.items():
-        if not tensor.is_contiguous():
-            tensors.check_writable(tensor, repr(name))
+def _writable(items: Iterable[object]) -> dict[str, Value]:
+    named = dict(source.checked(items))
+    for name, value in named.items():
+        for tensor in _parts(value):
+            if not tensor.is_contiguous():
+                tensors.check_writable(tensor, repr(name))
     return named
 
 
-def _copies(module: Module, state: Mapping[str, Tensor]) -> list[str]:
+def _copies(module: Module, state: Mapping[str, Value]) -> list[str]:
     """A hook can make `state_dict()` give copies, and filling those would change nothing."""
     own = list(itertools.chain(module.parameters(), module.buffers())) if state else []
+    own = [getattr(tensor, "_local_tensor", tensor) for tensor in own]
     objects = set(map(id, own))
-    others = {name: t for name, t in state.items() if id(t) not in objects and t.numel()}
+    others = {
+        name: tensor
+        for name, value in state.items()
+        for tensor in _parts(value)
+        if id(tensor) not in objects and tensor.numel()
+    }
     dense = (tensor for tensor in own if others and tensor.layout is torch.strided)
     memory = {tensor.untyped_storage().data_ptr() for tensor in dense}
     return [name for name, t in others.items() if t.untyped_storage().data_ptr() not in memory]
+
+
+def _parts(value: Value) -> Iterable[Tensor]:
+    return value.parts if isinstance(value, Sharded) else (value,)

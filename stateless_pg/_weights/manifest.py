@@ -21,6 +21,11 @@ ALIGNMENT = 64
 MAX_BUCKET_BYTES = 1 << 32
 MAX_TENSOR_BYTES = 1 << 40
 MAX_DESCRIPTION_BYTES = 64 << 20
+#: Of a lazy source's tensors, so that no batch's description grows without limit.
+MOST_IN_A_BATCH = 1 << 14
+#: For each backend, a bucket's default size, and the size from which a tensor goes by itself
+#: because packing it would cost more than one more call does.
+SIZES = {"shm": (32 << 20, 128 << 10), "gloo": (32 << 20, 4 << 20), "nccl": (128 << 20, 16 << 20)}
 
 _MAX_DIMENSIONS = 64
 _OBJECT = "object"
@@ -121,15 +126,15 @@ def lay_out(header: Header, manifest: Manifest, indices: Iterable[int]) -> Batch
 
 
 def encode_header(header: Header) -> bytes:
-    return _pack([*header[:3], header.manifest and _columns(header.manifest)])
+    return pack([*header[:3], header.manifest and _columns(header.manifest)])
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
-    return _pack(_columns(manifest))
+    return pack(_columns(manifest))
 
 
 def decode_header(raw: bytes) -> Header:
-    match _unpack(raw):
+    match unpack(raw):
         case [int() | str() | None as version, int(bucket), int(direct), columns] if (
             0 < direct <= bucket <= MAX_BUCKET_BYTES and not bucket % ALIGNMENT
         ):
@@ -138,7 +143,7 @@ def decode_header(raw: bytes) -> Header:
 
 
 def decode_manifest(raw: bytes) -> Manifest:
-    return _manifest(_unpack(raw))
+    return _manifest(unpack(raw))
 
 
 def _columns(manifest: Manifest) -> list[Any]:
@@ -158,7 +163,7 @@ def _manifest(columns: Any) -> Manifest:
         case [list(names), list(numbers), list(rows), list(pairs), *rest] if len(rest) < 2 and all(
             isinstance(column, list) and len(column) == len(names) for column in (numbers, *rest)
         ):
-            table = [_meta(row) for row in rows]
+            table = [decode_meta(row) for row in rows]
         case _:
             raise Malformed("a listing does not have its columns")
     for spelt in (names, *rest):
@@ -180,10 +185,10 @@ def _manifest(columns: Any) -> Manifest:
     return manifest
 
 
-def _meta(row: object) -> TensorMeta:
+def decode_meta(row: object) -> TensorMeta:
     match row:
         case [kind, [size]] if kind == _OBJECT:
-            return _meta(["uint8", [size]])._replace(encoded=True)
+            return decode_meta(["uint8", [size]])._replace(encoded=True)
         case [str(name), list(shape)] if len(shape) <= _MAX_DIMENSIONS and all(
             type(size) is int and 0 <= size < 1 << 63 for size in shape
         ):
@@ -198,14 +203,14 @@ def _meta(row: object) -> TensorMeta:
     raise Malformed("a shape or a dtype is not understood")
 
 
-def _pack(fields: list[Any]) -> bytes:
+def pack(fields: list[Any]) -> bytes:
     raw: bytes = msgpack.packb(fields, unicode_errors="surrogatepass")
     if len(raw) > MAX_DESCRIPTION_BYTES:
         raise ValueError("the names and shapes take more than 64 MiB; send the weights in parts")
     return raw
 
 
-def _unpack(raw: bytes) -> object:
+def unpack(raw: bytes) -> object:
     try:
         require_items(raw)
         return msgpack.unpackb(raw, unicode_errors="surrogatepass")

@@ -19,7 +19,7 @@ from stateless_pg._weights.manifest import (
     lay_out,
 )
 from stateless_pg._weights.progress import Progress, outcome
-from stateless_pg._weights.rounds import Rounds, Status
+from stateless_pg._weights.rounds import Message, Rounds, Status
 from stateless_pg._weights.summary import Summary
 
 #: Looks at a manifest, which is the whole stream's if the flag is set, and says what is wrong.
@@ -27,8 +27,10 @@ Judge = Callable[[Manifest, bool], str | None]
 
 
 class Receiver:
-    def __init__(self, rounds: Rounds, judge: Judge, progress: bool, wanted: int = 0) -> None:
-        """Waits for the transfer to begin. `wanted` is how many tensors a strict target needs."""
+    def __init__(
+        self, rounds: Rounds, message: Message, judge: Judge, progress: bool, wanted: int = 0
+    ) -> None:
+        """`message` opened the transfer. `wanted` is how many tensors a strict target needs."""
         self.manifest = Manifest()
         self._rounds = rounds
         self._transport = rounds.transport
@@ -36,12 +38,12 @@ class Receiver:
         self._next = 0
         self._batch = Batch([], 0, [], 0)
         self._seen: set[str] = set()
-        message = rounds.open(None)
         with self._parsing():
             if message.status != Status.OPEN:
                 raise Malformed("it has no opening")
             self.header = decode_header(message.text)
-        self.tracker = Progress(self.header.version, self.header.manifest, rounds.call, progress)
+        self.version = self.header.version
+        self.tracker = Progress(self.version, self.header.manifest, rounds.call, progress)
         try:
             if self.header.manifest:
                 self._admit(self.header.manifest, whole=True)
@@ -77,8 +79,8 @@ class Receiver:
         self,
         indices: range,
         rooms: Mapping[int, Tensor],
-        expected: Mapping[int, Tensor],
-        checksums: dict[int, int],
+        expected: Mapping[int, Tensor] | None = None,
+        checksums: dict[int, int] | None = None,
     ) -> list[int]:
         """Receive the batch into `rooms`. Any other tensor's data is dropped.
 
@@ -86,6 +88,7 @@ class Receiver:
         `checksums` get their data added to that.
         """
         batch, metas, differing = self._batch, self.manifest.metas, []
+        expected, checksums = expected or {}, checksums or {}
 
         def examine(index: int, piece: Tensor, start: int) -> None:
             if index in expected and not copying.holds(piece, expected[index], start):

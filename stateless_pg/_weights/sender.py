@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from torch import Tensor
 
@@ -14,6 +14,8 @@ from stateless_pg._weights import aliases, copying, source
 from stateless_pg._weights.manifest import (
     ALIGNMENT,
     MAX_BUCKET_BYTES,
+    MOST_IN_A_BATCH,
+    SIZES,
     Header,
     Manifest,
     encode_header,
@@ -23,15 +25,14 @@ from stateless_pg._weights.manifest import (
     padded,
 )
 from stateless_pg._weights.progress import Progress, outcome
-from stateless_pg._weights.rounds import Rounds, Status
+from stateless_pg._weights.rounds import Role, Rounds, Status
+from stateless_pg._weights.sharded import lending
+from stateless_pg._weights.sharded.lending import Lender
+from stateless_pg._weights.sharded.push import Introduction, Push, past_of
+from stateless_pg._weights.sharded.sending import ShardSender
+from stateless_pg._weights.shards import Sharded, Value, assembled
 from stateless_pg._weights.source_pass import SourcePass
 from stateless_pg._weights.summary import Summary, Version, check_version
-
-#: For each backend, a bucket's default size, and the size from which a tensor goes by itself
-#: because packing it would cost more than one more call does.
-_SIZES = {"shm": (32 << 20, 128 << 10), "gloo": (32 << 20, 4 << 20), "nccl": (128 << 20, 16 << 20)}
-#: Of a lazy source's tensors, so that no batch's description grows without limit.
-_MOST_IN_A_BATCH = 1 << 14
 
 
 def send_weights(
@@ -43,34 +44,44 @@ def send_weights(
     progress: bool = False,
     partial: bool = False,
 ) -> Summary:
-    """Send a module's state, a mapping or `(name, tensor)` pairs to every other rank.
+    """Send a module's state, a mapping or `(name, value)` pairs to the ranks that receive.
 
-    It returns once each of them has everything. An iterator is drawn on one tensor at a time, and
-    may reuse or free a tensor as soon as it is resumed. A source that may be only the rest of an
-    iterator is refused, unless `partial`. `version` is a label for the receivers.
+    Any number of ranks may send, each what it holds: tensors, `DTensor`s or `Slice`s. It returns
+    once every receiver has everything. An iterator is drawn on one value at a time, and may reuse
+    or free it as soon as it is resumed. A source that may be only the rest of an iterator is
+    refused, unless `partial`. `version` is a label for the receivers, the same on every sender.
     """
     rounds = Rounds(comm, "send_weights", None)
+    past = past_of(comm)
+    refused, past.refused = past.refused, past.refused + 1  # until it has met its peers
     settings = check_version(version), *_sizes(comm.backend, bucket_bytes)
-    source_pass = SourcePass(named_tensors, comm, None, partial)
+    source_pass = SourcePass(named_tensors, comm, None, partial, whole=False)
     listed = source_pass.listed
-    manifest, tensors = (None, []) if listed is None else _list(listed, source_pass.wrapped)
+    sharded = any(isinstance(value, Sharded) for value in source_pass.known())
+    manifest, tensors = (
+        (None, []) if listed is None or sharded else _list(listed, source_pass.wrapped)
+    )
     header = Header(*settings, manifest)
     text = encode_header(header)
-    sender = None
+    sender: _Sender | ShardSender | None = None
     try:
-        if manifest is None:
+        if listed is None:
             rounds.check()  # so that a group which broke earlier costs the source nothing
             source_pass.look_ahead()
-        rounds.open(text)
-        sender = _Sender(rounds, header, progress)
-        rounds.round()  # the receivers' verdict on the header
-        if manifest is None:
-            source_pass.enough = rounds.wanted or source_pass.enough
-            sender.send_lazily(source_pass)
+        role, lender = _role(comm, source_pass.known())
+        past.refused = 0
+        rounds.open(text, role, listed or ())
+        if rounds.planned:
+            bucket = SIZES["nccl"][0] if lender and bucket_bytes is None else header.bucket_bytes
+            own = Introduction(header.version, bucket, listed is None, refused)
+            sender = ShardSender(Push(rounds, own, lender, progress))
+            if listed is None:
+                sender.send_lazily(source_pass)
+            else:
+                sender.send_listed(listed, source_pass.wrapped)
         else:
-            sender.send_listed(manifest, tensors)
-        rounds.round(Status.END)
-        rounds.round()  # each receiver has done with all of it
+            sender = _Sender(rounds, header, progress)
+            sender.send(source_pass, tensors)
     except BaseException as error:
         try:
             _tell(rounds, sender, error, source_pass.refused)
@@ -82,7 +93,16 @@ def send_weights(
     return sender.tracker.close()
 
 
-def _tell(rounds: Rounds, sender: _Sender | None, error: BaseException, refused: bool) -> None:
+def _role(comm: PyNcclCommunicator, values: Collection[Value]) -> tuple[int, Lender | None]:
+    parts = (part for v in values for part in (v.parts if isinstance(v, Sharded) else (v,)))
+    lender = lending.lender_for(parts) if comm.backend == "shm" else None
+    sharded = any(isinstance(value, Sharded) for value in values)
+    return Role.NEEDS_PLAN * sharded | Role.CAN_LEND * bool(lender), lender
+
+
+def _tell(
+    rounds: Rounds, sender: _Sender | ShardSender | None, error: BaseException, refused: bool
+) -> None:
     arrived = sender.tracker.close().tensors if sender else 0
     if refused:
         rounds.withdraw(f"{error}. {outcome(arrived)}")
@@ -99,7 +119,18 @@ class _Sender:
         self._transport = rounds.transport
         self._header = header
 
-    def send_listed(self, manifest: Manifest, tensors: Sequence[Tensor]) -> None:
+    def send(self, source_pass: SourcePass, tensors: Sequence[Tensor]) -> None:
+        rounds, manifest = self._rounds, self._header.manifest
+        rounds.round()  # the receivers' verdict on the header
+        if manifest is None:
+            source_pass.enough = rounds.wanted or source_pass.enough
+            self._send_lazily(source_pass)
+        else:
+            self._send_listed(manifest, tensors)
+        rounds.round(Status.END)
+        rounds.round()  # each receiver has done with all of it
+
+    def _send_listed(self, manifest: Manifest, tensors: Sequence[Tensor]) -> None:
         for indices in _batches(manifest, self._header.bucket_bytes):
             batch = lay_out(self._header, manifest, indices)
             bucket = self._transport.buffer(batch.packed_bytes)
@@ -111,18 +142,19 @@ class _Sender:
             self.last = manifest.names[indices[-1]]
             del bucket  # so that it is freed if a larger buffer replaces it
 
-    def send_lazily(self, pairs: Iterator[tuple[str, Tensor]]) -> None:
+    def _send_lazily(self, pairs: Iterator[tuple[str, Value]]) -> None:
         """Each tensor is packed or sent, and let go of, before the source is resumed.
 
         Ties are not looked for, as a reused buffer would look like one.
         """
         _, bucket_bytes, direct_bytes, _ = self._header
         manifest, bucket, used = Manifest(), None, 0
-        for name, tensor in pairs:
+        for name, value in pairs:
+            tensor = assembled(name, value)
             meta = meta_as_sent(tensor)
             direct = meta.nbytes >= direct_bytes
             size = 0 if direct else padded(meta.nbytes)
-            if used + size > bucket_bytes or len(manifest.names) == _MOST_IN_A_BATCH:
+            if used + size > bucket_bytes or len(manifest.names) == MOST_IN_A_BATCH:
                 self._send_described(manifest, bucket, used, [])
                 manifest, bucket, used = Manifest(), None, 0
             manifest.names.append(name)
@@ -138,7 +170,7 @@ class _Sender:
                 copying.pack(bucket, [(tensor, used)])
                 used += size
             self.last = name
-            del tensor
+            del tensor, value
         if manifest.names:
             self._send_described(manifest, bucket, used, [])
 
@@ -194,7 +226,7 @@ def _batches(manifest: Manifest, bucket_bytes: int) -> Iterator[range]:
 
 
 def _sizes(backend: str, bucket_bytes: int | None) -> tuple[int, int]:
-    bucket, direct = _SIZES[backend]
+    bucket, direct = SIZES[backend]
     if bucket_bytes is not None:
         bucket = arguments.integer(bucket_bytes, "bucket_bytes")
         if not ALIGNMENT <= bucket <= MAX_BUCKET_BYTES:

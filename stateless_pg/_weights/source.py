@@ -3,24 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import ItemsView, Iterable, Iterator, Mapping
+from collections.abc import ItemsView, Iterable, Iterator, Mapping, Sequence
 
-import torch
 from torch import Tensor
 from torch.nn import Module
 
-from stateless_pg._core import tensors
-from stateless_pg._weights import extra_state
+from stateless_pg._weights import extra_state, shards
+from stateless_pg._weights.shards import Slice, Value
 
-Source = Module | Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
+Given = Tensor | Slice | Sequence[Slice]
+Source = Module | Mapping[str, Given] | Iterable[tuple[str, Given]]
 Pairs = Iterator[tuple[str, Tensor]]
 
 _EXPECTED = "a module, a mapping of names to tensors, or an iterable of (name, tensor) pairs"
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
-_GATHER = (
-    "if it is a shard, call torch's get_model_state_dict(model, options=StateDictOptions("
-    "full_state_dict=True, cpu_offload=True)) on every trainer rank, and send rank 0's result"
-)
 
 
 def is_lazy(source: Source) -> bool:
@@ -36,17 +32,17 @@ def items_of(source: object) -> Iterator[object]:
     return iter(source)
 
 
-def checked(items: Iterable[object], advice: str = _GATHER) -> Pairs:
+def checked(items: Iterable[object]) -> Iterator[tuple[str, Value]]:
     """The pairs in order, each checked as it is reached.
 
     The tensors may be on any device and may require grad. No name comes twice. No tensor is held
     while the source makes the next. Extra state that is no tensor is encoded, or if it is None,
-    left out. `advice` says what to do about a tensor that wraps others.
+    left out.
     """
-    return filter(None, map(functools.partial(_checked, set(), advice), items))
+    return filter(None, map(functools.partial(_checked, set()), items))
 
 
-def _checked(seen: set[str], advice: str, item: object) -> tuple[str, Tensor] | None:
+def _checked(seen: set[str], item: object) -> tuple[str, Value] | None:
     if not isinstance(item, (tuple, list)) or len(item) != 2:
         hint = "; use named_parameters(), not parameters()" if isinstance(item, Tensor) else ""
         raise TypeError(
@@ -59,12 +55,15 @@ def _checked(seen: set[str], advice: str, item: object) -> tuple[str, Tensor] | 
     if name in seen:
         raise ValueError(f"the weights name {name!r} twice")
     seen.add(name)
-    if not isinstance(tensor, Tensor):
-        if not extra_state.is_named(name):
-            raise TypeError(f"{name!r} must be a torch.Tensor, not a {type(tensor).__name__}")
-        return None if tensor is None else (name, extra_state.encode(name, tensor))
-    if type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH:
-        raise TypeError(f"{name!r} is a {type(tensor).__name__}, not a plain tensor; {advice}")
-    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
-        raise ValueError(f"{name!r} has no values: it is uninitialised, or on the meta device")
-    return name, tensors.check(tensor, repr(name), tensor.device)
+    if isinstance(tensor, Tensor) and type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH:
+        return name, shards.with_values(name, tensor)
+    if sharded := shards.describe(name, tensor):
+        return name, sharded
+    kind = type(tensor).__name__
+    if isinstance(tensor, Tensor):
+        raise TypeError(f"{name!r} is a {kind}, not a plain tensor or a DTensor")
+    if not extra_state.is_named(name):
+        raise TypeError(
+            f"{name!r} must be a torch.Tensor, a Slice or a list of Slices, not a {kind}"
+        )
+    return None if tensor is None else (name, extra_state.encode(name, tensor))

@@ -5,10 +5,9 @@ from __future__ import annotations
 import collections
 import contextlib
 import math
-from collections.abc import Hashable
-from typing import NoReturn
+from collections.abc import Collection, Hashable, Iterator
+from typing import Any, NoReturn
 
-from torch import Tensor
 from torch.nn import Module
 
 from stateless_pg._comm import PyNcclCommunicator
@@ -16,6 +15,7 @@ from stateless_pg._os import lifetime
 from stateless_pg._weights import extra_state, gathers, iterators, matching, source, wrappers
 from stateless_pg._weights.history import History, Shapes
 from stateless_pg._weights.iterators import Wear
+from stateless_pg._weights.shards import Sharded, Value
 
 _EMPTY = "there are no weights to push; was the iterator used before?"
 _AFRESH = "make a new one, and also whatever it draws on"
@@ -28,12 +28,21 @@ class SourcePass:
     """A listed source is checked whole when this is made. A lazy one is drawn by iterating."""
 
     def __init__(
-        self, given: source.Source, comm: PyNcclCommunicator, place: Hashable, partial: bool
+        self,
+        given: source.Source,
+        comm: PyNcclCommunicator,
+        place: Hashable,
+        partial: bool,
+        whole: bool = True,
     ) -> None:
-        """`place` is where the push goes. Only pushes to the same one are compared."""
+        """`place` is where the push goes. Only pushes to the same one are compared.
+
+        If `whole`, every value is a plain tensor, and a shard is refused.
+        """
         if not isinstance(partial, bool):
             raise TypeError(f"partial must be True or False, not {partial!r}")
-        self.listed: dict[str, Tensor] | None = None
+        self.listed: dict[str, Any] | None = None
+        self._whole = whole
         #: The listed names as a module's `state_dict()` has them, if its wrappers change any.
         self.wrapped: list[str] = []
         #: Whether this has raised because the source is not whole.
@@ -43,13 +52,13 @@ class SourcePass:
         self._history = History((lifetime.identity(), place))
         self._partial = partial
         self._shapes: Shapes = {}
-        self._ahead: list[tuple[str, Tensor]] = []
+        self._ahead: list[tuple[str, Any]] = []
         self._deferred: Exception | None = None
         self._begun = self._ended = False
         gathers.note_receivers(comm)
         if source.is_lazy(given):
             self._items = source.items_of(given)
-            self._pairs = source.checked(self._items)
+            self._pairs = self._checked(self._items)
             self._meter = gathers.Meter(comm)
             self._inspect()
         else:
@@ -58,7 +67,7 @@ class SourcePass:
     def __iter__(self) -> SourcePass:
         return self
 
-    def __next__(self) -> tuple[str, Tensor]:
+    def __next__(self) -> tuple[str, Any]:
         if self._ahead:
             return self._ahead.pop()
         if self._deferred:
@@ -84,6 +93,10 @@ class SourcePass:
             if self.refused:
                 raise
             self._deferred = error
+
+    def known(self) -> Collection[Value]:
+        """Its values, or of a lazy source, any that has been looked at ahead."""
+        return [value for _, value in self._ahead] if self.listed is None else self.listed.values()
 
     def succeeded(self) -> None:
         self._history.note_whole(self._shapes)
@@ -113,13 +126,17 @@ class SourcePass:
             names = wrappers.unwrapped(given, state)
             keys = dict(zip(names, state, strict=True)) if names != list(state) else {}
             given = zip(names, state.values(), strict=True)
-        self.listed = dict(source.checked(source.items_of(given)))
+        self.listed = dict(self._checked(source.items_of(given)))
         if not self.listed:
             raise ValueError(_EMPTY)
         self.wrapped = [keys[name] for name in self.listed] if keys else []
         self._shapes = {name: _shape(tensor) for name, tensor in self.listed.items()}
         if not (whole or self._partial) and self._history.is_a_tail(self._shapes):
             raise ValueError(f"{_TAIL}; {_AFRESH}. {_ON_PURPOSE}")
+
+    def _checked(self, items: Iterator[object]) -> Iterator[tuple[str, Value]]:
+        pairs = source.checked(items)
+        return map(_unsharded, pairs) if self._whole else pairs
 
     def _inspect(self) -> None:
         gathers.refuse_a_lone_retry()
@@ -141,5 +158,15 @@ class SourcePass:
         raise ValueError(why)
 
 
-def _shape(tensor: Tensor) -> tuple[int, ...]:
+def _unsharded(pair: tuple[str, Value]) -> tuple[str, Value]:
+    if isinstance(pair[1], Sharded):
+        raise TypeError(
+            f"{pair[0]!r} is a {'DTensor' if pair[1].wrapper is not None else 'shard'}, not a plain "
+            "tensor; call torch's get_model_state_dict(model, options=StateDictOptions("
+            "full_state_dict=True, cpu_offload=True)) on every trainer rank, and send rank 0's result"
+        )
+    return pair
+
+
+def _shape(tensor: Value) -> tuple[int, ...]:
     return () if type(tensor) is extra_state.Encoded else tensor.shape

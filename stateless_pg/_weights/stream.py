@@ -8,22 +8,39 @@ from typing import NoReturn
 from torch import Tensor
 
 from stateless_pg._comm import PyNcclCommunicator
+from stateless_pg._core.deadline import Timeout
 from stateless_pg._core.failure import abort_reason
 from stateless_pg._core.text import describe_exception
 from stateless_pg._weights import memory
 from stateless_pg._weights.receiver import Receiver
 from stateless_pg._weights.rounds import Rounds
+from stateless_pg._weights.sharded.push import Introduction, Push
+from stateless_pg._weights.sharded.receiving import WholeReceiver
 from stateless_pg._weights.summary import Summary, Version
 
 
-def recv_weights(comm: PyNcclCommunicator, src: int = 0, *, progress: bool = False) -> WeightStream:
-    """Wait, however long, for `src` to send weights, and return an iterator over them.
+def recv_weights(
+    comm: PyNcclCommunicator,
+    src: int = 0,
+    *,
+    timeout: Timeout | None = None,
+    progress: bool = False,
+) -> WeightStream:
+    """Wait for `src`, and any other senders, and return an iterator over their whole tensors.
 
-    Use it as `with recv_weights(comm) as weights:`, so that the sender hears of any exception.
+    Use it as `with recv_weights(comm) as weights:`, so that the senders hear of any exception.
+    If no push begins within `timeout`, it raises `GroupTimeoutError` and breaks nothing.
     """
     rounds = Rounds(comm, "recv_weights", src)
+    rounds.await_push(timeout)
     try:
-        receiver = Receiver(rounds, lambda got, _: memory.too_large(got, comm.device), progress)
+        message = rounds.open(None)
+        if rounds.planned:
+            push = Push(rounds, Introduction(streams=True), None, progress)
+            return WeightStream(rounds, WholeReceiver(push))
+        receiver = Receiver(
+            rounds, message, lambda got, _: memory.too_large(got, comm.device), progress
+        )
         return WeightStream(rounds, receiver)
     except BaseException as error:
         rounds.give_up(f"recv_weights failed: {describe_exception(error)}", error)
@@ -38,7 +55,7 @@ class WeightStream:
     The sender is told of success at the end of the `with` block, or without one, of the iteration.
     """
 
-    def __init__(self, rounds: Rounds, receiver: Receiver) -> None:
+    def __init__(self, rounds: Rounds, receiver: Receiver | WholeReceiver) -> None:
         self._rounds = rounds
         self._receiver = receiver
         self._ready: deque[tuple[str, Tensor]] = deque()
@@ -54,7 +71,7 @@ class WeightStream:
     @property
     def version(self) -> Version:
         """The sender's label for these weights."""
-        return self._receiver.header.version
+        return self._receiver.version
 
     @property
     def summary(self) -> Summary | None:
@@ -125,7 +142,7 @@ class WeightStream:
                 if index in self._last_tie:
                     self._tied[index] = tensor
             pairs.append((manifest.names[index], tensor))
-        self._receiver.fill(indices, rooms, {}, {})
+        self._receiver.fill(indices, rooms)
         self._ready.extend(
             (name, self._receiver.decode(name, tensor) if manifest.metas[index].encoded else tensor)
             for index, (name, tensor) in zip(indices, pairs, strict=True)

@@ -29,8 +29,8 @@ def check_version(version: Version) -> Version:
 class Summary:
     """One finished transfer.
 
-    `tensors` counts names. `bytes` counts the data that moved, so tied weights that were sent once
-    count once. `dropped` has the names that a receiver's target had no place for. `left_alone` has
+    `tensors` counts names. `bytes` counts the data that this rank moved, so tied weights that were
+    sent once count once. `dropped` has the names that a receiver's target had no place for. `left_alone` has
     those of the target that nothing was sent for.
     """
 

@@ -10,48 +10,60 @@ from torch.autograd.graph import increment_version
 from torch.nn import Module
 
 from stateless_pg._comm import PyNcclCommunicator
+from stateless_pg._core.deadline import Timeout
 from stateless_pg._core.text import describe_exception
-from stateless_pg._weights import aliases, copying, inventory, matching, memory, wrappers
+from stateless_pg._weights import aliases, copying, inventory, matching, memory
 from stateless_pg._weights.manifest import Manifest, meta_of
 from stateless_pg._weights.receiver import Receiver
-from stateless_pg._weights.rounds import Rounds
+from stateless_pg._weights.rounds import Role, Rounds
+from stateless_pg._weights.sharded import lending
+from stateless_pg._weights.sharded.filling import ShardTarget
+from stateless_pg._weights.sharded.push import Introduction, Push
+from stateless_pg._weights.source import Given
 from stateless_pg._weights.summary import Summary, some
 
-_AMBIGUOUS = (
-    "the names fit the target both with and without its wrappers' prefixes; "
-    f"on each side, {wrappers.ADVICE}"
-)
 _TIED_APART = "{!r} is tied to another tensor, but their values as sent differ"
-_OVERWRITTEN = "{!r} shares memory with another tensor, but their values as sent differ"
 
 
 def recv_weights_into(
     comm: PyNcclCommunicator,
-    module_or_state_dict: Module | Mapping[str, Tensor],
+    module_or_state_dict: Module | Mapping[str, Given],
     src: int = 0,
     *,
     strict: bool = True,
+    cast: bool = False,
+    timeout: Timeout | None = None,
     progress: bool = False,
 ) -> Summary:
-    """Wait, however long, for `src` to send weights, and write them in place.
+    """Wait for `src`, and any other senders, and write what they send in place.
 
-    Shapes and dtypes must be the sender's. So must the set of names, unless `strict` is False.
-    Then the summary says which were dropped and which left alone, and at least one must fit.
+    The target's values may be tensors, `DTensor`s or `Slice`s. Full shapes must be the senders',
+    and so must dtypes, unless `cast`. If `strict`, all of the target must be sent, and some receiver
+    must take each name. Otherwise at least one must fit. If no push begins within `timeout`, it
+    raises `GroupTimeoutError` and breaks nothing.
     """
     rounds = Rounds(comm, "recv_weights_into", src)
-    target = _Target(inventory.of(module_or_state_dict), strict, comm.device)
-    receiver = None
+    found = inventory.of(module_or_state_dict)
+    lender = lending.lender_for(found.memory()) if comm.backend == "shm" else None
+    role = Role.NEEDS_PLAN * bool(cast or found.shards) | Role.CAN_LEND * bool(lender)
+    rounds.await_push(timeout)
+    target: _Target | ShardTarget | None = None
     try:
-        receiver = Receiver(rounds, target.judge, progress, target.wanted())
+        message = rounds.open(None, role, found.required or [""])
+        if rounds.planned:
+            target = ShardTarget(found, strict, cast)
+            return target.receive(Push(rounds, Introduction(), lender, progress))
+        target = _Target(found, strict, comm.device)
+        receiver = Receiver(rounds, message, target.judge, progress, target.wanted())
+        rounds.on_close.append(receiver.tracker.close)
         while (indices := receiver.next_batch()) is not None:
             target.fill(receiver, indices)
         target.finish(receiver)
         return receiver.commit(target.dropped, target.left_alone())
     except BaseException as error:
-        place = "" if target.current is None else f" in the batch that starts at {target.current!r}"
+        current = target.current if target else None
+        place = "" if current is None else f" in the batch that starts at {current!r}"
         rounds.give_up(f"recv_weights_into failed{place}: {describe_exception(error)}", error)
-        if receiver:
-            receiver.tracker.close()
         raise
 
 
@@ -89,14 +101,8 @@ class _Target:
 
     def judge(self, manifest: Manifest, whole: bool) -> str | None:
         """Plan where the manifest's data goes, and say what does not fit."""
-        if (names := self._matcher.match(manifest)) is None:
-            return _AMBIGUOUS
-        if not self._strict:  # a cache of another size is the target's own
-            shapes = self._inventory.transient
-            names = [
-                None if name in shapes and shapes[name] != meta.shape else name
-                for name, meta in zip(names, manifest.metas, strict=True)
-            ]
+        if (names := self._matcher.match(manifest, self._strict)) is None:
+            return matching.AMBIGUOUS
         self._sent.update(name for name in names if name is not None)
         unknown, unlike = [], []
         takers: dict[int, str] = {}
@@ -155,7 +161,7 @@ class _Target:
             self._copy(receiver, name, origin)
         for name, wanted in self._checksums.items():
             if self._checksum(receiver, name) != wanted:
-                receiver.refuse(_OVERWRITTEN.format(name))
+                receiver.refuse(matching.OVERWRITTEN.format(name))
         states = self._named | {n: receiver.decode(n, self._named[n]) for n in self._encoded}
         for name, (setter, _) in self._inventory.setters.items():
             if name in self._sent:
@@ -189,20 +195,7 @@ class _Target:
         return self._fillers.setdefault(self._slots.get(name, name), name) == name
 
     def _unsent(self) -> list[str]:
-        missing = [name for name in self._inventory.required if name not in self._sent]
-        covered = set(map(self._slot, self._sent)) if missing else set()
-        return [name for name in missing if self._slot(name) not in covered]
+        return matching.unsent(self._inventory, self._sent, self._slots)
 
     def _shortfall(self) -> list[str]:
-        """What is wrong once every name has been seen."""
-        problems, unsent = [], self._unsent()
-        if unsent and self._strict:
-            problems.append(f"nothing is sent for {some([repr(name) for name in unsent])}")
-        elif not (self._sent or self._strict):
-            names = some([repr(name) for name in self.dropped])
-            problems.append(
-                f"nothing would be written, as {matching.UNKNOWN_NAMES} place for {names}"
-            )
-        if hint := matching.near_miss(self.dropped, unsent):
-            problems.append(hint)
-        return problems
+        return matching.shortfall(self._unsent(), self.dropped, bool(self._sent), self._strict)

@@ -112,6 +112,10 @@ class Backend(abc.ABC):
         self.doing: str | None = None
         #: While this rank has not arrived, the pending call's clock stands still.
         self.awaited_root: int | None = None
+        self._comm_id = comm_id or 0
+        self._heard = monitor.news_of(self._comm_id)
+        #: How many collectives have had a root that announces itself.
+        self._announced = 0
         monitor.dependents.add(self)
         lifetime.track(self, lifetime.MEMBERS)
         monitor.watch()
@@ -222,11 +226,29 @@ class Backend(abc.ABC):
 
     def announce_root(self) -> None:
         """Before the collective that the other ranks make under `awaiting_root`."""
-        return
+        self._announced += 1
+        self.monitor.announce_root(self._comm_id, self._announced)
+
+    def root_comes(self, deadline: Deadline) -> bool:
+        """Wait on the lifeline, with no call begun, until such a collective would end or fail."""
+
+        def ready() -> bool:
+            over = self.closed or self.failure or self.monitor.failure_or_departure()
+            latest = max(self._heard.roots.copy().values(), default=0)
+            return bool(over or self._heard.retired) or latest > self.roots_so_far()
+
+        while not self.monitor.wait(ready, min(deadline.at, monotonic() + SLICE)):
+            if deadline.passed():
+                return False
+        return True
+
+    def roots_so_far(self) -> int:
+        return self._announced
 
     @contextlib.contextmanager
     def awaiting_root(self, root: int) -> Iterator[None]:
         """Around a collective that `root` may make at any time. The timeout starts then."""
+        self._announced += 1
         self.awaited_root = root
         try:
             yield

@@ -68,6 +68,13 @@ class ShmBackend(LibraryBackend):
     def release(self, clean: bool) -> None:
         self.handle.release(clean)
 
+    def shut(self, cause: Cause, block: bool) -> None:
+        if not (self.closed or self.failure):  # for peers in `root_comes`, who need no counts
+            nothing = [0] * self.monitor.world_size
+            self.monitor.retire(self._comm_id, 0, nothing, nothing)
+        super().shut(cause, block)
+        self.monitor.forget(self._comm_id)
+
     def awaited(self) -> list[int]:
         return self.handle.diagnose()[1]
 

@@ -176,6 +176,9 @@ class NcclBackend(LibraryBackend):
     def announce_root(self) -> None:
         self.call_counts.announce_root()
 
+    def roots_so_far(self) -> int:
+        return self.call_counts.collectives
+
     @contextlib.contextmanager
     def awaiting_root(self, root: int) -> Iterator[None]:
         """Waits on the lifeline first, so that no kernel spins on the GPU meanwhile.
