@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Coroutine, Generator
 from typing import Any, NoReturn
 
 from stateless_pg._core.call import public_error
@@ -45,6 +45,10 @@ class Task:
         self._callbacks.append(callback)
         if self._done.is_set():
             self._call_back()
+
+    def forget(self, callback: Callable[[], object]) -> None:
+        with contextlib.suppress(ValueError):  # it has run
+            self._callbacks.remove(callback)
 
     def poll(self, seconds: float = 0.0) -> bool:
         """Whether it has ended, after waiting up to `seconds` for that."""
@@ -100,6 +104,11 @@ class Work:
 
     def __init__(self, task: Task) -> None:
         self._task = task
+        #: One item for each wait in progress. A list changes in one step.
+        self._waits: list[None] = []
+        self._is_given_up = False
+        #: The waits of the asyncio tasks that run it as their coroutine.
+        self._runs: dict[object, Coroutine[Any, Any, Any]] = {}
 
     def wait(self, timeout: Timeout | None = None) -> Any:
         """Return what the plain call would have, or raise its error. It may be called again.
@@ -109,7 +118,7 @@ class Work:
         """
         task = self._task
         deadline = Deadline(math.inf if timeout is None else to_seconds(timeout))
-        task.attended()
+        self._begin_wait()
         try:
             ended = task.poll() or (timeout is None and not task.needs_waiting())
             while not (ended or deadline.passed()):
@@ -117,19 +126,42 @@ class Work:
         except BaseException as error:
             task.interrupted(error)
             raise
+        finally:
+            self._waits.pop()
         if not ended:
-            task.left()
+            self._give_up()
             text = f"it has not ended after {deadline.seconds:g} s, and goes on; wait for it again"
             raise Cause("timeout", text).error(f"waiting for {task.call}", task.label)
         return task.outcome()
 
     def is_completed(self) -> bool:
         """Whether `wait` would return or raise at once."""
-        self._task.attended()
-        return self._task.poll()
+        was_given_up = self._is_given_up
+        self._attend()
+        ended = self._task.poll()
+        if was_given_up and not ended:  # asking is no promise to come back
+            self._give_up()
+        return ended
 
     def __await__(self) -> Generator[Any, None, Any]:
         return self._awaited().__await__()
+
+    # With these three, asyncio runs it as a coroutine. It would otherwise put it in a wrapper that
+    # can be cancelled unseen before it has started, as `wait_for` does when it has no time left.
+
+    def send(self, value: None) -> Any:
+        """For asyncio."""
+        return self._step(lambda run: run.send(value))
+
+    def throw(self, *error: Any) -> Any:
+        """For asyncio."""
+        if asyncio.current_task() not in self._runs:
+            self._give_up()
+        return self._step(lambda run: run.throw(*error))
+
+    def close(self) -> None:
+        """For asyncio. The call goes on."""
+        self._give_up()
 
     def __del__(self) -> None:
         if not (self._task.heard or self._task.is_inherited()):
@@ -141,6 +173,33 @@ class Work:
     def __repr__(self) -> str:
         return f"<Work for {self._task.call} on {self._task.label}>"
 
+    def _attend(self) -> None:
+        self._task.attended()
+        self._is_given_up = False
+
+    def _begin_wait(self) -> None:
+        self._waits.append(None)  # first, for `_give_up` on another thread
+        try:
+            self._attend()
+        except BaseException:
+            self._waits.pop()
+            raise
+
+    def _give_up(self) -> None:
+        """Unless another thread or asyncio task is still waiting."""
+        if not self._waits:
+            self._is_given_up = True
+            self._task.left()
+            if self._waits:  # one began meanwhile
+                self._attend()
+
+    def _step(self, resume: Callable[[Coroutine[Any, Any, Any]], Any]) -> Any:
+        runner = asyncio.current_task()
+        run = self._runs.pop(runner, None) or self._awaited()
+        waited_for = resume(run)
+        self._runs[runner] = run
+        return waited_for
+
     async def _awaited(self) -> Any:
         task, loop, news = self._task, asyncio.get_running_loop(), asyncio.Event()
 
@@ -148,16 +207,20 @@ class Work:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(news.set)
 
-        task.attended()
+        self._begin_wait()
+        ended = False
         try:
             if task.poll_seconds is None:
                 task.when_done(tell)
                 await news.wait()
             while not task.poll():
                 await asyncio.sleep(task.poll_seconds or SLICE)
-        except BaseException:
-            task.left()
-            raise
+            ended = True
+        finally:
+            self._waits.pop()
+            task.forget(tell)
+            if not ended:
+                self._give_up()
         return task.outcome()
 
 

@@ -88,7 +88,7 @@ def test_a_collectives_own_message_never_passes_for_the_callers(group, backend):
 
 
 @on_two_ranks
-@pytest.mark.parametrize("how", ["timeout", "cancel"])
+@pytest.mark.parametrize("how", ["timeout", "cancel", "no time", "timeout, then ask"])
 def test_a_wait_that_is_given_up_loses_no_message(group, backend, how):
     async def cancelled(work):
         ticks = 0
@@ -106,8 +106,13 @@ def test_a_wait_that_is_given_up_loses_no_message(group, backend, how):
             work = comm.recv(out, 1, async_op=True)
             if how == "timeout":
                 assert "goes on" in str(fails(GroupTimeoutError, work.wait, 0.01))
-            else:
+            elif how == "cancel":
                 asyncio.run(cancelled(work))
+            elif how == "no time":
+                fails(asyncio.TimeoutError, asyncio.run, asyncio.wait_for(work, 0))
+            else:
+                fails(GroupTimeoutError, work.wait, 0.01)
+                assert not work.is_completed()
             assert "same rank" in str(fails(ValueError, comm.recv, torch.zeros(3), 1))
         group.barrier()
         if group.rank == 1:

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from stateless_pg import GroupTimeoutError, Work, register_type
+from stateless_pg._work import task_of
 from tests.support import eventually
 from tests.support.groups import await_call, fails
 
@@ -297,3 +298,33 @@ def test_a_call_keeps_its_group_open(group):
         part.send_obj("still there", 0)
         part.all_gather_obj(1)
     group.barrier()
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("how", ["no time", "timeout, then ask"])
+def test_a_receive_that_is_still_held_counts_as_given_up(group, how):
+    work = group.recv_obj(0, async_op=True)
+    if how == "no time":
+        fails(asyncio.TimeoutError, asyncio.run, asyncio.wait_for(work, 0))
+    else:
+        fails(GroupTimeoutError, work.wait, 0.01)
+        assert not work.is_completed()
+    group.send_obj("first", 0)
+    group.send_obj("second", 0)
+    assert group.recv_obj(0) == "first"
+    eventually(work.is_completed)
+    assert work.wait() == "second"
+
+
+@pytest.mark.ranks(1)
+async def test_a_receive_is_not_given_up_while_one_of_its_waits_goes_on(group):
+    work = group.recv_obj(0, async_op=True)
+    patient = asyncio.ensure_future(work)
+    for _ in range(20):
+        with pytest.raises(asyncio.TimeoutError):
+            await asyncio.wait_for(work, 0.001)
+    assert len(task_of(work)._callbacks) == 1  # those that were cancelled have left nothing
+    later = group.recv_obj(0, async_op=True)
+    group.send_obj("first", 0)
+    group.send_obj("second", 0)
+    assert await asyncio.wait_for(asyncio.gather(patient, later), 5) == ["first", "second"]
