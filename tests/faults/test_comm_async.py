@@ -302,3 +302,19 @@ def test_nothing_is_kept_once_a_call_has_ended(group, backend):
         work.wait()
         eventually(lambda: gone() is None)
     eventually(lambda: all(holdings()[kind] <= before[kind] for kind in before))
+
+
+@on_two_ranks
+def test_a_call_costs_no_more_with_thousands_in_flight(group, backend):
+    def cost():
+        began = time.thread_time()
+        comm.recv(tensor, 1, async_op=True)
+        return time.thread_time() - began
+
+    comm, tensor = make(group, backend), torch.zeros(1)
+    if group.rank == 0:
+        costs = [cost() for _ in range(5000)]
+        assert min(costs[-100:]) < 3 * min(costs[:100])
+    group.barrier()
+    comm.abort("enough")
+    comm.destroy()

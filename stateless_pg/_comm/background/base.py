@@ -83,19 +83,18 @@ class Ticket(Task):
         super().attended()
         if not (self.job or self.poll()):
             raise ValueError(f"this {self.call} is held until group_end(); wait for it after that")
-        self._background.pending.pop(self, None)
+        self._background.take_back(self)
 
     def left(self) -> None:
         if self.plans:
-            self._background.pending[self] = None
+            self._background.note_left(self)
 
     def interrupted(self, error: BaseException) -> None:
         self._background.backend.abort(describe_exception(error))
 
     def dropped(self) -> None:
         """Nobody can learn now when its output is written, or that it took a message."""
-        was_left = self._background.pending.pop(self, True) is None
-        if was_left and any(plan.written for plan in self.plans):
+        if self._background.take_back(self) and any(plan.written for plan in self.plans):
             self._background.backend.abort(
                 f"a wait for {self.call} timed out or was cancelled, and its Work was dropped; "
                 "the call goes on after such a wait, so keep the Work and wait for it again"
@@ -117,6 +116,8 @@ class Background(abc.ABC):
         #: The unfinished jobs, oldest first, and the tickets whose last wait was given up. One
         #: table, as the fast path looks at it for every call.
         self.pending: dict[Job | Ticket, None] = {}
+        #: Those tickets alone, as every call looks through them.
+        self._left: dict[Ticket, None] = {}
         #: The first job that failed: why, and when it was made.
         self._failed: tuple[Cause, float] | None = None
 
@@ -151,7 +152,15 @@ class Background(abc.ABC):
         return [each for each in list(self.pending) if isinstance(each, Job)]
 
     def left(self) -> list[Ticket]:
-        return [each for each in list(self.pending) if isinstance(each, Ticket)]
+        return list(self._left)
+
+    def note_left(self, ticket: Ticket) -> None:
+        self._left[ticket] = self.pending[ticket] = None
+
+    def take_back(self, ticket: Ticket) -> bool:
+        """Returns whether it had been left."""
+        self.pending.pop(ticket, None)
+        return self._left.pop(ticket, True) is None
 
     def refuse_retry(self, plan: Plan) -> None:
         """A call made again after a timeout would take the next message, or reduce twice."""

@@ -76,7 +76,7 @@ class OnStream(Background):
         with self._lock:
             self._launch_held()
         for ticket in self.left():
-            self.pending.pop(ticket, None)
+            self.take_back(ticket)
 
     def wind_up(self) -> list[Job]:
         """The watchdog then sees them through."""

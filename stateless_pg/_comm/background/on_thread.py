@@ -70,7 +70,7 @@ class OnThread(Background):
         for job in self.jobs():
             self._wait(job)
         for ticket in self.left():
-            self.pending.pop(ticket, None)
+            self.take_back(ticket)
 
     def wind_up(self) -> list[Job]:
         if threading.current_thread() is self._thread:  # in a finaliser
