@@ -26,11 +26,16 @@ class Internals:
         self.note_refusal = comm._calls.refusals.note
 
     def ensure_ready(self, call: str) -> None:
-        """Raise, without touching CUDA, unless `call` can make calls of its own now."""
+        """Raise, without touching CUDA, unless `call` can make calls of its own now.
+
+        It then comes after every asynchronous call, as it may copy tensors that those still use.
+        """
         self._comm._calls.refuse_in_group(call)
         self._comm._calls.refuse_if_suspended(call)
         if closed := self._backend.closed:
             raise closed.error(call, self.monitor.label)
+        with self._comm._after_all(call):
+            pass
 
     @contextlib.contextmanager
     def doing(self, call: str) -> Iterator[None]:

@@ -19,6 +19,7 @@ from stateless_pg import (
     PeerLostError,
     PyNcclCommunicator,
 )
+from stateless_pg.weights import recv_weights_into, send_weights
 from tests.support import await_parent, caught, eventually, holdings, results, tell
 from tests.support.groups import connect, expect, fails
 
@@ -318,3 +319,21 @@ def test_a_call_costs_no_more_with_thousands_in_flight(group, backend):
     group.barrier()
     comm.abort("enough")
     comm.destroy()
+
+
+@on_two_ranks
+def test_weights_do_not_overwrite_what_an_earlier_send_has_yet_to_read(group, backend):
+    with make(group, backend) as comm:
+        sent = torch.full((LARGE,), float(group.rank))
+        comm.send(sent, 1 - group.rank, async_op=True)
+        if group.rank:
+            late = threading.Timer(0.3, comm.recv, (torch.empty(LARGE), 0), {"async_op": True})
+            late.start()
+            recv_weights_into(comm, {"first": sent[-2:-1], "last": sent[-1:]})
+            late.join()
+            assert sent[-3:].tolist() == [1, 0, 0]
+        else:
+            receiving = comm.recv(sent, 1, async_op=True)  # held up by the send, which reads it
+            send_weights(comm, {"first": torch.zeros(1), "last": torch.zeros(1)})
+            receiving.wait()
+            assert (sent == 1).all()
