@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+from torch import Tensor
+
 from stateless_pg._comm.backends.base import Backend, Overlapping
 from stateless_pg._comm.background.base import Background, Job, Ticket
 from stateless_pg._comm.background.on_stream import OnStream
@@ -169,6 +171,15 @@ class Dispatcher:
                 self._run(call, plans, batch.tickets, grouped=True)
         except BaseException as error:
             raise self.public(call, error) from None
+
+    def await_writable(self, call: str, tensor: Tensor) -> None:
+        """For a collective whose result its caller will copy into `tensor`."""
+        if self.background.pending and not self._backend.closed:
+            plan = Plan(call)
+            plan.written.append(tensor)
+            with self.refusing():
+                self.background.refuse_retry(plan)
+            self.background.await_rivals(plan)
 
     def abandon(self) -> None:
         if held := sum(len(batch.plans) for batch in list(self.batches.values())):

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -16,8 +17,28 @@ from stateless_pg.testing import run_ranks
 from tests.support.compiled import check_all, values, whole
 
 
+def _check_that_an_output_is_written_after_an_earlier_send_has_read_it(group, compiler):
+    size = 1 << 21
+    gather = whole(lambda comm, out, x: comm.all_gather(out, x), compiler)
+    with PyNcclCommunicator(group, "cpu") as comm:
+        out, taken, share = torch.zeros(2 * size), torch.ones(2 * size), torch.ones(size)
+        if group.rank:
+            comm.all_gather(out, share)
+            comm.all_gather(out, share, async_op=True)
+            time.sleep(0.3)
+            comm.recv(taken, 0)
+            assert not taken.any()
+        else:
+            gather(comm, taken, share)
+            comm.send(out, 1, async_op=True)
+            gather(comm, out, share)
+        comm.synchronize()
+        assert out.all()
+
+
 def _check_all_and_then_failures(group, compiler):
     check_all(group, "cpu", compiler)
+    _check_that_an_output_is_written_after_an_earlier_send_has_read_it(group, compiler)
     reduce = whole(lambda comm, x: comm.all_reduce(x * 2) + 1, compiler)
     with group.split(0) as part, PyNcclCommunicator(part, "cpu") as comm:
         reduce(comm, values(comm, 4))
@@ -60,9 +81,9 @@ def test_an_op_refuses_a_key_that_has_no_communicator_and_a_call_that_would_be_h
     x, op = torch.ones(2), torch.ops.stateless_pg.all_reduce
     with PyNcclCommunicator(group, "cpu") as comm:
         with pytest.raises(ValueError, match="a communicator that is gone"):
-            op(x, x, "sum", comm._compile_key + 1, torch.zeros(1))
+            op(x, x, "sum", None, comm._compile_key + 1, torch.zeros(1))
         with pytest.raises(ValueError, match="between group_start"), comm.grouped():
-            op(x, x, "sum", comm._compile_key, torch.zeros(1))
+            op(x, x, "sum", None, comm._compile_key, torch.zeros(1))
 
 
 def test_a_program_that_compiles_nothing_does_not_import_the_compiler():

@@ -175,6 +175,13 @@ class Background(abc.ABC):
                     "Work again"
                 )
 
+    def await_rivals(self, plan: Plan) -> None:
+        """On the CPU, wait for the jobs that would hold `plan` up because of its memory."""
+        footprint = Footprint((plan,))
+        for job in self.jobs():
+            if job.footprint.meets(footprint):
+                self._wait(job)
+
     def before_close(self, cause: Cause) -> None:
         dying = cause is EXITING and abort_reason(
             sys.exc_info()[1] or getattr(sys, "last_value", None)

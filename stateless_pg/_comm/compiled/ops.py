@@ -50,10 +50,14 @@ def record(op: Any, comm: Any, output: Tensor, source: Tensor, *args: object) ->
 
     Were it to write an input of the graph, Inductor could save that for the backward pass as if it
     were the graph's own memory, and there overwrite it.
+
+    On the CPU the op is also shown `output`, which an asynchronous call may still be using. On a
+    GPU the copy is behind all such calls anyway.
     """
     with torch.no_grad():
         result = tensors.blank_like(output, output.dtype)
-        op(result, source, *args, comm._compile_key, _ORDER)  # noqa: SLF001
+        target = output if output.device.type == "cpu" else None
+        op(result, source, *args, target, comm._compile_key, _ORDER)  # noqa: SLF001
         torch.ops.stateless_pg.write_.default(output, result, _ORDER)
 
 
@@ -61,15 +65,18 @@ def _define(name: str, parameters: str, call: Callable[..., object] | None = Non
     """An op that does `call(comm, output, input, *parameters)`, by default the method `name`."""
 
     def run(*given: Any) -> None:
-        *args, key, _ = given
+        *args, target, key, _ = given
         comm = _communicators.get(key.item())
         if comm is None:
             raise ValueError(f"a compiled graph called {name} on a communicator that is gone")
         # A held call would write later, to memory that the graph has put to another use.
         comm._calls.refuse_in_group(f"a compiled {name}")  # noqa: SLF001
+        if target is not None:
+            comm._calls.await_writable(name, target)  # noqa: SLF001
         (call or methods[name])(comm, *args)
 
-    schema = f"(Tensor(a!) output, Tensor input, {parameters}Tensor key, Tensor(b!) order) -> ()"
+    last = "Tensor? target, Tensor key, Tensor(b!) order"
+    schema = f"(Tensor(a!) output, Tensor input, {parameters}{last}) -> ()"
     # The replay of a CUDA graph would skip `run`, and so use the recording's communicator.
     _library.define(name + schema, tags=(torch.Tag.cudagraph_unsafe,))
     _library.impl(name, run, "CompositeExplicitAutograd")
