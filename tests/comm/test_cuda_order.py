@@ -114,6 +114,8 @@ def test_the_watchdog_aborts_unfinished_work_and_the_next_call_says_why(group, f
     comm, gpu = connect(sub, seconds=0.5 if fate == "overrun" else 30.0)
     gpu.stuck = group.rank == 0
     comm.all_reduce(torch.ones(1))
+    if fate != "overrun":
+        group.barrier()  # or rank 0 could still be in that call, which would then raise
     if group.rank == 0:
         eventually(lambda: comm._backend.failure, seconds=2)  # with no call of ours to prompt it
         assert type(caught(comm.synchronize).error) is kind
