@@ -29,14 +29,14 @@ def find_ties(given: Iterable[Tensor]) -> dict[int, int]:
 def find_overlaps(named: Mapping[_Key, Tensor]) -> set[_Key]:
     """Those that may share an element with another. Views that merely interleave are included."""
     overlapping: set[_Key] = set()
-    farthest: tuple[_Key, ...] = ()
+    farthest: set[_Key] = set()
     reach = 0
     for start, name in sorted((tensor.data_ptr(), name) for name, tensor in named.items()):
         if span := tensors.span(named[name]):
             if start < reach:
-                overlapping |= {name, *farthest}
+                overlapping |= {name} | farthest
             if start + span > reach:
-                reach, farthest = start + span, (name,)
+                reach, farthest = start + span, {name}
     return overlapping
 
 

@@ -95,9 +95,11 @@ class Rounds:
         self.between = True
         #: The most tensors that a receiver said it needs, in the last round.
         self.wanted = 0
-        #: These two are known after the first round. `src` is then the lowest sender.
+        #: These three are known after the first round. `src` is then the lowest sender.
         self.senders = [self.src]
         self.planned = False
+        #: Whether some receiver takes every name, whatever it is.
+        self.streamed = False
         self.on_close: list[Callable[[], object]] = []
 
     @property
@@ -274,13 +276,13 @@ class Rounds:
         self.src, sender = senders[0], headers[senders[0]]
         receivers = [each for rank, each in enumerate(headers) if each.src != rank]
         targets = [each for each in receivers if each.tensors]
+        self.streamed = len(targets) < len(receivers)
         self.planned = bool(receivers) and (
             len(senders) > 1
             or any(each.role & Role.NEEDS_PLAN for each in headers)
             or any(each.role & sender.role & Role.CAN_LEND for each in receivers)
             or (len(receivers) > 1 and any(each.tensors < sender.tensors for each in targets))
             or (not sender.tensors and len({each.role >> 32 for each in targets}) > 1)
-            or (not sender.tensors and 0 < len(targets) < len(receivers))
         )
 
     def _hear(self, header: RoundHeader, speaker: int, own: bytes) -> bytes:

@@ -130,7 +130,7 @@ def _of_dtensor(name: str, value: Any) -> Sharded:
     meta, mesh = meta_of(value.dtype, value.shape), value.device_mesh
     if (coordinate := mesh.get_coordinate()) is None:
         return Sharded(meta, (), ())
-    local = value._local_tensor  # `to_local` goes through autograd, which takes far longer
+    local = value._local_tensor  # noqa: SLF001 - `to_local` goes through autograd, and is slow
     local = with_values(name, local.wait() if hasattr(local, "trigger_wait") else local)
     place = value.placements, tuple(mesh.shape), tuple(coordinate)
     try:

@@ -161,9 +161,9 @@ class SourcePass:
 def _unsharded(pair: tuple[str, Value]) -> tuple[str, Value]:
     if isinstance(pair[1], Sharded):
         raise TypeError(
-            f"{pair[0]!r} is a {'DTensor' if pair[1].wrapper is not None else 'shard'}, not a plain "
-            "tensor; call torch's get_model_state_dict(model, options=StateDictOptions("
-            "full_state_dict=True, cpu_offload=True)) on every trainer rank, and send rank 0's result"
+            f"{pair[0]!r} is a DTensor or a Slice, not a plain tensor; call torch's "
+            "get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, "
+            "cpu_offload=True)) on every trainer rank, and send rank 0's result"
         )
     return pair
 

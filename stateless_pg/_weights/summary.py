@@ -30,8 +30,8 @@ class Summary:
     """One finished transfer.
 
     `tensors` counts names. `bytes` counts the data that this rank moved, so tied weights that were
-    sent once count once. `dropped` has the names that a receiver's target had no place for. `left_alone` has
-    those of the target that nothing was sent for.
+    sent once count once. `dropped` has the names that a receiver's target had no place for.
+    `left_alone` has those of the target that nothing was sent for.
     """
 
     version: Version

@@ -38,9 +38,9 @@ def recv_weights_into(
     """Wait for `src`, and any other senders, and write what they send in place.
 
     The target's values may be tensors, `DTensor`s or `Slice`s. Full shapes must be the senders',
-    and so must dtypes, unless `cast`. If `strict`, all of the target must be sent, and some receiver
-    must take each name. Otherwise at least one must fit. If no push begins within `timeout`, it
-    raises `GroupTimeoutError` and breaks nothing.
+    and so must dtypes, unless `cast`. If `strict`, all of the target must be sent, and some
+    receiver must take each name. Otherwise at least one must fit. If no push begins within
+    `timeout`, it raises `GroupTimeoutError` and breaks nothing.
     """
     rounds = Rounds(comm, "recv_weights_into", src)
     found = inventory.of(module_or_state_dict)
@@ -53,7 +53,7 @@ def recv_weights_into(
         if rounds.planned:
             target = ShardTarget(found, strict, cast)
             return target.receive(Push(rounds, Introduction(), lender, progress))
-        target = _Target(found, strict, comm.device)
+        target = _Target(found, strict, rounds.streamed, comm.device)
         receiver = Receiver(rounds, message, target.judge, progress, target.wanted())
         rounds.on_close.append(receiver.tracker.close)
         while (indices := receiver.next_batch()) is not None:
@@ -70,7 +70,11 @@ def recv_weights_into(
 class _Target:
     """A name's data goes to a *slot*: the first name under which the target has that tensor."""
 
-    def __init__(self, found: inventory.Inventory, strict: bool, device: torch.device) -> None:
+    def __init__(
+        self, found: inventory.Inventory, strict: bool, streamed: bool, device: torch.device
+    ) -> None:
+        """If `streamed`, another receiver takes the names that this has no place for."""
+        self._streamed = streamed
         self.current: str | None = None
         self.dropped: list[str] = []
         self._inventory = found
@@ -129,7 +133,7 @@ class _Target:
             self._claim(name)
         self.dropped += unknown
         problems = [some(unlike, "; ")] if unlike else []
-        if unknown and self._strict:
+        if unknown and self._strict and not self._streamed:
             problems.append(f"{matching.UNKNOWN_NAMES} {some([repr(name) for name in unknown])}")
         if whole:
             problems += self._shortfall()

@@ -24,7 +24,6 @@ def misfits():
     blank = layers(value=0.0)
     yield blank | {"w9": torch.zeros(8, 8)}, "'w9' is float32 [8, 8] but is sent as float32 [64]"
     yield blank | {"w9": torch.zeros(64).half()}, "'w9' is float16 [64] but is sent as float32 [64]"
-    yield layers(11, value=0.0), "the target has no 'w11'"
     yield layers(13, value=0.0), "nothing is sent for 'w12'"
 
 

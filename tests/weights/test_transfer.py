@@ -18,7 +18,14 @@ from tests.support.weights import KINDS, assert_same, bits, connect, layers, laz
 
 
 def test_the_public_names():
-    public = ["Summary", "WeightStream", "recv_weights", "recv_weights_into", "send_weights"]
+    public = [
+        "Slice",
+        "Summary",
+        "WeightStream",
+        "recv_weights",
+        "recv_weights_into",
+        "send_weights",
+    ]
     assert module.__all__ == public == sorted(n for n in vars(module) if not n.startswith("_"))
 
 

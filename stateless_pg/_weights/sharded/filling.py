@@ -63,12 +63,12 @@ class ShardTarget:
                 self.current = plan.catalogue.manifest.names[indices[0]]
                 # So that a backward pass through the old values raises, as after any write.
                 for _, value in filter(None, map(self._takers.get, indices)):
-                    increment_version([*value.parts, *filter(torch.is_tensor, [value.wrapper])])  # type: ignore[list-item]
+                    increment_version([*value.parts, *filter(torch.is_tensor, [value.wrapper])])
                 push.move(plan, indices, self._parts_of)
         if not push.listed and (problems := self._shortfall()):
             push.refuse("; ".join(problems), written=bool(self._sent))
-        for name, *stretch, checksum in self._written:
-            if _checksum(*stretch) != checksum:
+        for name, view, first, count, checksum in self._written:
+            if _checksum(view, first, count) != checksum:
                 push.refuse(matching.OVERWRITTEN.format(name))
         states = {
             name: receiving.decode(push, name, data) if encoded else data

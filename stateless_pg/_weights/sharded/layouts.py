@@ -97,7 +97,7 @@ def _kinds(blob: bytes) -> list[Kind | None]:
     kinds: list[Kind | None] = [None]
     for dtype, shape, boxes in unpack(blob):  # type: ignore[attr-defined]
         meta = decode_meta([dtype, shape])
-        kinds.append(Kind(meta, tuple(_box(*ends, meta.shape) for ends in boxes)))
+        kinds.append(Kind(meta, tuple(_box(a, b, meta.shape) for a, b in boxes)))
     return kinds
 
 

@@ -1,4 +1,4 @@
-"""A sender lends one staging buffer to the receivers on its own GPU, in place of the host's memory."""
+"""A sender lends a staging buffer to the receivers on its own GPU, so no byte goes by the host."""
 
 from __future__ import annotations
 

@@ -71,7 +71,8 @@ class Push:
         self.rounds = rounds
         self._receivers = [rank for rank in range(comm.world_size) if rank not in rounds.senders]
         past = past_of(comm)
-        self._known, self._derived = past.derived, {}
+        self._known = past.derived
+        self._derived: dict[Hashable, Any] = {}
         self._loans = Loans(lender)
         rounds.on_close.append(self._loans.release)
         said: list[Any] = rounds.share(pack([*own, lender and lender.place()]))

@@ -54,7 +54,9 @@ def compare(push: Push, catalogue: Catalogue, held: Mapping[str, Value]) -> None
 def _sample(tensor: Tensor) -> int:
     """Of a grid that is spread over its first and last dimensions."""
     rows, columns = (slice(None, None, -(-tensor.shape[dim] // 8)) for dim in (0, -1))
-    grid = tensor.detach()[(rows, *[0] * (tensor.dim() - 2), columns)]
+    grid = tensor.detach()[rows, ..., columns]
+    while grid.dim() > 2:
+        grid = grid[:, 0]
     values = torch.empty(grid.shape, dtype=grid.dtype, device="cpu")
     tensors.copy(values, grid)
     return zlib.crc32(copying.as_bytes(values).numpy().data)
