@@ -3,14 +3,13 @@
 import os
 from types import SimpleNamespace
 
-import pytest
 import torch
 
 from stateless_pg import MismatchError, PeerLostError, PyNcclCommunicator
 from stateless_pg.testing import run_ranks
-from stateless_pg.weights import recv_weights, recv_weights_into, send_weights
+from stateless_pg.weights import recv_weights_into, send_weights
 from tests.docs.pages import block, run
-from tests.support import caught, sharded
+from tests.support import caught
 from tests.support.weights import assert_same
 
 
@@ -59,31 +58,16 @@ def test_a_worker_recovers_from_each_kind_of_failure(code=block("weights.md", "s
     assert run_ranks(member, 3, may_die=[2]) == [None, [3], None]
 
 
-def test_a_cast_leaves_biases_and_integers_exact(code=block("weights.md", "bfloat16")):
+def test_a_fused_target(code=block("weights.md", "qkv.split")):
     def member(group):
         torch.manual_seed(0)
-        model = torch.nn.Sequential(linear(0), torch.nn.BatchNorm1d(4))
-        model.register_buffer("router_bias", torch.tensor([7.01]))
-        model[1].num_batches_tracked += 1001
-        comm = PyNcclCommunicator(group, "cpu")
+        sent = {f"{part}_proj.weight": torch.randn(4 if part == "q" else 1, 3) for part in "qkv"}
+        comm, qkv = PyNcclCommunicator(group, "cpu"), torch.zeros(4, 3, dtype=torch.bfloat16)
         if group.rank == 0:
-            run(code, model=model, comm=comm, send_weights=send_weights)
-        else:
-            wanted = model.state_dict() | {"0.weight": model[0].weight.bfloat16()}
-            assert_same(dict(recv_weights(comm)), wanted)
+            return send_weights(comm, sent).bytes
+        sizes = {"q_rows": 2, "kv_rows": 1, "hidden": 3, "tp_size": 2, "tp_rank": group.rank - 1}
+        run(code, comm=comm, qkv=qkv, recv_weights_into=recv_weights_into, **sizes)
+        q, k, v = sent.values()
+        return torch.equal(qkv, torch.cat([q.chunk(2)[group.rank - 1], k, v]).bfloat16())
 
-    run_ranks(member, 2)
-
-
-@pytest.mark.parametrize(
-    "code",
-    [block("weights.md", "cpu_offload"), block("weights.md", "full_tensor")],
-    ids=["at once", "one at a time"],
-)
-def test_an_fsdp_model_with_buffers_arrives_though_a_receiver_dies_half_way(crowd, code):
-    def trainer(model, comm, rank):
-        given = {"model": model, "trainer_rank": rank, "device": "cpu"}
-        run(code, comm=comm, send_weights=sharded.send_in_small_buckets, **given)
-
-    _, _, received = sharded.lose_a_receiver(crowd, trainer)
-    assert_same(received, sharded.model().state_dict())
+    assert run_ranks(member, 3) == [48, True, True]

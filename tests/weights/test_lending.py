@@ -1,5 +1,6 @@
 """What CUDA IPC does for ranks on one GPU, with shared files standing in for the GPU's memory."""
 
+import ctypes
 import logging
 import mmap
 import os
@@ -20,7 +21,7 @@ from tests.support.weights import assert_same, connect, lazily, zoo
 
 class FileLender:
     def __init__(self, place, refuses=None, synchronize=lambda: None):
-        self._place, self._refuses, self._files = place, refuses, []
+        self._place, self._refuses, self._files, self._maps = place, refuses, [], []
         self.synchronize = synchronize
 
     def place(self):
@@ -38,6 +39,8 @@ class FileLender:
         return self._map(nbytes)
 
     def release(self):
+        while self._maps:
+            self._maps.pop().close()
         while self._files:
             os.close(self._files.pop())
 
@@ -46,7 +49,10 @@ class FileLender:
             raise RuntimeError(f"it may not {what}")
 
     def _map(self, nbytes):
-        return torch.frombuffer(mmap.mmap(self._files[-1], nbytes), dtype=torch.uint8)
+        """As with a GPU's memory, a tensor does not keep it from being released."""
+        self._maps.append(mmap.mmap(self._files[-1], nbytes))
+        address = ctypes.addressof(ctypes.c_char.from_buffer(self._maps[-1]))
+        return torch.frombuffer((ctypes.c_char * nbytes).from_address(address), dtype=torch.uint8)
 
 
 def put_on(place, **options):

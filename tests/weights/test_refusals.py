@@ -185,8 +185,8 @@ def test_without_strict_only_the_shared_names_are_written_but_they_must_fit(grou
 def test_ranks_that_disagree_on_the_sender_or_the_format_are_told_and_can_go_on(group):
     comm = connect(group, "shm")
     for sources, complaint in [
-        ((0, 0, 1), "rank 0 sends but rank 2 receives from 1"),
-        ((0, 1, 0), "rank 0 sends but rank 1 sends"),
+        ((0, 0, 1), "rank 2 receives from 1 but rank 1 receives from 0"),
+        ((0, 1, 2), "every rank sends, and none receives"),
         ((1, 0, 0), "rank 0 receives from 1 but rank 1 receives from 0"),
         ((0, 0, 0), "rank 0 speaks format 2 and rank 1 3"),
     ]:
