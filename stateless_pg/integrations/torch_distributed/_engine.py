@@ -21,7 +21,7 @@ from stateless_pg._group import GroupBootstrap, StatelessProcessGroup
 from stateless_pg.integrations.torch_distributed._barriers import Barriers
 from stateless_pg.integrations.torch_distributed._completions import Completions, in_callback
 from stateless_pg.integrations.torch_distributed._mailbox import Mailbox
-from stateless_pg.integrations.torch_distributed._plans import COPY_AT_ONCE, Plan, refuse
+from stateless_pg.integrations.torch_distributed._plans import Plan, copies_at_once, refuse
 from stateless_pg.integrations.torch_distributed._works import DONE, Enqueued, Pending
 
 _SHUT_DOWN = Cause("closed", "the torch group was destroyed in this process; make a new one")
@@ -81,7 +81,7 @@ class Engine:
         on_gpu = bool(touched) and touched[0].is_cuda
         comm = (self._on(touched[0].device) if on_gpu else self.cpu).collectives
         if self.pending and not on_gpu:
-            self._follow_pending(async_op, touched, plan_it in COPY_AT_ONCE)
+            self._follow_pending(async_op, touched, copies_at_once(plan_it, touched))
         try:
             calls, outputs, after, blocking = plan_it(comm, *given)
         except Exception:

@@ -144,8 +144,11 @@ def all_to_all(comm: Comm, outputs: Sequence[Tensor], sources: Sequence[Tensor])
     return Plan(all_to_all_single(comm, whole, source, received, sent).calls, outputs, after)
 
 
-#: These read their inputs as the plan is made, rather than in its turn.
-COPY_AT_ONCE = frozenset({scatter, reduce_scatter, all_to_all})
+def copies_at_once(plan: Callable[..., Plan], touched: Sequence[Tensor]) -> bool:
+    """Whether it may read its inputs as the plan is made, rather than in its turn."""
+    if plan in (all_gather, all_gather_coalesced):  # which may flatten them
+        return not all(tensor.is_contiguous() for tensor in touched)
+    return plan in (scatter, reduce_scatter, all_to_all)
 
 
 def refuse(what: str) -> NoReturn:

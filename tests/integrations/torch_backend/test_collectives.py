@@ -1,6 +1,7 @@
 """Each of torch's collectives gives what one process works out."""
 
 import functools
+import time
 import warnings
 from datetime import timedelta
 
@@ -135,6 +136,22 @@ def test_asynchronous_calls_return_at_once_and_take_effect_in_order(group, backe
     dist.all_reduce(share)
     same(share, 6 * total)
     assert not dist.group.WORLD.engine.pending
+
+
+@pytest.mark.parametrize("coalesced", [False, True])
+@pytest.mark.ranks(2)
+def test_an_uneven_gather_of_a_view_reads_it_in_its_turn(group, coalesced):
+    rank, _ = start(group)
+    tensor, parts = of(rank), blanks([of(0)[:2].T, of(0)[:3].T])
+    if rank:
+        time.sleep(0.3)
+    dist.broadcast(tensor, 1, async_op=True)
+    world, view = dist.group.WORLD, tensor[: 2 + rank].T
+    if coalesced:
+        world.allgather_coalesced([[part] for part in parts], [view]).wait()
+    else:
+        world.allgather([parts], [view]).wait()
+    same(parts, [of(1)[:2].T, of(1)[:3].T])
 
 
 @pytest.mark.ranks(3)
