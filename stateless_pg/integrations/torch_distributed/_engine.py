@@ -163,11 +163,12 @@ class Engine:
 
     def _follow_pending(self, async_op: bool, touched: Sequence[Tensor], reads_now: bool) -> None:
         """The communicator orders its own calls, but sees neither a plan's copies nor callbacks."""
+        may_be_over = True  # they end in order
         for work in list(self.pending):
             # A DDP hook's callback may make a collective, which must be next on every rank.
             if work.called_back and not in_callback():
                 work.await_callbacks()
             if not async_op or ((reads_now or work.owes_copies()) and work.writes_any(touched)):
                 work.wait()
-            else:
-                work.leave_if_over()
+            elif may_be_over:
+                may_be_over = work.leave_if_over()

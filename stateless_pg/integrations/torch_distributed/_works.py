@@ -149,9 +149,8 @@ class Pending(_Calls):
         self._leave()
         return True
 
-    def leave_if_over(self) -> None:
-        if all(task_of(work).poll() for work in self._works):
-            self.wait()
+    def leave_if_over(self) -> bool:
+        return all(task_of(work).poll() for work in self._works) and self.wait()
 
     def owes_copies(self) -> bool:
         return bool(self._after)

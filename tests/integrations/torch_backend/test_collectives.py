@@ -4,6 +4,7 @@ import functools
 import time
 import warnings
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from torch.distributed import ReduceOp
 from torch.testing import assert_close
 
 from stateless_pg import MismatchError
+from stateless_pg.integrations.torch_distributed import _works
 from tests.integrations.torch_backend.support import on_each_backend, start
 
 same = functools.partial(assert_close, rtol=0, atol=0)
@@ -152,6 +154,19 @@ def test_an_uneven_gather_of_a_view_reads_it_in_its_turn(group, coalesced):
     else:
         world.allgather([parts], [view]).wait()
     same(parts, [of(1)[:2].T, of(1)[:3].T])
+
+
+@pytest.mark.ranks(2)
+def test_a_call_does_not_ask_each_of_a_backlog_whether_it_has_ended(group):
+    rank, _ = start(group)
+    if rank:
+        group.recv_obj(0)
+    with mock.patch.object(_works, "task_of", wraps=_works.task_of) as asked:
+        works = [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(100)]
+    if not rank:
+        group.send_obj(None, 1)
+    assert all(work.result()[0].item() == 2 for work in works)
+    assert asked.call_count <= 2 * len(works)
 
 
 @pytest.mark.ranks(3)
