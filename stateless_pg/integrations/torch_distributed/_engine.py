@@ -58,7 +58,7 @@ class Engine:
                 held.callback(group.close)
             bootstrap = GroupBootstrap(group, _CALL)
             self.monitor = bootstrap.monitor
-            self._completions = Completions(self.monitor)
+            self._completions = Completions(self.monitor, seconds)
             held.callback(self._completions.close, _SHUT_DOWN, True)
             self.cpu = self._connect(held, torch.device("cpu"), cpu_backend)
             with bootstrap.frame(_CALL):

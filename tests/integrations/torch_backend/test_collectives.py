@@ -13,7 +13,7 @@ import torch.distributed._functional_collectives as functional
 from torch.distributed import ReduceOp
 from torch.testing import assert_close
 
-from stateless_pg import MismatchError
+from stateless_pg import GroupTimeoutError, MismatchError
 from stateless_pg.integrations.torch_distributed import _works
 from tests.integrations.torch_backend.support import on_each_backend, start
 
@@ -167,6 +167,23 @@ def test_a_call_does_not_ask_each_of_a_backlog_whether_it_has_ended(group):
         group.send_obj(None, 1)
     assert all(work.result()[0].item() == 2 for work in works)
     assert asked.call_count <= 2 * len(works)
+
+
+@pytest.mark.ranks(2)
+def test_a_callback_that_waits_for_a_later_future_ends_at_the_timeout(group):
+    others = group.subgroup([0, 1])
+    rank, _ = start(group, seconds=2)
+    if rank:
+        others.barrier()
+    futures = [dist.all_reduce(of(rank), async_op=True).get_future() for _ in range(3)]
+    if not rank:
+        first = futures[0].then(lambda _: second.wait())
+        second = futures[1].then(lambda _: futures[2].wait())
+        others.barrier()
+        same(first.wait()[0], of(0) + of(1))
+    others.barrier()
+    with pytest.raises(GroupTimeoutError, match="rank 0, a future's callback"):
+        dist.barrier()
 
 
 @pytest.mark.ranks(3)
