@@ -127,7 +127,8 @@ class Engine:
         else:
             comm = self._on(tensor.device).transfers
             return Enqueued(comm, [comm.recv(tensor, src, async_op=True)], [tensor], src)
-        return Pending(self._completions, [work], [tensor], after, source=src)
+        start_clock = functools.partial(self._mailbox.start_clock, work)
+        return Pending(self._completions, [work], [tensor], after, src, start_clock=start_clock)
 
     def synchronize_gpu(self) -> None:
         if self._gpu:

@@ -8,12 +8,13 @@ the hope that a rank will send, and a group that receives nothing does nothing.
 
 from __future__ import annotations
 
+import math
 import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from time import monotonic, sleep
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -27,7 +28,7 @@ from stateless_pg._core.failure import FORKED, Cause, Failure, aborted, timed_ou
 from stateless_pg._core.text import describe_exception, dtype_name
 from stateless_pg._group import GroupBootstrap
 from stateless_pg._os.threads import Event, Thread
-from stateless_pg._work import Task, Work
+from stateless_pg._work import Task, Work, task_of
 from stateless_pg.integrations.torch_distributed._matching import Matcher
 
 #: How long the thread waits for an envelope before it looks at the group and the deadlines.
@@ -42,7 +43,8 @@ class _Receive(Task):
     def __init__(self, mailbox: Mailbox, tensor: Tensor, src: int | None, tag: int) -> None:
         super().__init__(f"recv(src={src}, tag={tag})", mailbox.label)
         self.tensor, self.src = tensor, src
-        self.began, self.deadline = monotonic(), Deadline(mailbox.seconds)
+        #: The deadline is set by `Mailbox.start_clock`.
+        self.began, self.deadline = monotonic(), Deadline(math.inf)
         self._mailbox = mailbox
 
     def interrupted(self, error: BaseException) -> None:
@@ -57,6 +59,8 @@ class Mailbox:
         self._monitor = internals_of(comm).monitor
         self.label, self.seconds = self._monitor.label, seconds
         self._matcher: Matcher[_Receive, Tensor] = Matcher()
+        #: The unfinished receives that have a deadline, soonest first.
+        self._timed: dict[_Receive, None] = {}
         self._to_self: deque[Tensor] = deque()
         #: Guards the matcher. A receive that has been taken out of it is its taker's to end.
         self._lock = threading.RLock()
@@ -65,7 +69,7 @@ class Mailbox:
         self._wanted = Event()
         self._thread: Thread | None = None
         self._closed: Cause | None = None
-        self._reported = False
+        self._reported: _Receive | None = None
         self._monitor.dependents.add(self)
 
     def send(self, tensor: Tensor, dst: int, tag: int) -> list[Work]:
@@ -99,6 +103,17 @@ class Mailbox:
             else:
                 self._wanted.set()
         return Work(receive)
+
+    def start_clock(self, work: Work) -> None:
+        """As on Gloo, a receive that nobody waits for may stand for as long as the job runs."""
+        receive = cast(_Receive, task_of(work))
+        if receive.poll() or receive.is_inherited():  # before any lock: see _os/threads.py
+            return
+        with self._lock:
+            if receive not in self._timed:
+                receive.deadline = Deadline(self.seconds)
+                self._timed[receive] = None
+        receive.when_done(lambda: self._timed.pop(receive, None))
 
     def abort(self, reason: str) -> None:
         self._fail_receives(self._monitor.fail(aborted(self._comm.rank, reason), 0))
@@ -165,7 +180,7 @@ class Mailbox:
         while not self._closed:
             self._wanted.clear()
             with self._lock:
-                oldest = next(iter(self._matcher.receives), None)
+                oldest = next(iter(self._timed.copy() or self._matcher.receives), None)
             if oldest:
                 try:
                     self._listen(oldest)
@@ -208,10 +223,10 @@ class Mailbox:
     def _keep_time(self, oldest: _Receive) -> None:
         """Tell `status` of a long wait, and end it at its deadline."""
         deadline, own = oldest.deadline, self._comm.rank
+        if self._reported and (self._reported.poll() or self._reported is not oldest):
+            self._reported = None
+            self._monitor.waited()
         if oldest.poll():
-            if self._reported:
-                self._reported = False
-                self._monitor.waited()
             return
         others = (r for r in range(self._comm.world_size) if r != own)
         missing = [r for r in others if oldest.src in (None, r)]
@@ -219,7 +234,7 @@ class Mailbox:
             raise Failure(timed_out(own, oldest.call, deadline.seconds, missing))
         waited = monotonic() - oldest.began
         if waited >= _REPORT_AFTER_SECONDS and not self._reported:
-            self._reported = True
+            self._reported = oldest
             self._monitor.waiting(oldest.call, waited, missing)
 
     def _deliver(self, src: int, envelope: Any) -> None:

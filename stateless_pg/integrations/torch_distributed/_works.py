@@ -128,10 +128,15 @@ class Pending(_Calls):
         after: Sequence[Callable[[], None]] = (),
         source: int | None = None,
         among: dict[Pending, None] | None = None,
+        start_clock: Callable[[], None] | None = None,
     ) -> None:
-        """It stays `among` a group's collectives for as long as a later one may have to wait."""
+        """It stays `among` a group's collectives for as long as a later one may have to wait.
+
+        `start_clock` is called before a wait that has no timeout of its own, as a future's has not.
+        """
         super().__init__(works, outputs, source)
         self._completions, self._after, self._among = completions, list(after), among
+        self._start_clock = start_clock
         self._copying = threading.Lock()
         self._future: Future[Any] | None = None
         #: Inside `backward`, set once its future's callbacks have run.
@@ -140,6 +145,8 @@ class Pending(_Calls):
             among[self] = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
+        if self._start_clock and not timeout:
+            self._start_clock()
         super().wait(timeout)
         if self._after:
             with self._copying:
@@ -166,6 +173,8 @@ class Pending(_Calls):
 
     def get_future(self) -> Future[Any]:
         if self._future is None:
+            if self._start_clock:
+                self._start_clock()
             self._future = self._new_future()
         return self._future
 

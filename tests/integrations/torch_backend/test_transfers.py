@@ -172,6 +172,25 @@ def test_a_rank_that_never_sends_is_named(group, event, error):
     others.barrier()
 
 
+@pytest.mark.parametrize("by_future", [False, True])
+@pytest.mark.ranks(2)
+def test_a_receives_timeout_counts_from_the_first_wait_for_it(group, by_future):
+    others = group.subgroup([0, 1])
+    rank, _ = start(group, seconds=1.5)
+    if rank == 0:
+        stop, _standing, late = (dist.irecv(torch.zeros(1), 1, tag=tag) for tag in (1, 2, 3))
+        assert not stop.is_completed()
+        expect(caught(stop.wait, timedelta(seconds=2.2)), GroupTimeoutError, [], "goes on")
+    others.barrier()
+    if rank == 0:
+        assert stop.result()[0].item() == 1
+        with pytest.raises(Exception, match=r"after 1.5 s in recv\(src=1, tag=3\)"):
+            (late.get_future() if by_future else late).wait()
+    else:
+        dist.send(torch.ones(1), 0, tag=1)
+    others.barrier()
+
+
 @pytest.mark.ranks(2)
 def test_a_wait_may_time_out_and_destroying_ends_a_pending_receive(group):
     rank, _ = start(group)
