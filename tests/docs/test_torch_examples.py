@@ -69,6 +69,14 @@ def test_ddp_goes_on_without_a_dead_rank(crowd, port):
     assert results(crowd.ranks(member, 3)[::2]) == [2, 2]
 
 
+@pytest.mark.ranks(4, may_die=[1, 3])
+def test_ddp_goes_on_if_another_rank_dies_in_the_recovery(group):
+    start(group)
+    if group.rank == 3:
+        dist.destroy_process_group = lambda: os.kill(os.getpid(), signal.SIGKILL)
+    assert _survive(doomed=group.rank == 1) == 2
+
+
 @pytest.mark.ranks(3, may_die=[0])
 def test_ddp_goes_on_without_rank_0_if_the_server_is_apart(group):
     start(group, "gloo")
