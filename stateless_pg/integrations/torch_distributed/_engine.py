@@ -21,7 +21,7 @@ from stateless_pg._group import GroupBootstrap, StatelessProcessGroup
 from stateless_pg.integrations.torch_distributed._barriers import Barriers
 from stateless_pg.integrations.torch_distributed._completions import Completions, in_callback
 from stateless_pg.integrations.torch_distributed._mailbox import Mailbox
-from stateless_pg.integrations.torch_distributed._plans import COPY_AT_ONCE, Plan, refuse
+from stateless_pg.integrations.torch_distributed._plans import Plan, copies_at_once, refuse
 from stateless_pg.integrations.torch_distributed._works import DONE, Enqueued, Pending
 
 _SHUT_DOWN = Cause("closed", "the torch group was destroyed in this process; make a new one")
@@ -58,7 +58,7 @@ class Engine:
                 held.callback(group.close)
             bootstrap = GroupBootstrap(group, _CALL)
             self.monitor = bootstrap.monitor
-            self._completions = Completions(self.monitor)
+            self._completions = Completions(self.monitor, seconds)
             held.callback(self._completions.close, _SHUT_DOWN, True)
             self.cpu = self._connect(held, torch.device("cpu"), cpu_backend)
             with bootstrap.frame(_CALL):
@@ -81,7 +81,7 @@ class Engine:
         on_gpu = bool(touched) and touched[0].is_cuda
         comm = (self._on(touched[0].device) if on_gpu else self.cpu).collectives
         if self.pending and not on_gpu:
-            self._follow_pending(async_op, touched, plan_it in COPY_AT_ONCE)
+            self._follow_pending(async_op, touched, copies_at_once(plan_it, touched))
         try:
             calls, outputs, after, blocking = plan_it(comm, *given)
         except Exception:
@@ -127,7 +127,8 @@ class Engine:
         else:
             comm = self._on(tensor.device).transfers
             return Enqueued(comm, [comm.recv(tensor, src, async_op=True)], [tensor], src)
-        return Pending(self._completions, [work], [tensor], after, source=src)
+        start_clock = functools.partial(self._mailbox.start_clock, work)
+        return Pending(self._completions, [work], [tensor], after, src, start_clock=start_clock)
 
     def synchronize_gpu(self) -> None:
         if self._gpu:
@@ -163,11 +164,12 @@ class Engine:
 
     def _follow_pending(self, async_op: bool, touched: Sequence[Tensor], reads_now: bool) -> None:
         """The communicator orders its own calls, but sees neither a plan's copies nor callbacks."""
+        may_be_over = True  # they end in order
         for work in list(self.pending):
             # A DDP hook's callback may make a collective, which must be next on every rank.
             if work.called_back and not in_callback():
                 work.await_callbacks()
             if not async_op or ((reads_now or work.owes_copies()) and work.writes_any(touched)):
                 work.wait()
-            else:
-                work.leave_if_over()
+            elif may_be_over:
+                may_be_over = work.leave_if_over()

@@ -1,8 +1,10 @@
 """Each of torch's collectives gives what one process works out."""
 
 import functools
+import time
 import warnings
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +13,8 @@ import torch.distributed._functional_collectives as functional
 from torch.distributed import ReduceOp
 from torch.testing import assert_close
 
-from stateless_pg import MismatchError
+from stateless_pg import GroupTimeoutError, MismatchError
+from stateless_pg.integrations.torch_distributed import _works
 from tests.integrations.torch_backend.support import on_each_backend, start
 
 same = functools.partial(assert_close, rtol=0, atol=0)
@@ -135,6 +138,52 @@ def test_asynchronous_calls_return_at_once_and_take_effect_in_order(group, backe
     dist.all_reduce(share)
     same(share, 6 * total)
     assert not dist.group.WORLD.engine.pending
+
+
+@pytest.mark.parametrize("coalesced", [False, True])
+@pytest.mark.ranks(2)
+def test_an_uneven_gather_of_a_view_reads_it_in_its_turn(group, coalesced):
+    rank, _ = start(group)
+    tensor, parts = of(rank), blanks([of(0)[:2].T, of(0)[:3].T])
+    if rank:
+        time.sleep(0.3)
+    dist.broadcast(tensor, 1, async_op=True)
+    world, view = dist.group.WORLD, tensor[: 2 + rank].T
+    if coalesced:
+        world.allgather_coalesced([[part] for part in parts], [view]).wait()
+    else:
+        world.allgather([parts], [view]).wait()
+    same(parts, [of(1)[:2].T, of(1)[:3].T])
+
+
+@pytest.mark.ranks(2)
+def test_a_call_does_not_ask_each_of_a_backlog_whether_it_has_ended(group):
+    rank, _ = start(group)
+    if rank:
+        group.recv_obj(0)
+    with mock.patch.object(_works, "task_of", wraps=_works.task_of) as asked:
+        works = [dist.all_reduce(torch.ones(1), async_op=True) for _ in range(100)]
+    if not rank:
+        group.send_obj(None, 1)
+    assert all(work.result()[0].item() == 2 for work in works)
+    assert asked.call_count <= 2 * len(works)
+
+
+@pytest.mark.ranks(2)
+def test_a_callback_that_waits_for_a_later_future_ends_at_the_timeout(group):
+    others = group.subgroup([0, 1])
+    rank, _ = start(group, seconds=2)
+    if rank:
+        others.barrier()
+    futures = [dist.all_reduce(of(rank), async_op=True).get_future() for _ in range(3)]
+    if not rank:
+        first = futures[0].then(lambda _: second.wait())
+        second = futures[1].then(lambda _: futures[2].wait())
+        others.barrier()
+        same(first.wait()[0], of(0) + of(1))
+    others.barrier()
+    with pytest.raises(GroupTimeoutError, match="rank 0, a future's callback"):
+        dist.barrier()
 
 
 @pytest.mark.ranks(3)
