@@ -22,6 +22,7 @@ class Internals:
         self.announce_root = self._backend.announce_root
         self.awaiting_root = self._backend.awaiting_root
         self.is_in_a_call = self._backend.lock.locked
+        self.order_current_stream = comm._calls.background.order_current_stream
         #: For a collective, or a `transfer`, that a layer above has refused by itself.
         self.note_refusal = comm._calls.refusals.note
 

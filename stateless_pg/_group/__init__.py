@@ -9,4 +9,4 @@ from .process_group import StatelessProcessGroup
 from .protocol.auth import find_token
 from .protocol.messages import COLLECTIVES
 from .server.public import RendezvousServer, server_of
-from .server.server import start_on
+from .server.server import extend_linger, start_on

@@ -144,6 +144,10 @@ class Background(abc.ABC):
         """The calling thread is about to use the job's results."""
         return
 
+    def order_current_stream(self) -> None:
+        """On a GPU, put it behind every job that has been enqueued."""
+        return
+
     def stop(self, block: bool) -> None:
         """After the backend has closed."""
         return

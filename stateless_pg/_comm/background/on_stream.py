@@ -106,6 +106,10 @@ class OnStream(Background):
         if launch.thread != callers.current():  # so that this thread is told if it fails
             self.backend.follow_copies()
 
+    def order_current_stream(self) -> None:
+        if self.pending and self._stream:
+            self._gpu.current_stream().wait_event(self._stream.record_event())
+
     def stop(self, block: bool) -> None:
         self._stopped.set()
         timer = self._timer

@@ -6,6 +6,7 @@ import contextlib
 import logging
 import math
 import socket
+import sys
 import threading
 import time
 import weakref
@@ -13,10 +14,10 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from stateless_pg._core.deadline import Deadline, seconds_from_env
-from stateless_pg._core.failure import EXITING, Failure
+from stateless_pg._core.failure import EXITING, Failure, abort_reason
 from stateless_pg._group.server.event_loop import EventLoop
 from stateless_pg._os import descriptors, lifetime, sockets
-from stateless_pg._os.address import Endpoint
+from stateless_pg._os.address import Endpoint, parse_address
 from stateless_pg._os.listening import listen_at
 from stateless_pg._os.threads import Event, Thread
 from stateless_pg._store.torch_store import StoreHost
@@ -54,6 +55,8 @@ class Server:
             #: How long an exit waits for those who still use it, and at most for a delivery.
             self._linger = seconds_from_env("STATELESS_PG_LINGER", _LINGER_SECONDS, least=0)
             self._longest_delivery = seconds_from_env("STATELESS_PG_LINGER", math.inf, least=0)
+            #: How long it waits for them after a program that has not ended by an exception.
+            self.patient_linger = self._linger
             self._undelivered: list[tuple[str, float]] = []
             self._serves_transfers = True
             self.endpoint = listener.local
@@ -152,6 +155,8 @@ class Server:
 
     def close_at_exit(self) -> None:
         self._post(self._refs.clear)
+        if not abort_reason(sys.exc_info()[1] or getattr(sys, "last_value", None)):
+            self._linger = self.patient_linger
         try:
             self._outlast_users()
         finally:
@@ -175,6 +180,10 @@ class Server:
                 explained = True
                 text = "this process holds the server, so it waits up to %g s to exit, until %s %s"
                 _log.warning(text, max(self._linger, owed), who, "can fetch what was sent")
+            elif not explained and waited >= _LINGER_SECONDS:
+                explained = True
+                text = "this process holds the server, so it waits up to %g s for the other ranks"
+                _log.warning(text, self._linger)
 
     def _note_undelivered(self) -> None:
         self._undelivered = self._loop.coordinator.undelivered()
@@ -303,6 +312,14 @@ def wait_idle_at(endpoint: Endpoint) -> None:
     for server in _running():
         if server.endpoint.port == endpoint.port:
             server.wait_idle()
+
+
+def extend_linger(address: str, seconds: float) -> None:
+    """For this process's server there, unless the user has set its linger."""
+    for server in _running():
+        if server.endpoint.port == parse_address(address)[1]:
+            longest = max(server.patient_linger, seconds)
+            server.patient_linger = seconds_from_env("STATELESS_PG_LINGER", longest, least=0)
 
 
 def _running() -> list[Server]:

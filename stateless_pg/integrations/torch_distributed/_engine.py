@@ -82,6 +82,8 @@ class Engine:
         comm = (self._on(touched[0].device) if on_gpu else self.cpu).collectives
         if self.pending and not on_gpu:
             self._follow_pending(async_op, touched, copies_at_once(plan_it, touched))
+        elif on_gpu and copies_at_once(plan_it, touched):
+            internals_of(comm).order_current_stream()
         try:
             calls, outputs, after, blocking = plan_it(comm, *given)
         except Exception:

@@ -9,7 +9,7 @@ from torch import distributed
 from torch.distributed import ProcessGroup
 
 from stateless_pg._core.deadline import to_seconds
-from stateless_pg._group import StatelessProcessGroup
+from stateless_pg._group import StatelessProcessGroup, extend_linger
 from stateless_pg.integrations.torch_distributed import _addresses
 from stateless_pg.integrations.torch_distributed._engine import Engine
 from stateless_pg.integrations.torch_distributed._process_group import (
@@ -65,6 +65,8 @@ def _create(given: Any, options: object) -> ProcessGroupStateless:
     try:
         if group.rank == 0 and not (world or options.group):
             _addresses.publish(given.store, group.address)
+            # Gloo has no server, so programs let rank 0 end while the others still make calls.
+            extend_linger(group.address, seconds)
         if world and world.bound_device:
             engine.bind(world.bound_device)
     except BaseException:

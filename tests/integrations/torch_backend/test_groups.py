@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from datetime import timedelta
 
 import pytest
@@ -20,6 +21,7 @@ from stateless_pg import (
     PeerLostError,
     PyNcclCommunicator,
 )
+from stateless_pg._group.server import server
 from stateless_pg.cli import main
 from stateless_pg.integrations.torch_distributed import (
     BackendOptions,
@@ -106,6 +108,21 @@ def _beside_gloo(rank, port):
 
 def test_new_group_makes_one_in_a_job_on_gloo_and_an_exit_ends_it(crowd, port):
     assert results(crowd.ranks(_beside_gloo, 3, port)) == [None, (3, [1, 2]), (3, [1, 2])]
+
+
+def test_the_other_ranks_may_go_on_after_rank_0_has_finished(crowd, port):
+    def job(rank):
+        server._LINGER_SECONDS = 0.1
+        start_at(port, rank, 3)
+        rest = dist.new_group([1, 2])
+        dist.barrier()
+        if rank == 0:
+            return dist.destroy_process_group()
+        time.sleep(1)
+        dist.all_reduce(tensor := torch.ones(1), group=rest)
+        return tensor.item()
+
+    assert results(crowd.ranks(job, 3)) == [None, 2, 2]
 
 
 @pytest.mark.ranks(2)

@@ -45,6 +45,12 @@ def test_the_first_call_connects_and_a_wait_orders_the_waiters_stream(group):
         assert gpu.log == ["3 waits for an event of 0"]
     assert summed.get_future().value() == [tensor] and gathered.is_completed()
     assert torch.stack(parts).unique().item() == 4
+    gpu.stuck = True
+    dist.all_reduce(tensor, async_op=True)
+    gpu.log.clear()
+    dist.all_to_all(parts, [tensor, tensor])  # which first copies its inputs, on this stream
+    assert gpu.log[:2] == ["event on 7", "0 waits for an event of 7"]
+    gpu.stuck = False
     dist.destroy_process_group()
 
 
