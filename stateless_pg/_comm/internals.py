@@ -23,6 +23,7 @@ class Internals:
         self.awaiting_root = self._backend.awaiting_root
         self.root_comes = self._backend.root_comes
         self.is_in_a_call = self._backend.lock.locked
+        self.order_current_stream = comm._calls.background.order_current_stream
         #: For a collective, or a `transfer`, that a layer above has refused by itself.
         self.note_refusal = comm._calls.refusals.note
 
