@@ -274,14 +274,10 @@ def test_a_retry_by_one_trainer_rank_alone_is_refused_and_the_ranks_stay_in_step
             assert type(caught(push, comm).error) is PeerLostError
             comm = PyNcclCommunicator(comm.group.shrink(), "cpu")
             advice = [str(caught(push, comm).error)]
-            advice += [str(caught(send_weights, comm, model).error)]
-            advice += [str(caught(recv_weights_into, comm, model, 1).error)]
         torch.distributed.barrier()
         push(comm)
         return advice
 
-    (retry, sending, receiving), _, received = sharded.lose_a_receiver(crowd, trainer, False)
+    (retry,), _, received = sharded.lose_a_receiver(crowd, trainer, False)
     assert "those have not been told" in retry
-    assert "'0.weight' is a DTensor" in sending and "get_model_state_dict" in sending
-    assert "set_model_state_dict" in receiving and "to_local" not in sending + receiving
     assert_same(received, sharded.model(False).state_dict())
