@@ -19,6 +19,7 @@ from stateless_pg import (
     PeerLostError,
     PyNcclCommunicator,
 )
+from stateless_pg.weights import recv_weights_into, send_weights
 from tests.support import await_parent, caught, eventually, holdings, results, tell
 from tests.support.groups import connect, expect, fails
 
@@ -88,7 +89,7 @@ def test_a_collectives_own_message_never_passes_for_the_callers(group, backend):
 
 
 @on_two_ranks
-@pytest.mark.parametrize("how", ["timeout", "cancel"])
+@pytest.mark.parametrize("how", ["timeout", "cancel", "no time", "timeout, then ask"])
 def test_a_wait_that_is_given_up_loses_no_message(group, backend, how):
     async def cancelled(work):
         ticks = 0
@@ -106,8 +107,13 @@ def test_a_wait_that_is_given_up_loses_no_message(group, backend, how):
             work = comm.recv(out, 1, async_op=True)
             if how == "timeout":
                 assert "goes on" in str(fails(GroupTimeoutError, work.wait, 0.01))
-            else:
+            elif how == "cancel":
                 asyncio.run(cancelled(work))
+            elif how == "no time":
+                fails(asyncio.TimeoutError, asyncio.run, asyncio.wait_for(work, 0))
+            else:
+                fails(GroupTimeoutError, work.wait, 0.01)
+                assert not work.is_completed()
             assert "same rank" in str(fails(ValueError, comm.recv, torch.zeros(3), 1))
         group.barrier()
         if group.rank == 1:
@@ -297,3 +303,37 @@ def test_nothing_is_kept_once_a_call_has_ended(group, backend):
         work.wait()
         eventually(lambda: gone() is None)
     eventually(lambda: all(holdings()[kind] <= before[kind] for kind in before))
+
+
+@on_two_ranks
+def test_a_call_costs_no_more_with_thousands_in_flight(group, backend):
+    def cost():
+        began = time.thread_time()
+        comm.recv(tensor, 1, async_op=True)
+        return time.thread_time() - began
+
+    comm, tensor = make(group, backend), torch.zeros(1)
+    if group.rank == 0:
+        costs = [cost() for _ in range(5000)]
+        assert min(costs[-100:]) < 3 * min(costs[:100])
+    group.barrier()
+    comm.abort("enough")
+    comm.destroy()
+
+
+@on_two_ranks
+def test_weights_do_not_overwrite_what_an_earlier_send_has_yet_to_read(group, backend):
+    with make(group, backend) as comm:
+        sent = torch.full((LARGE,), float(group.rank))
+        comm.send(sent, 1 - group.rank, async_op=True)
+        if group.rank:
+            late = threading.Timer(0.3, comm.recv, (torch.empty(LARGE), 0), {"async_op": True})
+            late.start()
+            recv_weights_into(comm, {"first": sent[-2:-1], "last": sent[-1:]})
+            late.join()
+            assert sent[-3:].tolist() == [1, 0, 0]
+        else:
+            receiving = comm.recv(sent, 1, async_op=True)  # held up by the send, which reads it
+            send_weights(comm, {"first": torch.zeros(1), "last": torch.zeros(1)})
+            receiving.wait()
+            assert (sent == 1).all()
