@@ -36,8 +36,7 @@ class Slice:
         shape, full, offsets = self.tensor.shape, self.full_shape, self.offsets
         if not len(shape) == len(full) == len(offsets):
             raise ValueError(f"{self!r} needs one size and one offset for each dimension")
-        box = Box.at(offsets, shape)
-        if min(offsets, default=0) < 0 or any(map(int.__gt__, box.stops, full)):
+        if (box := _box_inside(tuple(full), tuple(offsets), shape)) is None:
             raise ValueError(f"{self!r} does not lie inside its full shape; leave out any padding")
         return box
 
@@ -115,6 +114,12 @@ def with_values(name: str, tensor: Tensor) -> Tensor:
 @functools.lru_cache(maxsize=4096)
 def _whole(shape: tuple[int, ...]) -> tuple[Box]:
     return (Box.whole(shape),)
+
+
+@functools.lru_cache(maxsize=4096)
+def _box_inside(full: tuple[int, ...], offsets: tuple[int, ...], shape: torch.Size) -> Box | None:
+    box = Box.at(offsets, shape)
+    return None if min(offsets, default=0) < 0 or any(map(int.__gt__, box.stops, full)) else box
 
 
 def _of_slices(name: str, slices: Sequence[Slice]) -> Sharded:
