@@ -287,7 +287,7 @@ def main() -> None:
     sections = ["push", "planning", "ipc"]
     parser.add_argument("--sections", nargs="+", choices=sections, default=sections)
     parser.add_argument("--backends", nargs="+", choices=["shm", "gloo"], default=["shm", "gloo"])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--layers", type=int, default=30, help="of the model that is pushed")
     parser.add_argument("--vocabulary", type=int, default=49152, help="of the same")
     parser.add_argument("--tensors", type=int, default=100_000, help="to plan for")
