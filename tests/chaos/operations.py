@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from stateless_pg import GroupTimeoutError, MismatchError
-from stateless_pg.weights import recv_weights_into, send_weights
+from stateless_pg.weights import Slice, recv_weights_into, send_weights
 from tests.chaos.waiting import Asynchronous, Waiter
 
 #: `source` is the lazy source of this thread's last push, once that has drawn on it.
@@ -332,3 +332,22 @@ def push(comm, d):
 
     sources = []
     return send if d.rank == d.root else receive, is_right
+
+
+def sharded_push(comm, d):
+    """Up to two senders hold a part each of every tensor, and each receiver wants another tail."""
+    wholes = {f"{d.label} {n}": torch.from_numpy(d.array(d.root, n)) for n in range(3)}
+    senders, count = [d.root, (d.root + 1) % d.size][: 1 + (d.size > 2)], len(d.room())
+    if d.rank in senders:
+        start, stop = (count * (senders.index(d.rank) + end) // len(senders) for end in (0, 1))
+        own = {name: Slice(whole[start:stop], [count], [start]) for name, whole in wholes.items()}
+        options = {"bucket_bytes": max(64, d.room().nbytes), "version": d.label}
+        return lambda: send_weights(comm, own, **options), lambda got: got.version == d.label
+    start = count * d.rank // (2 * d.size)
+    own = {name: Slice(d.room()[start:], [count], [start]) for name in wholes}
+
+    def is_right(summary):
+        arrived = all(torch.equal(own[name].tensor, wholes[name][start:]) for name in wholes)
+        return arrived and summary.version == d.label
+
+    return lambda: recv_weights_into(comm, own, d.root), is_right

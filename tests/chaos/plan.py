@@ -20,7 +20,7 @@ RECEIVES = ("recv_obj", "recv_any")
 TENSOR_COLLECTIVES = (
     *("all_reduce", "broadcast", "all_gather", "reduce_scatter", "reduce"),
     *("all_to_all", "gather", "scatter", "tensors_refused_by_all", "push"),
-    *("tensor_barrier", "all_to_all_single", "overlapped_tensors"),
+    *("tensor_barrier", "all_to_all_single", "overlapped_tensors", "sharded_push"),
 )
 TRANSFERS = ("ring", "crossing")
 #: These make several asynchronous calls, each with a timeout of its own, in place of one.
@@ -134,7 +134,7 @@ def _fitted(plan, number):
     group, faults, instead = plan.groups[number], plan.faults_on(number), {}
     stops = sum(fault.kind in ("stall", "freeze") for fault in faults)
     if stops:  # a receiver of weights has no timeout
-        instead["push"] = "broadcast"
+        instead["push"] = instead["sharded_push"] = "broadcast"
     if stops > 1:
         instead |= _OVERLAPPING
     if len(faults) > 1:  # two receivers whose senders both leave in order wait for each other

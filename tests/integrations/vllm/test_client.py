@@ -16,6 +16,7 @@ import torch
 
 from stateless_pg import ClosedError, RendezvousError
 from stateless_pg.integrations import vllm
+from stateless_pg.weights import Slice
 from tests.support import HOST, caught, holdings
 from tests.support.vllm_stand_in import (
     FINISH,
@@ -284,6 +285,7 @@ def test_bad_weights_are_refused_before_the_server_hears_of_them(crowd):
             (iter([]), ValueError, "no weights"),
             (torch.nn.Linear(2, 2).parameters(), TypeError, "named_parameters"),
             (large | {"b": 1.5}, TypeError, "'b' must be a torch.Tensor"),
+            (large | {"b": Slice(torch.ones(1), [2], [0])}, TypeError, "get_model_state_dict"),
             (large | {"b": torch.ones(2).bool()}, TypeError, "'b' is torch.bool.*packed=True"),
         ]:
             with pytest.raises(kind, match=text):
