@@ -191,7 +191,7 @@ def _refusal_by_one(rng):
 
 
 def _call(rng, members, name):
-    if name in (*_OVERLAPPING, "push") or rng.random() < 0.5:
+    if name in (*_OVERLAPPING, "push", "sharded_push") or rng.random() < 0.5:
         return Op(name)
     return Op(name, tuple(rng.sample(members, rng.randint(1, len(members)))))
 
