@@ -342,6 +342,7 @@ def sharded_push(comm, d):
         start, stop = (count * (senders.index(d.rank) + end) // len(senders) for end in (0, 1))
         own = {name: Slice(whole[start:stop], [count], [start]) for name, whole in wholes.items()}
         options = {"bucket_bytes": max(64, d.room().nbytes), "version": d.label}
+        options["partial"] = True  # or they may be taken for the rest of a failed `push`
         return lambda: send_weights(comm, own, **options), lambda got: got.version == d.label
     start = count * d.rank // (2 * d.size)
     own = {name: Slice(d.room()[start:], [count], [start]) for name in wholes}
