@@ -10,10 +10,10 @@ import pytest
 import torch
 
 from stateless_pg import PeerLostError, PyNcclCommunicator
-from stateless_pg._weights.sharded import lending
+from stateless_pg._weights.sharded import lending, mover, sending
 from stateless_pg.testing import run_ranks
 from stateless_pg.weights import recv_weights_into, send_weights
-from tests.support import holdings
+from tests.support import cuda_stand_in, holdings
 from tests.support.groups import fails
 from tests.support.layouts import Job
 from tests.support.weights import assert_same, connect, lazily, zoo
@@ -136,3 +136,26 @@ def test_nothing_stays_lent_or_borrowed_when_the_other_side_is_killed(victim):
 
     results = run_ranks(job, 3, may_die=[victim], start_method="fork")
     assert results == [None if rank == victim else [] for rank in range(3)]
+
+
+@pytest.mark.ranks(2)
+def test_what_a_lazy_source_made_on_other_streams_is_waited_for(group, monkeypatch):
+    def on_other_streams():
+        for number in range(1, 4):
+            with gpu.using(cuda_stand_in.Stream(number, gpu)):
+                yield f"w{number}", torch.ones(8)
+
+    def noting(*given):
+        waits.append({line for line in gpu.log if "waits" in line})
+        take_turn(*given)
+
+    comm, gpu, waits = connect(group, "shm"), cuda_stand_in.Gpu(), []
+    gpu.stream, take_turn = cuda_stand_in.Stream(0, gpu), mover.Mover._take_turn
+    put_on("one")
+    if comm.rank:
+        recv_weights_into(comm, {f"w{number}": torch.zeros(8) for number in range(1, 4)})
+        return
+    monkeypatch.setattr(sending, "_gpu_of", lambda tensor: gpu, raising=False)
+    monkeypatch.setattr(mover.Mover, "_take_turn", noting)
+    send_weights(comm, on_other_streams(), bucket_bytes=64)
+    assert (waits[0], waits[-1]) == ({"2 waits for 1"}, {"2 waits for 1", "0 waits for 3"})

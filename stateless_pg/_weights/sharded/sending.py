@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
+import torch
 from torch import Tensor
 
+from stateless_pg._comm import cuda
 from stateless_pg._core import tensors
 from stateless_pg._weights import aliases
 from stateless_pg._weights.manifest import MOST_IN_A_BATCH
@@ -30,16 +32,18 @@ class ShardSender:
     def send_lazily(self, pairs: Iterator[tuple[str, Value]]) -> None:
         """Instalments end by the tensors' full sizes, so at the same name on all that hold them."""
         held: dict[str, Value] = {}
-        used = 0
+        used, copier = 0, _Copier()
         for name, value in pairs:
             used += as_sharded(value).meta.nbytes
             full = used >= self._push.bucket_bytes or len(held) + 1 == MOST_IN_A_BATCH
-            held[name] = value if full else _copy_of(value)  # the source may reuse its memory
+            held[name] = value if full else copier.copy(value)  # the source may reuse its memory
             del value
             if full:
+                copier.follow()
                 self._send(held, [])
                 held, used = {}, 0
         if held:
+            copier.follow()
             self._send(held, [])
         self._finish()
 
@@ -79,13 +83,31 @@ def _ties(values: Sequence[Sharded]) -> dict[int, int]:
     return {single[index]: single[first] for index, first in ties.items()}
 
 
-def _copy_of(value: Value) -> Value:
-    if isinstance(value, Sharded):
-        return value._replace(parts=[_clone(part) for part in value.parts], wrapper=None)
-    return value if as_sharded(value).meta.encoded else _clone(value)
+class _Copier:
+    """Copies run on the stream that made each value, which a lazy source may since have left."""
+
+    def __init__(self) -> None:
+        self._streams: dict[tuple[torch.device, int], tuple[cuda.Gpu, cuda.Stream]] = {}
+
+    def copy(self, value: Value) -> Value:
+        if isinstance(value, Sharded):
+            return value._replace(parts=[self._clone(part) for part in value.parts], wrapper=None)
+        return value if as_sharded(value).meta.encoded else self._clone(value)
+
+    def follow(self) -> None:
+        """Put the current streams behind the copies so far."""
+        while self._streams:
+            _, (gpu, stream) = self._streams.popitem()
+            gpu.current_stream().wait_stream(stream)
+
+    def _clone(self, tensor: Tensor) -> Tensor:
+        copy = tensors.blank_like(tensor, tensor.dtype)
+        tensors.copy(copy, tensor)
+        if gpu := _gpu_of(tensor):
+            stream = gpu.current_stream()
+            self._streams[tensor.device, stream.cuda_stream] = gpu, stream
+        return copy
 
 
-def _clone(tensor: Tensor) -> Tensor:
-    copy = tensors.blank_like(tensor, tensor.dtype)
-    tensors.copy(copy, tensor)
-    return copy
+def _gpu_of(tensor: Tensor) -> cuda.Gpu | None:
+    return cuda.Gpu(tensor.device.index) if tensor.is_cuda else None
