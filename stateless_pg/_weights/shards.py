@@ -58,6 +58,8 @@ class Sharded(NamedTuple):
     problem: str | None = None
     #: The `DTensor` that it describes, if any.
     wrapper: Tensor | None = None
+    #: Whether torch says where its boxes lie, rather than the caller.
+    placed: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -90,7 +92,7 @@ def assembled(name: str, value: Value) -> Tensor:
     """For a rank that sends whole tensors alone."""
     if not isinstance(value, Sharded):
         return value
-    meta, boxes, parts, problem, _ = value
+    meta, boxes, parts, problem, *_ = value
     whole = Box.whole(meta.shape)
     if problem:
         raise ValueError(problem)
@@ -138,7 +140,7 @@ def _of_dtensor(name: str, value: Any) -> Sharded:
     except ValueError as error:
         return Sharded(meta, (), (), f"{name!r} {error}")
     parts = [local] if len(cuts) == 1 else [local.detach()[cut] for cut in cuts]
-    return Sharded(meta, boxes, parts, None, value)
+    return Sharded(meta, boxes, parts, None, value, placed=True)
 
 
 def _integers(given: object, name: str) -> tuple[int, ...]:

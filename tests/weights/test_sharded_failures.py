@@ -200,3 +200,26 @@ def test_a_death_in_mid_push_is_named_everywhere_and_the_survivors_can_push(back
 
     results = run_ranks(job, 4, may_die=[victim], start_method="fork")
     assert results == [None if rank == victim else True for rank in range(4)]
+
+
+@pytest.mark.ranks(3)
+def test_shards_cannot_pass_for_replicas_by_wrong_offsets_or_by_coming_late(group):
+    def swapped(wrong):
+        tops = (3, 0) if wrong else (0, 3)
+        return {"w": [Slice(WHOLE[top:][:3], (6, 4), (3 * n, 0)) for n, top in enumerate(tops)]}
+
+    def stage(wrong):
+        yield from [("first", torch.ones(64))] * (comm.rank == 0)
+        yield "w", WHOLE + wrong
+
+    def push(source, wrong):
+        if comm.rank < 2:
+            return send_weights(comm, source(wrong and comm.rank == 1), bucket_bytes=64)
+        assert torch.equal(dict(recv_weights(comm))["w"], WHOLE) or wrong
+        return None
+
+    comm = connect(group, "shm")
+    for source, what in ((swapped, "the box [0:3, 0:4]"), (stage, "all")):
+        complaint = f"{what} of 'w', but their values differ"
+        expect(caught(push, source, True), MismatchError, [0, 1], complaint)
+        push(source, False)

@@ -97,6 +97,8 @@ class Push:
         self.tracker = Progress(self.version, None, rounds.call, progress)
         rounds.on_close.append(self.tracker.close)
         self._key: Hashable = None
+        #: For a name and a box, the first rank that gave a sample of it, and the sample.
+        self.samples: dict[tuple[str, str], tuple[int, int]] = {}
 
     def catalogue(self, held: Blobs = ()) -> Catalogue | None:
         """Of the next instalment. None if no sender has any more."""
