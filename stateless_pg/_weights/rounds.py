@@ -277,7 +277,7 @@ class Rounds:
         receivers = [each for rank, each in enumerate(headers) if each.src != rank]
         targets = [each for each in receivers if each.tensors]
         self.streamed = len(targets) < len(receivers)
-        self.planned = bool(receivers) and (
+        self.planned = (
             len(senders) > 1
             or any(each.role & Role.NEEDS_PLAN for each in headers)
             or any(each.role & sender.role & Role.CAN_LEND for each in receivers)

@@ -202,3 +202,11 @@ def test_fsdp_over_tensor_parallelism_fills_a_narrower_tensor_parallel_model(gro
             assert torch.equal(got, wanted if name in ("router", "steps") else wanted.bfloat16())
     dist.destroy_process_group()
     own.close()
+
+
+@pytest.mark.ranks(1)
+def test_shards_can_be_pushed_when_no_worker_is_left(group):
+    source = {"w": Slice(torch.ones(4), [8], [0])}
+    for form in (dict, lazily):
+        summary = send_weights(connect(group, "shm"), form(source))
+        assert (summary.tensors, summary.bytes) == (1, 0)
