@@ -210,3 +210,15 @@ def test_shards_can_be_pushed_when_no_worker_is_left(group):
     for form in (dict, lazily):
         summary = send_weights(connect(group, "shm"), form(source))
         assert (summary.tensors, summary.bytes) == (1, 0)
+
+
+@pytest.mark.ranks(3)
+def test_extra_state_of_different_sizes_keeps_lazy_senders_in_step(group):
+    comm = connect(group, "shm")
+    if comm.rank < 2:
+        half = Slice(torch.full((4,), comm.rank), [8], [4 * comm.rank])
+        source = {"_extra_state": "x" * 200 * comm.rank, "w": half}
+        send_weights(comm, lazily(source), bucket_bytes=128)
+    else:
+        got = dict(recv_weights(comm))
+        assert (got["_extra_state"], got["w"].tolist()) == ("", [0] * 4 + [1] * 4)

@@ -34,7 +34,8 @@ class ShardSender:
         held: dict[str, Value] = {}
         used, copier = 0, _Copier()
         for name, value in pairs:
-            used += as_sharded(value).meta.nbytes
+            meta = as_sharded(value).meta
+            used += 0 if meta.encoded else meta.nbytes  # each rank's extra state has its own size
             full = used >= self._push.bucket_bytes or len(held) + 1 == MOST_IN_A_BATCH
             held[name] = value if full else copier.copy(value)  # the source may reuse its memory
             del value
