@@ -222,3 +222,14 @@ def test_extra_state_of_different_sizes_keeps_lazy_senders_in_step(group):
     else:
         got = dict(recv_weights(comm))
         assert (got["_extra_state"], got["w"].tolist()) == ("", [0] * 4 + [1] * 4)
+
+
+@pytest.mark.ranks(3)
+def test_one_name_fills_a_tie_whose_shard_is_empty_or_in_several_parts(group):
+    comm, got = connect(group, "shm"), torch.zeros(2, 2 * (group.rank == 1))
+    if comm.rank == 0:
+        send_weights(comm, {"embed": torch.arange(8.0)})
+        return
+    tied = [Slice(got[0], [8], [0]), Slice(got[1], [8], [4])]
+    assert not recv_weights_into(comm, {"embed": tied, "head": tied}).left_alone
+    assert got.tolist() == ([[0, 1], [4, 5]] if comm.rank == 1 else [[], []])

@@ -31,12 +31,12 @@ class ShardTarget:
         self._inventory, self._strict, self._cast = found, strict, cast
         self._matcher = matching.Matcher(found)
         self._values = {name: as_sharded(t) for name, t in found.tensors.items()} | found.shards
-        single = [name for name, value in self._values.items() if len(value.parts) == 1]
-        ties = aliases.find_ties(self._values[name].parts[0] for name in single)
+        filled = [name for name, value in self._values.items() if value.parts]
+        ties = aliases.find_ties(self._values[name].parts[0] for name in filled)
         self._slots = {
-            single[index]: single[first]
+            filled[index]: filled[first]
             for index, first in ties.items()
-            if self._values[single[index]][:2] == self._values[single[first]][:2]
+            if _same(self._values[filled[index]], self._values[filled[first]])
         }
         parts = {
             (name, number): part
@@ -148,10 +148,18 @@ class ShardTarget:
         self._written.append((name, view, first, count, _checksum(view, first, count)))
 
     def _unsent(self) -> list[str]:
-        return matching.unsent(self._inventory, self._sent, self._slots)
+        """An empty shard lacks nothing, and cannot show what it is tied to."""
+        names = matching.unsent(self._inventory, self._sent, self._slots)
+        shards = self._inventory.shards
+        return [n for n in names if n not in shards or shards[n].boxes or shards[n].problem]
 
     def _shortfall(self) -> list[str]:
         return matching.shortfall(self._unsent(), self._dropped, bool(self._sent), self._strict)
+
+
+def _same(one: Sharded, other: Sharded) -> bool:
+    pairs = zip(one.parts, other.parts, strict=True)
+    return (one.meta, one.boxes) == (other.meta, other.boxes) and all(map(aliases.find_ties, pairs))
 
 
 def _checksum(view: Tensor, first: int, count: int) -> int:
