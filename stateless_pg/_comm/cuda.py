@@ -200,10 +200,13 @@ class SharedMemory:
     def _tensor(self, address: int, nbytes: int) -> Tensor:
         layout = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
         with self._gpu.guard():
-            return torch.as_tensor(
+            tensor = torch.as_tensor(
                 SimpleNamespace(__cuda_array_interface__=layout),
                 device=torch.device("cuda", self._gpu.index),
             )
+        if tensor.data_ptr() != address:  # torch copies what it takes to be on another device
+            raise RuntimeError(f"the shared memory is not on cuda:{self._gpu.index}")
+        return tensor
 
 
 def gpu_name(index: int) -> str:

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from stateless_pg import PeerLostError, PyNcclCommunicator
+from stateless_pg._comm import cuda
 from stateless_pg._weights.sharded import lending, mover, sending
 from stateless_pg.testing import run_ranks
 from stateless_pg.weights import recv_weights_into, send_weights
@@ -159,3 +160,18 @@ def test_what_a_lazy_source_made_on_other_streams_is_waited_for(group, monkeypat
     monkeypatch.setattr(mover.Mover, "_take_turn", noting)
     send_weights(comm, on_other_streams(), bucket_bytes=64)
     assert (waits[0], waits[-1]) == ({"2 waits for 1"}, {"2 waits for 1", "0 waits for 3"})
+
+
+def test_a_copy_of_borrowed_memory_does_not_pass_for_it(monkeypatch):
+    def open_handle(address, *_):
+        ctypes.cast(address, ctypes.POINTER(ctypes.c_uint64))[0] = memory.data_ptr()
+
+    memory = torch.zeros(8, dtype=torch.uint8)
+    monkeypatch.setattr(cuda, "_driver", lambda: {"cuIpcOpenMemHandle_v2": open_handle})
+    monkeypatch.setattr(cuda, "Gpu", lambda index: gpu)
+    gpu = cuda_stand_in.Gpu()
+    gpu.index, gpu.stream.synchronize = 0, lambda: None
+    monkeypatch.setattr(torch, "as_tensor", lambda *_, device: memory)
+    assert cuda.SharedMemory(0).borrow(bytes(64), 8) is memory
+    monkeypatch.setattr(torch, "as_tensor", lambda *_, device: memory.clone())
+    fails(RuntimeError, cuda.SharedMemory(0).borrow, bytes(64), 8)
