@@ -45,6 +45,8 @@ def boxes_of(
                 f"is placed as {placement!r}, so its box {Box.whole(shape)} has no values of its "
                 "own on this rank; redistribute it to Shard or Replicate"
             )
+    if 0 in local_shape:  # FSDP2 does not keep an empty shard's other sizes
+        return (), []
     by_dim = [_runs(*each) for each in zip(shape, local_shape, cuts, strict=False)]
     if len(shape) != len(local_shape) or None in by_dim:
         raise ValueError(

@@ -233,3 +233,18 @@ def test_one_name_fills_a_tie_whose_shard_is_empty_or_in_several_parts(group):
     tied = [Slice(got[0], [8], [0]), Slice(got[1], [8], [4])]
     assert not recv_weights_into(comm, {"embed": tied, "head": tied}).left_alone
     assert got.tolist() == ([[0, 1], [4, 5]] if comm.rank == 1 else [[], []])
+
+
+@pytest.mark.ranks(3)
+def test_fsdp_over_an_empty_tensor_parallel_shard(group):
+    comm, own = connect(group, "shm"), side_of(group, 2)
+    torch.manual_seed(0)
+    model = torch.nn.Linear(1, 5)
+    if comm.rank < 2:
+        mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", "tp"))
+        parallelize_module(model, mesh["tp"], RowwiseParallel(), src_data_rank=None)
+        send_weights(comm, fully_shard(model, mesh=mesh["dp"]))
+    else:
+        assert_same(dict(recv_weights(comm)), dict(model.state_dict()))
+    dist.destroy_process_group()
+    own.close()
