@@ -202,3 +202,49 @@ def test_fsdp_over_tensor_parallelism_fills_a_narrower_tensor_parallel_model(gro
             assert torch.equal(got, wanted if name in ("router", "steps") else wanted.bfloat16())
     dist.destroy_process_group()
     own.close()
+
+
+@pytest.mark.ranks(1)
+def test_shards_can_be_pushed_when_no_worker_is_left(group):
+    source = {"w": Slice(torch.ones(4), [8], [0])}
+    for form in (dict, lazily):
+        summary = send_weights(connect(group, "shm"), form(source))
+        assert (summary.tensors, summary.bytes) == (1, 0)
+
+
+@pytest.mark.ranks(3)
+def test_extra_state_of_different_sizes_keeps_lazy_senders_in_step(group):
+    comm = connect(group, "shm")
+    if comm.rank < 2:
+        half = Slice(torch.full((4,), comm.rank), [8], [4 * comm.rank])
+        source = {"_extra_state": "x" * 200 * comm.rank, "w": half}
+        send_weights(comm, lazily(source), bucket_bytes=128)
+    else:
+        got = dict(recv_weights(comm))
+        assert (got["_extra_state"], got["w"].tolist()) == ("", [0] * 4 + [1] * 4)
+
+
+@pytest.mark.ranks(3)
+def test_one_name_fills_a_tie_whose_shard_is_empty_or_in_several_parts(group):
+    comm, got = connect(group, "shm"), torch.zeros(2, 2 * (group.rank == 1))
+    if comm.rank == 0:
+        send_weights(comm, {"embed": torch.arange(8.0)})
+        return
+    tied = [Slice(got[0], [8], [0]), Slice(got[1], [8], [4])]
+    assert not recv_weights_into(comm, {"embed": tied, "head": tied}).left_alone
+    assert got.tolist() == ([[0, 1], [4, 5]] if comm.rank == 1 else [[], []])
+
+
+@pytest.mark.ranks(3)
+def test_fsdp_over_an_empty_tensor_parallel_shard(group):
+    comm, own = connect(group, "shm"), side_of(group, 2)
+    torch.manual_seed(0)
+    model = torch.nn.Linear(1, 5)
+    if comm.rank < 2:
+        mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", "tp"))
+        parallelize_module(model, mesh["tp"], RowwiseParallel(), src_data_rank=None)
+        send_weights(comm, fully_shard(model, mesh=mesh["dp"]))
+    else:
+        assert_same(dict(recv_weights(comm)), dict(model.state_dict()))
+    dist.destroy_process_group()
+    own.close()
