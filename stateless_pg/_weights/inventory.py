@@ -12,7 +12,7 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from stateless_pg._core import tensors
-from stateless_pg._weights import extra_state, source, wrappers
+from stateless_pg._weights import extra_state, fsdp_copies, source, wrappers
 from stateless_pg._weights.shards import Sharded, Value
 
 
@@ -66,6 +66,7 @@ def of(target: Module | Mapping[str, source.Given]) -> Inventory:
     named = _writable(_but_objects(target, skipped))
     found = Inventory(required=list(named), skipped=skipped)
     found.add(named)
+    fsdp_copies.drop(found.memory())
     return found
 
 

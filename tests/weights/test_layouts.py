@@ -248,3 +248,25 @@ def test_fsdp_over_an_empty_tensor_parallel_shard(group):
         assert_same(dict(recv_weights(comm)), dict(model.state_dict()))
     dist.destroy_process_group()
     own.close()
+
+
+@pytest.mark.ranks(3)
+def test_an_fsdp_worker_runs_on_the_new_weights_though_its_mapping_is_old(group):
+    def model(seed):
+        torch.manual_seed(seed)
+        return torch.nn.Sequential(torch.nn.Linear(3, 1), torch.nn.Linear(1, 5))
+
+    comm, own, given = connect(group, "shm"), side_of(group, 1), torch.ones(1, 3)
+    if group.rank == 0:
+        send_weights(comm, model(0))
+    else:
+        worker = fully_shard(model(1), mesh=init_device_mesh("cpu", (2,)))
+        state = worker.state_dict()
+        with torch.no_grad():
+            worker(given)
+            with pytest.raises(ValueError, match="gathered copy"):
+                recv_weights_into(comm, dict(worker.named_parameters()))
+            recv_weights_into(comm, state)
+            assert torch.equal(worker(given), model(0)(given))
+    dist.destroy_process_group()
+    own.close()
