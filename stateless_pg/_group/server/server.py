@@ -180,7 +180,7 @@ class Server:
                 explained = True
                 text = "this process holds the server, so it waits up to %g s to exit, until %s %s"
                 _log.warning(text, max(self._linger, owed), who, "can fetch what was sent")
-            elif not explained and waited >= _LINGER_SECONDS:
+            elif not (readers or explained) and _LINGER_SECONDS <= waited < self._linger:
                 explained = True
                 text = "this process holds the server, so it waits up to %g s for the other ranks"
                 _log.warning(text, self._linger)
