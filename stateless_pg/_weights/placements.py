@@ -12,9 +12,15 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from stateless_pg._weights.boxes import Box
 
 Runs = list[range]
+
+#: Whether torch is known to make an uneven strided cut as `_apply` does. 2.8 makes its chunks all
+#: at once, which gives other rows, at times in the same shape.
+NESTS_CHUNKS = torch.__version__ >= "2.13"
 
 
 class _Cut(NamedTuple):
@@ -67,6 +73,10 @@ def _runs(size: int, local_size: int, cuts: Sequence[_Cut]) -> Runs | None:
     for at, cut in enumerate(cuts):
         if cut.chunks > 1 and cut.chunks == math.prod(later.ranks for later in cuts[at + 1 :]):
             readings.append(_apply(size, [*cuts[:at], *cuts[at + 1 :], cut._replace(chunks=1)]))
+        elif cut.chunks > 1 and not NESTS_CHUNKS:
+            length = sum(map(len, _apply(size, cuts[:at])))
+            if length % (cut.chunks * cut.ranks):
+                return None
     fitting = [runs for runs in readings if sum(map(len, runs)) == local_size]
     return fitting[0] if fitting and all(runs == fitting[0] for runs in fitting) else None
 

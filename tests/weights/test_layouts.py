@@ -12,6 +12,8 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
 
+from stateless_pg._weights import placements as boxing
+from stateless_pg._weights.placements import NESTS_CHUNKS
 from stateless_pg._weights.sharded import push
 from stateless_pg.weights import Slice, recv_weights, recv_weights_into, send_weights
 from tests.support.layouts import Job
@@ -144,6 +146,8 @@ def test_a_dtensor_is_read_and_filled_under_any_placements(group):
     placements = [Replicate(), Shard(0), Shard(1), strided]
     cases = list(itertools.product([(8, 6), (5, 3), (10, 1)], placements, placements[:3]))
     cases += [((8, 2), Replicate(), strided)]
+    if not NESTS_CHUNKS:  # its own `full_tensor` cannot put the others together
+        cases = [case for case in cases if case[1] is not strided or case[0][0] == 8]
     wholes = {
         str(case): torch.arange(case[0][0] * case[0][1] * 1.0).view(case[0]) + number
         for number, case in enumerate(cases)
@@ -163,6 +167,17 @@ def test_a_dtensor_is_read_and_filled_under_any_placements(group):
         assert_same({name: value.to_local() for name, value in state.items()}, before)
     dist.destroy_process_group()
     own.close()
+
+
+def test_an_uneven_strided_cut_is_refused_where_torch_may_make_it_otherwise(monkeypatch):
+    def boxes(rows, held):
+        cut = (_StridedShard(0, split_factor=2),)
+        return boxing.boxes_of.__wrapped__((rows,), (held,), cut, (2,), (0,))[0]
+
+    monkeypatch.setattr(boxing, "NESTS_CHUNKS", False)
+    assert list(map(str, boxes(8, 4))) == ["[0:2]", "[4:6]"]
+    with pytest.raises(ValueError, match="describe it with Slices"):
+        boxes(10, 6)
 
 
 def tied_model(seed):
@@ -261,8 +276,9 @@ def test_an_fsdp_worker_runs_on_the_new_weights_though_its_mapping_is_old(group)
         send_weights(comm, model(0))
     else:
         worker = fully_shard(model(1), mesh=init_device_mesh("cpu", (2,)))
-        state = worker.state_dict()
         with torch.no_grad():
+            worker(given)  # in torch 2.8, the first one moves uneven shards to new memory
+            state = worker.state_dict()
             worker(given)
             with pytest.raises(ValueError, match="gathered copy"):
                 recv_weights_into(comm, dict(worker.named_parameters()))
