@@ -37,6 +37,13 @@ def world_size(value: int) -> int:
     return size
 
 
+def newcomers(value: int, size: int) -> int:
+    count = integer(value, "count")
+    if not 0 <= count <= MAX_WORLD_SIZE - size:
+        raise ValueError(f"count must be from 0 to {MAX_WORLD_SIZE - size}, not {count}")
+    return count
+
+
 def rank(value: int, size: int, name: str = "rank") -> int:
     number = integer(value, name)
     if not 0 <= number < size:

@@ -18,6 +18,7 @@ _ERRORS: dict[str, type[errors.StatelessError]] = {
     "rendezvous": errors.RendezvousError,
     "timeout": errors.GroupTimeoutError,
 }
+KINDS = tuple(_ERRORS)
 #: The `reason` of a cause that is the loss of the server, as against that of a rank.
 SERVER_LOST = "server"
 

@@ -70,8 +70,8 @@ class GroupBootstrap(Bootstrap):
     def frame(self, call: str) -> Call:
         return Call(call, self.monitor.label, self.member)
 
-    def store(self, deadline: Deadline) -> Store:
-        return self._group._open_store(deadline, collective=True)
+    def store(self) -> Store:
+        return self._group.store
 
 
 def form_over(
@@ -83,7 +83,7 @@ def form_over(
     if rank == 0:
         token = secrets.token_bytes(32)
         try:
-            ref = server.start(resolve(ip, 0, deadline), 0, token, deadline, embedded=True)
+            ref = server.start(resolve(ip, 0, deadline), token)
             offer = [ip, ref.server.endpoint.port, token]
         except Failure as failure:
             offer = [failure.cause.text]

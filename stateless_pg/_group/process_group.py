@@ -17,10 +17,11 @@ from stateless_pg._group.client import join
 from stateless_pg._group.client.join import Joined
 from stateless_pg._group.client.member import Member, collective, describe_group
 from stateless_pg._group.client.objects import Objects
+from stateless_pg._group.client.store import GroupStore
 from stateless_pg._group.launchers import Launch, read_launch
 from stateless_pg._group.protocol import auth
 from stateless_pg._group.protocol.framing import Message
-from stateless_pg._group.protocol.messages import ANY, SPLIT_FORMED
+from stateless_pg._group.protocol.messages import ANY, GROW, NOBODY, SPLIT_FORMED, STILL_USABLE
 from stateless_pg._group.server import server
 from stateless_pg._group.vllm_compat import StoreTensors
 from stateless_pg._os import sockets
@@ -54,7 +55,6 @@ class StatelessProcessGroup(StoreTensors):
         *,
         timeout: Timeout = 300,
         bind_host: str | None = None,
-        store_port: int | str = 0,
         token: str | bytes | None = None,
         allow_pickle: bool = False,
     ) -> None:
@@ -62,9 +62,9 @@ class StatelessProcessGroup(StoreTensors):
         rank = arguments.rank(rank, size)
         if not isinstance(store, Store):
             raise TypeError(f"store must be a torch.distributed.Store, not {store!r}")
-        options = bind_host, store_port, token, allow_pickle
+        options = bind_host, token, allow_pickle
         self._over_store(store, Launch(rank, size), to_seconds(timeout), *options)
-        self._store: Store | None = store
+        self._given_store: Store | None = store
 
     def _over_store(
         self,
@@ -72,16 +72,13 @@ class StatelessProcessGroup(StoreTensors):
         launch: Launch,
         seconds: float,
         bind_host: str | None,
-        store_port: int | str,
         token: str | bytes | None,
         allow_pickle: bool,
     ) -> None:
         host = None if bind_host is None else parse_host(bind_host)
         secret, deadline = auth.find_token(token), Deadline(seconds)
         with Call("joining", "a group over a store"):
-            joined, address = rendezvous.through_store(
-                store, launch, host, parse_port(store_port), secret, deadline
-            )
+            joined, address = rendezvous.through_store(store, launch, host, secret, deadline)
         self._take_place(joined, address, secret, seconds, allow_pickle)
         # Nobody may come back to the store for another group until rank 0 has cleared the address.
         self._meet_or_close("joining", deadline, self)
@@ -99,7 +96,6 @@ class StatelessProcessGroup(StoreTensors):
         *,
         timeout: Timeout | None = None,
         bind_host: str | None = None,
-        store_port: int | str = 0,
         token: str | bytes | None = None,
         allow_pickle: bool = False,
     ) -> _G:
@@ -112,9 +108,7 @@ class StatelessProcessGroup(StoreTensors):
         seconds = to_seconds(store_timeout if timeout is None else timeout)
         size = arguments.world_size(world_size)
         launch = Launch(arguments.rank(rank, size), size, parse_host(host), parse_port(port))
-        return cls._create(
-            launch, seconds, listen_socket, bind_host, store_port, token, allow_pickle
-        )
+        return cls._create(launch, seconds, listen_socket, bind_host, token, allow_pickle)
 
     @classmethod
     def _create(
@@ -123,11 +117,10 @@ class StatelessProcessGroup(StoreTensors):
         seconds: float,
         listen_socket: Socket | None,
         bind_host: str | None,
-        store_port: int | str,
         token: str | bytes | None,
         allow_pickle: bool,
     ) -> _G:
-        host, port, store_port = launch.host, launch.port, parse_port(store_port)
+        host, port = launch.host, launch.port
         bind = None if bind_host is None else parse_host(bind_host)
         secret, deadline = auth.find_token(token), Deadline(seconds)
         given = listen_socket if launch.rank == 0 else None
@@ -144,9 +137,9 @@ class StatelessProcessGroup(StoreTensors):
                 joined = rendezvous.by_address(host, port, request, secret, deadline)
             else:
                 ref = (
-                    rendezvous.start_server(launch, bind, store_port, secret, deadline)
+                    rendezvous.start_server(launch, bind, secret, deadline)
                     if given is None
-                    else server.start_on(given, store_port, secret)
+                    else server.start_on(given, secret)
                 )
                 joined = rendezvous.as_host(ref, request, deadline)
         address = format_address(host, port or joined.endpoint.port)
@@ -156,8 +149,8 @@ class StatelessProcessGroup(StoreTensors):
     def join(
         cls: type[_G],
         address: str,
-        name: str,
-        world_size: int,
+        name: str = "",
+        world_size: int | None = None,
         rank: int | None = None,
         *,
         timeout: Timeout = 300,
@@ -167,14 +160,20 @@ class StatelessProcessGroup(StoreTensors):
         """Join the group `name` on the server at `address`, which may not have started yet.
 
         With no `rank`, the server assigns one. If a group of that name has formed already, this
-        waits for the next.
+        waits for the next. With no `world_size`, it waits for the group to admit it by `grow`.
         """
         host, port = parse_address(address)
-        address, name = format_address(host, port), arguments.group_name(name)
-        size = arguments.world_size(world_size)
-        rank = None if rank is None else arguments.rank(rank, size)
+        address = format_address(host, port)
+        name = name if world_size is None and name == "" else arguments.group_name(name)
         secret, deadline = auth.find_token(token), Deadline(to_seconds(timeout))
-        request = join.join_request(name, size, rank, deadline, {})
+        if world_size is not None:
+            size = arguments.world_size(world_size)
+            rank = None if rank is None else arguments.rank(rank, size)
+            request = join.join_request(name, size, rank, deadline, {})
+        elif rank is None:
+            request = ["enlist", name]
+        else:
+            raise ValueError("a rank needs a world_size; a newcomer gets its rank from grow()")
         with Call("join", describe_group(name, address)):
             joined = rendezvous.by_address(host, port, request, secret, deadline)
         return cls._of(joined, address, secret, deadline.seconds, allow_pickle)
@@ -185,13 +184,12 @@ class StatelessProcessGroup(StoreTensors):
         *,
         timeout: Timeout = 300,
         bind_host: str | None = None,
-        store_port: int | str = 0,
         token: str | bytes | None = None,
         allow_pickle: bool = False,
     ) -> _G:
         """All that torchrun, Slurm or an MPI started; with no launcher, a world of one."""
         launch, seconds = read_launch(os.environ), to_seconds(timeout)
-        options = bind_host, store_port, token, allow_pickle
+        options = bind_host, token, allow_pickle
         if launch.agent_prefix is None:
             return cls._create(launch, seconds, None, *options)
         with Call("from_env", f"torchrun's store at {format_address(launch.host, launch.port)}"):
@@ -215,15 +213,17 @@ class StatelessProcessGroup(StoreTensors):
         self: _G, joined: Joined, address: str, token: bytes | None, seconds: float, pickles: bool
     ) -> _G:
         self._member = Member(
-            self, joined, token, address, partial(server.wait_idle_at, joined.endpoint)
+            self, joined, token, address, seconds, partial(server.wait_idle_at, joined.endpoint)
         )
         self._address = address
         self._timeout = seconds
         self._allow_pickle = bool(pickles)
         self._objects = Objects(self._member, self._allow_pickle)
         self._local_rank: int = joined.membership["local_rank"]
-        self._parent_ranks: list[int] | None = joined.membership["parent_ranks"]
-        self._store = None
+        self._parent_ranks: list[int | None] | None = joined.membership["parent_ranks"]
+        self._name: str = joined.membership["lineage"]
+        self._given_store = None
+        self._own_store = GroupStore(self._member, seconds)
         return self
 
     @property
@@ -245,25 +245,30 @@ class StatelessProcessGroup(StoreTensors):
         return self._address
 
     @property
-    def parent_ranks(self) -> list[int] | None:
-        """After `subgroup`, `split` or `shrink`, each member's rank in the group it came from."""
+    def name(self) -> str:
+        """What a newcomer gives to `join`. It is empty for a group that `create` made."""
+        return self._name
+
+    @property
+    def parent_ranks(self) -> list[int | None] | None:
+        """Each member's rank in the group that this came from, and None for a newcomer."""
         return self._parent_ranks and list(self._parent_ranks)
 
     @property
     def store(self) -> Store:
         """A torch `Store` that the members share, for keys of the caller's own."""
-        try:
-            return self._open_store(self._deadline(None), collective=False)
-        except BaseException as error:
-            self._call("store").failed(error)
-            raise
+        line = self._member.lifeline
+        closed = line.cause if line.cause and line.cause.kind == "closed" else None
+        if cause := closed or (None if self._given_store else line.lost):
+            self._call("store").failed(Failure(cause))
+        return self._given_store or self._own_store
 
     @store.setter
     def store(self, store: None) -> None:
-        """Callers of vLLM's group tear it down so. It only lets go of the client."""
+        """Callers of vLLM's group tear it down so. It only lets go of one that was given."""
         if store is not None:
             raise ValueError("a group's store cannot be replaced; make a new group over that store")
-        self._store = None
+        self._given_store = None
 
     @collective
     def broadcast_obj(
@@ -313,8 +318,8 @@ class StatelessProcessGroup(StoreTensors):
         owner = self if async_op else None
         with self._call(call):
             if dst != self.rank:
-                messages = {"": objects.encode(obj)}
-                return objects.collective(call, deadline, owner, _nothing, messages, (), "", size)
+                messages = {ANY: objects.encode(obj)}
+                return objects.collective(call, deadline, owner, _nothing, messages)
             result = partial(objects.decode_all, obj)
             others = [rank for rank in range(size) if rank != dst]
             return objects.collective(call, deadline, owner, result, {}, others)
@@ -334,13 +339,13 @@ class StatelessProcessGroup(StoreTensors):
         objects, owner = self._objects, self if async_op else None
         with self._call(call):
             if src != self.rank:
-                result, slot = objects.decode_one, f">{self.rank}"
-                return objects.collective(call, deadline, owner, result, {}, [src], slot)
+                result = objects.decode_one
+                return objects.collective(call, deadline, owner, result, {}, [src], self.rank)
             if not isinstance(objs, Sequence) or isinstance(objs, str | bytes):
                 raise TypeError(f"objs must be a list on rank {src}, not a {type(objs).__name__}")
             if len(objs) != self.world_size:
                 raise ValueError(f"objs has {len(objs)} items for {self.world_size} ranks")
-            messages = {f">{r}": objects.encode(obj) for r, obj in enumerate(objs) if r != src}
+            messages = {r: objects.encode(obj) for r, obj in enumerate(objs) if r != src}
             own = objs[src]
             return objects.collective(call, deadline, owner, lambda _: own, messages)
 
@@ -423,6 +428,30 @@ class StatelessProcessGroup(StoreTensors):
         with Call("shrink", self._member.label):
             return self._derive("shrink", self._deadline(timeout))
 
+    @collective
+    def grow(self: _G, count: int | None = None, *, timeout: Timeout | None = None) -> _G:
+        """A new group of these members, with their ranks, and newcomers. All members call it.
+
+        It waits for `count` newcomers, or admits whoever is waiting, and with none returns this
+        group. A newcomer calls `join` with no world size. This group stays usable.
+        """
+        count = None if count is None else arguments.newcomers(count, self.world_size)
+        member, deadline = self._member, self._deadline(timeout)
+        call = f"{GROW}{'' if count is None else count})"
+        self._meet(call, deadline)
+        if not (member.found_newcomers if count is None else count):
+            return self
+        with self._call(call):
+            try:
+                return self._derive("grow", deadline.overtime(), member.collectives, count)
+            except Failure as failure:
+                if failure.cause == NOBODY:
+                    return self
+                if failure.cause.text.endswith(STILL_USABLE):
+                    raise
+                # Other members may have another outcome, so none can go on as if all agreed.
+                raise Failure(member.lifeline.fail(failure.cause)) from None
+
     def abort(self, reason: str = "no reason given") -> None:
         """Break the group: every member's pending and later calls raise `AbortedError`."""
         self._member.abort(str(reason))
@@ -435,7 +464,7 @@ class StatelessProcessGroup(StoreTensors):
         """
         communicators = list(self._member.lifeline.dependents)
         self._member.close()
-        self._store = None
+        self._given_store = None
         with Call("close", self._member.label):
             for communicator in communicators:
                 communicator.check_outputs()
@@ -464,14 +493,6 @@ class StatelessProcessGroup(StoreTensors):
     def _deadline(self, timeout: Timeout | None) -> Deadline:
         return Deadline(self._timeout if timeout is None else to_seconds(timeout))
 
-    def _open_store(self, deadline: Deadline, collective: bool) -> Store:
-        cause = self._member.lifeline.cause
-        if cause and cause.kind == "closed":
-            raise Failure(cause)
-        if self._store is None:
-            self._store = self._member.open_store(self._timeout, deadline, collective)
-        return self._store
-
     def _broadcast(
         self, name: str, obj: Any, src: int, timeout: Timeout | None, async_op: bool = False
     ) -> Any:
@@ -483,7 +504,7 @@ class StatelessProcessGroup(StoreTensors):
             if src != member.rank:
                 return objects.collective(call, deadline, owner, objects.decode_one, {}, [src])
             member.check()
-            messages = {"": objects.encode(obj)}
+            messages = {ANY: objects.encode(obj)}
             return objects.collective(call, deadline, owner, lambda _: obj, messages)
         except BaseException as error:
             self._call(call).failed(error)
@@ -531,8 +552,8 @@ class StatelessProcessGroup(StoreTensors):
         self, call: str, obj: Any, deadline: Deadline, async_op: bool = False
     ) -> Any:
         objects, size, owner = self._objects, self.world_size, self if async_op else None
-        result, messages = partial(objects.decode_all, obj), {"": objects.encode(obj)}
-        return objects.collective(call, deadline, owner, result, messages, range(size), "", size)
+        result, messages = partial(objects.decode_all, obj), {ANY: objects.encode(obj)}
+        return objects.collective(call, deadline, owner, result, messages, range(size))
 
     def _derive(self: _G, kind: str, deadline: Deadline, *fields: Any) -> _G:
         member = self._member

@@ -27,7 +27,6 @@ _BESIDE_THE_STORE = "0.0.0.0"
 def by_address(
     host: str, port: int, request: Message, token: bytes | None, deadline: Deadline
 ) -> Joined:
-    name = request[1]
     known: list[Endpoint] = []
 
     def locate() -> tuple[Sequence[Endpoint], Message]:
@@ -39,11 +38,11 @@ def by_address(
                 raise
         return known, request
 
-    return join.enter(locate, token, deadline, hosts=() if name else (0,))
+    return join.enter(locate, token, deadline, hosts=(0,) if request[:2] == ["join", ""] else ())
 
 
 def start_server(
-    launch: Launch, bind_host: str | None, store_port: int, token: bytes | None, deadline: Deadline
+    launch: Launch, bind_host: str | None, token: bytes | None, deadline: Deadline
 ) -> server.ServerRef:
     """Rank 0's, at the address that the other ranks were given."""
     if bind_host or launch.world_size == 1 or launch.one_host:
@@ -51,7 +50,7 @@ def start_server(
     else:
         endpoints = listening.for_peers(launch.host, launch.port, deadline)
     try:
-        return server.start(endpoints, store_port, token, deadline, embedded=True)
+        return server.start(endpoints, token)
     except listening.PortTaken:
         join.announce_rival(endpoints, "", token, deadline.seconds)
         raise
@@ -88,7 +87,6 @@ def through_store(
     store: Store,
     launch: Launch,
     bind_host: str | None,
-    store_port: int,
     token: bytes | None,
     deadline: Deadline,
 ) -> tuple[Joined, str]:
@@ -103,7 +101,7 @@ def through_store(
         endpoints = listening.look_up(host, 0, deadline)
         if launch.one_host is False and not bind_host and endpoints[0].is_loopback:
             raise listening.only_local(launch.host, endpoints[0])
-        ref = server.start(endpoints, store_port, token, deadline, embedded=True)
+        ref = server.start(endpoints, token)
         endpoint = ref.server.endpoint
         try:
             with _as_rendezvous_failure():
@@ -143,21 +141,27 @@ def through_store(
 
 
 def from_parent(parent: Member, request: Message, deadline: Deadline) -> Joined:
+    line = parent.lifeline
+
+    def require_open() -> None:
+        closed = line.cause if line.cause and line.cause.kind == "closed" else None
+        if cause := closed or line.lost:
+            raise Failure(cause)
+
     def locate() -> tuple[Sequence[Endpoint], Message]:
-        parent.lifeline.poll()
-        if parent.lifeline.lost:
-            raise Failure(parent.lifeline.lost)
+        line.poll()
+        require_open()
+        if not line.is_reachable:
+            raise ConnectionError("the server was lost, and the group has yet to resume")
         return [parent.endpoint], request
 
-    if parent.lifeline.lost:  # before any lock: see _os/threads.py
-        raise Failure(parent.lifeline.lost)
-    hosts = parent.lifeline.hosts
+    require_open()  # before any lock: see _os/threads.py
     try:
-        return join.enter(locate, parent.token, deadline, hosts, patient=False)
+        patient = bool(line.resume_within)
+        return join.enter(locate, parent.token, deadline, line.hosts, patient=patient, parent=line)
     except Failure:
-        cause = parent.lifeline.cause
-        if cause and cause.kind == "closed":  # by another thread
-            raise Failure(cause) from None
+        if line.cause and line.cause.kind == "closed":  # by another thread
+            raise Failure(line.cause) from None
         raise
 
 

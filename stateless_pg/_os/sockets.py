@@ -8,7 +8,7 @@ import os
 import select
 import socket
 import stat
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from stateless_pg._core.deadline import SLICE
 from stateless_pg._os import lifetime
@@ -80,6 +80,7 @@ class Socket(socket.socket):
 
         Connections inherit this from their listener.
         """
+        self.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
         self.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         self.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 60)
         self.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 10)
@@ -181,15 +182,41 @@ def adopt_listener(given: socket.socket) -> Socket:
 
 def close_inherited(is_ours: Callable[[socket.socket], bool]) -> None:
     """After a fork, put /dev/null over TCP sockets that torch gives us no handle on."""
-    with contextlib.suppress(FileNotFoundError), open(os.devnull, "rb") as null:
-        for descriptor in map(int, os.listdir("/proc/self/fd")):
+    with open(os.devnull, "rb") as null:
+        for descriptor in _open_sockets():
             with contextlib.suppress(OSError):
-                if stat.S_ISSOCK(os.fstat(descriptor).st_mode) and _is(is_ours, descriptor):
+                if _is(is_ours, descriptor):
                     os.dup2(null.fileno(), descriptor, inheritable=False)
 
 
+def shut_where(is_ours: Callable[[socket.socket], bool]) -> None:
+    """End connections that torch may be closing too. A copy's number cannot be used again."""
+
+    def shut(probe: socket.socket) -> bool:
+        if is_ours(probe):
+            probe.shutdown(socket.SHUT_RDWR)
+        return True
+
+    for descriptor in _open_sockets():
+        with contextlib.suppress(OSError), lifetime.fork_lock:
+            if _is(is_ours, descriptor):
+                copy = os.dup(descriptor)
+                try:
+                    _is(shut, copy)
+                finally:
+                    os.close(copy)
+
+
+def _open_sockets() -> Iterator[int]:
+    with contextlib.suppress(FileNotFoundError):
+        for descriptor in map(int, os.listdir("/proc/self/fd")):
+            with contextlib.suppress(OSError):
+                if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                    yield descriptor
+
+
 def _is(test: Callable[[socket.socket], bool], descriptor: int) -> bool:
-    # SOCK_NONBLOCK keeps Python from changing the mode of a socket that the parent shares.
+    # SOCK_NONBLOCK keeps Python from changing the mode of a socket that is not ours.
     probe = socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=descriptor)
     try:
         is_tcp = probe.getsockopt(socket.SOL_SOCKET, socket.SO_PROTOCOL) == socket.IPPROTO_TCP

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
@@ -13,7 +14,6 @@ from stateless_pg._core.failure import Cause, Failure
 from stateless_pg._os import lifetime, threads
 from stateless_pg._os.address import format_address
 from stateless_pg._os.sockets import Check, Socket, close_inherited
-from stateless_pg._store.client import LocalClient
 
 #: An abandoned attempt goes on dialling a dead server, and printing, for this and one more pause.
 _ATTEMPT_SECONDS = 20.0
@@ -27,12 +27,12 @@ class StoreHost:
         self._listener = listener
         self.endpoint = listener.local
         self._store: TCPStore | None = None
-        self._client: LocalClient | None = None
+        self._descriptor = -1
 
     def start(self) -> None:
         """May stall on torch's reverse DNS look-up, and cannot be closed until that ends."""
         with lifetime.fork_lock:
-            descriptor = self._listener.detach()
+            descriptor = self._descriptor = self._listener.detach()
             lifetime.forget(self._listener)
         self._store = TCPStore(
             self.endpoint.reachable().numeric_host(),
@@ -43,68 +43,29 @@ class StoreHost:
             master_listen_fd=descriptor,
             use_libuv=True,
         )
-        self._client = LocalClient(self.endpoint.reachable())
 
-    @property
-    def started(self) -> bool:
-        return self._client is not None
+    def stop_listening(self) -> None:
+        """The connections that it has stay. torch closes whatever has the descriptor's number."""
+        with lifetime.fork_lock, open(os.devnull, "rb") as null:
+            os.dup2(null.fileno(), self._descriptor, inheritable=False)
 
-    def fetch(self, key: str, size: int) -> bytes | None:
-        assert self._client is not None
-        return self._client.fetch(key, size)
-
-    def delete(self, keys: Sequence[str]) -> None:
-        assert self._client is not None
-        self._client.delete([key.encode() for key in keys])
-
-    def delete_under(self, prefixes: tuple[str, ...]) -> None:
-        """Also finds keys that nobody told us of. torch can list keys from version 2.10."""
-        assert self._client is not None
-        if hasattr(self._store, "list_keys"):  # which itself fails on a key that is not UTF-8
-            starts = tuple(prefix.encode() for prefix in prefixes)
-            self._client.delete([key for key in self._client.list_keys() if key.startswith(starts)])
-
-    def empty_queue(self, name: bytes) -> None:
-        assert self._client is not None
-        self._client.empty_queue(name)
+    def set(self, key: str, value: bytes) -> None:
+        assert self._store is not None
+        self._store.set(key, value)  # type: ignore[arg-type]
+        self._store.check([key])  # `set` is one-way, and a round trip shows that it has landed
 
     def close(self) -> None:
         self._listener.close()
-        if self._client:
-            self._client.close()
         self._store = None
 
     def disown(self) -> None:
         # Its destructor would join a thread that a forked child does not have, and abort.
         lifetime.leak(self._store)
-        close_inherited(self._owns)
+        close_inherited(self.owns)
 
-    def _owns(self, probe: socket.socket) -> bool:
+    def owns(self, probe: socket.socket) -> bool:
         (ip, port, *_), own = probe.getsockname(), self.endpoint
         return probe.family == own.family and port == own.port and (own.is_wildcard or ip == own.ip)
-
-
-class GroupStore(PrefixStore):
-    """`group.store`. torch cannot list queues, so this names each before it fills it.
-
-    One that is filled through a caller's own `PrefixStore` is not seen, and so is never emptied.
-    """
-
-    def __init__(self, prefix: str, client: Store, note_queue: Callable[[bytes], None]) -> None:
-        super().__init__(prefix, client)
-        self._prefix = prefix
-        self._note_queue = note_queue
-        self._queues: set[str | bytes] = set()
-
-    def queue_push(self, key: str, value: bytes | str) -> None:
-        if isinstance(key, str | bytes) and key not in self._queues:
-            self._note_queue(key.encode() if isinstance(key, str) else key)
-            self._queues.add(key)
-        super().queue_push(key, value)
-
-    def clone(self) -> GroupStore:
-        client = self.underlying_store.clone()  # type: ignore[attr-defined]
-        return GroupStore(self._prefix, client, self._note_queue)
 
 
 def open_client(host: str, port: int, seconds: float, check: Check) -> Store:

@@ -87,7 +87,7 @@ def run_ranks(
             cleanup.callback(ranks[-1].end)
         # Here rather than in rank 0, so that any rank may end first; and only now, as forking is
         # safest before there are threads.
-        ref = start_on(listener, 0, token)
+        ref = start_on(listener, token)
         cleanup.callback(ref.server.stop)
         return _collect(ranks, deadline, Lookout(address))
 

@@ -6,23 +6,25 @@ import contextlib
 import hmac
 import math
 import os
+import secrets
 import socket
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from stateless_pg._core.deadline import GRACE, SLICE, Deadline, WatchfulDeadline
 from stateless_pg._core.failure import EXITING, Cause, Failure, aborted, server_lost
 from stateless_pg._core.text import describe_exception
+from stateless_pg._group.client.data import DataConnection
 from stateless_pg._group.client.lifeline import Lifeline, answer_slice
+from stateless_pg._group.client.resumable import ResumableLifeline
 from stateless_pg._group.protocol import auth, messages
 from stateless_pg._group.protocol.framing import Message
-from stateless_pg._group.protocol.messages import JOIN_REQUEST
+from stateless_pg._group.protocol.messages import JOIN_REQUEST, TICKET_BYTES
 from stateless_pg._os import descriptors, dial, lifetime, sockets
 from stateless_pg._os.address import Endpoint
 from stateless_pg._os.sockets import Socket
-from stateless_pg._store.client import StoreClient
 
 #: Where to look now, and what to ask there. ConnectionError means "not yet"; a Failure is final.
 Locate = Callable[[], tuple[Sequence[Endpoint], Message]]
@@ -39,8 +41,12 @@ class _ServerFull(Failure):
         self.limit = limit
 
 
-class _NoAnswer(ConnectionError):
-    pass
+@dataclass
+class _Ticket:
+    """The same for every attempt at one join."""
+
+    mark: bytes = field(default_factory=lambda: secrets.token_bytes(TICKET_BYTES))
+    was_used: bool = False
 
 
 class _Joiner:
@@ -61,9 +67,8 @@ class Joined:
     """A place in a group that has formed."""
 
     lifeline: Lifeline
-    client: StoreClient
+    data: DataConnection
     endpoint: Endpoint
-    store_endpoint: Endpoint
     membership: dict[str, Any]
 
 
@@ -80,16 +85,18 @@ def enter(
     hosts: Sequence[int],
     *,
     patient: bool = True,
+    parent: Lifeline | None = None,
 ) -> Joined:
     """`hosts` is blamed if no server appears. Unless `patient`, it must be listening already."""
     pause, deadline = 0.002, WatchfulDeadline(deadline)
     request: Message = []
+    ticket = _Ticket()
     while True:
         try:
             if lifetime.has_left_behind():
                 raise Failure(EXITING)
             endpoints, request = locate()
-            return _attempt(endpoints, request, token, deadline, hosts)
+            return _attempt(endpoints, request, token, deadline, hosts, ticket, parent)
         except _ServerFull as full:
             raise Failure(
                 descriptors.shortage("the server's", full.limit, _need(request))
@@ -120,7 +127,7 @@ def announce_rival(
     deadline = Deadline(0.0)  # so that a silent program costs only the grace
     with contextlib.suppress(Failure, OSError), contextlib.ExitStack() as cleanup:
         connected, _ = connect(endpoints, deadline, GRACE)
-        lifeline, _ = greet(connected, token, deadline, cleanup)
+        lifeline = greet(connected, token, deadline, cleanup)
         lifeline.send(["rival", name, seconds])
         return lifeline.answer(JOIN_REQUEST, Deadline(0.0)) is True
     return False
@@ -132,25 +139,33 @@ def _attempt(
     token: bytes | None,
     deadline: WatchfulDeadline,
     hosts: Sequence[int],
+    ticket: _Ticket,
+    parent: Lifeline | None,
 ) -> Joined:
     with contextlib.ExitStack() as on_failure:
         connected, endpoint = connect(endpoints, deadline, _CONNECT_SECONDS)
-        lifeline, store_port = greet(connected, token, deadline, on_failure)
-        # Before joining: once the group has formed, its host is free to exit.
-        store_endpoint = endpoint.with_port(store_port)
-        client = _open_store(store_endpoint, lifeline, deadline)
-        on_failure.callback(client.close)
+        lifeline = greet(connected, token, deadline, on_failure, ticket)
+        is_behind = parent and (parent.server_id != lifeline.server_id or not parent.is_reachable)
+        if parent and parent.resume_within and is_behind:
+            raise ConnectionError("the group has yet to resume after a restart of its server")
+        # Before joining: once the group has formed, its host is free to stop listening.
+        data = open_data(lifeline, endpoint, token, deadline)
+        on_failure.callback(data.close)
+        if lifeline.resume_within:
+            lifeline = ResumableLifeline(lifeline)
         joiner = _Joiner(lifeline)
         on_failure.callback(lifetime.forget, joiner)
         try:
             lifetime.track(joiner, lifetime.MEMBERS)
             if lifetime.has_left_behind():
                 raise Failure(EXITING)
+            ticket.was_used = True
             lifeline.send(request)
             deadline.passed()  # to note any stop, as the wait below does not
             membership = messages.membership(lifeline.answer(JOIN_REQUEST, deadline))
         except Failure as failure:
-            if failure.cause is lifeline.lost is not EXITING and not lifeline.hosts:
+            may_return = lifeline.resume_within or not lifeline.hosts
+            if failure.cause is lifeline.lost is not EXITING and may_return:
                 raise ConnectionResetError(_HUNG_UP) from None
             if failure.cause.kind == "timeout":
                 cause = failure.cause._replace(ranks=failure.cause.ranks or hosts)
@@ -167,34 +182,61 @@ def _attempt(
     lifeline.hosts = membership["hosts"]
     if lifeline.lost and lifeline.cause is lifeline.lost is not EXITING:
         lifeline.cause = lifeline.lost = lifeline.server_loss("has closed")
-    return Joined(lifeline, client, endpoint, store_endpoint, membership)
+    return Joined(lifeline, data, endpoint, membership)
 
 
 def greet(
-    connected: Socket, token: bytes | None, deadline: Deadline, cleanup: contextlib.ExitStack
-) -> tuple[Lifeline, int]:
+    connected: Socket,
+    token: bytes | None,
+    deadline: Deadline,
+    cleanup: contextlib.ExitStack,
+    ticket: _Ticket | None = None,
+) -> Lifeline:
     lifeline = Lifeline(connected)
     cleanup.callback(lifeline.close, _GAVE_UP, "gave up")
     keepalive = dial.keepalive_seconds()
     connected.keep_alive(keepalive)
+    _shake_hands(lifeline, token, deadline, _introduction(keepalive, ticket or _Ticket()))
+    return lifeline
+
+
+def open_data(
+    lifeline: Lifeline, endpoint: Endpoint, token: bytes | None, deadline: Deadline
+) -> DataConnection:
+    connected, _ = connect([endpoint], deadline, _CONNECT_SECONDS)
+    try:
+        _shake_hands(Lifeline(connected), token, deadline, {"data_of": lifeline.challenge})
+    except BaseException as error:
+        connected.close()
+        if isinstance(error, ConnectionResetError):
+            text = f"{_HUNG_UP}; if it always does, the address may lead to several servers"
+            raise ConnectionResetError(text) from None
+        raise
+    return DataConnection(connected)
+
+
+def _shake_hands(
+    line: Lifeline, token: bytes | None, deadline: Deadline, about: dict[str, Any]
+) -> None:
     nonce = auth.new_nonce()
-    match _next_mail(lifeline, deadline):
+    match _next_mail(line, deadline):
         case ["challenge", bytes(challenge)]:
-            proof = auth.proof(token, "member", challenge, nonce)
-            lifeline.send(["hello", proof, nonce, _introduction(keepalive)])
+            line.send(["hello", auth.proof(token, "member", challenge, nonce), nonce, about])
         case ["full", int(limit)]:
             raise _ServerFull(limit)
         case _:
             raise _refused("the server's greeting is malformed")
-    match _next_mail(lifeline, deadline):
+    match _next_mail(line, deadline):
         case ["denied", str(problem)]:
             raise _refused(f"{problem}; give all the same token= or STATELESS_PG_TOKEN")
-        case ["welcome", bytes(proof), int(store_port)] if hmac.compare_digest(
+        case ["welcome", bytes(proof), fields] if hmac.compare_digest(
             proof, auth.proof(token, "server", challenge, nonce)
         ):
-            if not 0 < store_port < 1 << 16:
-                raise _refused("the server's greeting is malformed")
-            return lifeline, store_port
+            match fields:
+                case {"server": bytes(life), "resume": float(seconds)} if 0 <= seconds < math.inf:
+                    line.challenge, line.server_id, line.resume_within = challenge, life, seconds
+                    return
+            raise _refused("the server's greeting is malformed")
     raise _refused("the server could not prove that it has the token")
 
 
@@ -219,32 +261,7 @@ def _next_mail(lifeline: Lifeline, deadline: Deadline) -> Message:
     )
 
 
-def _open_store(endpoint: Endpoint, lifeline: Lifeline, deadline: Deadline) -> StoreClient:
-    def check() -> None:
-        if lifeline.poll() or deadline.out_of_grace():
-            raise _NoAnswer("no answer")
-
-    try:
-        return StoreClient(endpoint, check)
-    except OSError as error:
-        if not sockets.is_network_trouble(error):
-            raise
-        text = (
-            f"the coordinator answers, but its store at {endpoint} does not ({error}); "
-            "behind a firewall or a port mapping, pin store_port and open that port too"
-        )
-        # A dropped lifeline says nothing here: a healthy server drops a joiner that takes so long.
-        if isinstance(error, _NoAnswer):
-            raise ConnectionError(text) from None
-        # A store that is out of descriptors hangs up, and the next attempt is told so.
-        unsure = isinstance(error, ConnectionResetError | BrokenPipeError) or deadline.passed()
-        # A server that is closing, and so may be replaced, drops the lifeline first.
-        if lifeline.await_cause(0 if unsure else GRACE):
-            raise ConnectionResetError(_HUNG_UP) from None
-        raise (ConnectionError(text) if unsure else _refused(text)) from None
-
-
-def _introduction(keepalive: float) -> dict[str, Any]:
+def _introduction(keepalive: float, ticket: _Ticket) -> dict[str, Any]:
     host, boot = socket.gethostname(), ""
     with contextlib.suppress(OSError):
         boot = lifetime.boot_id()
@@ -254,6 +271,8 @@ def _introduction(keepalive: float) -> dict[str, Any]:
         "machine": f"{host} {boot}",
         "process": lifetime.identity(),
         "keepalive": keepalive,
+        "ticket": ticket.mark,
+        "repeating": ticket.was_used,
     }
 
 

@@ -7,11 +7,12 @@ usual case of one thread pays for no hand-over.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import select
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from time import monotonic
 from typing import Any, Literal
 
@@ -24,8 +25,9 @@ from stateless_pg._group.protocol.framing import Message, ProtocolError
 from stateless_pg._group.protocol.messages import COLLECTIVE, GO, GO_FRAME, JOIN_REQUEST
 from stateless_pg._os.sockets import AT_ONCE, WITH_THE_NEXT, Socket, is_network_trouble
 
-#: To an arrival: the collective's value, None to go on, or False to confirm and arrive again.
-Answer = bytes | Literal[False] | None
+#: To an arrival: the collective's value, None to go on, or for a `grow`, True if newcomers wait.
+Answer = bytes | Literal[True] | None
+BROKE_THE_PROTOCOL = "broke the protocol"
 
 _OK = GO[:2]
 #: Only the main thread has Ctrl-C to look for, and all else that ends such a wait wakes it.
@@ -35,6 +37,11 @@ _THREADS_SLICE = 8 * SLICE
 
 def answer_slice() -> float:
     return SLICE if threading.get_ident() == threading.main_thread().ident else _THREADS_SLICE
+
+
+@functools.lru_cache(maxsize=1024)
+def _bare(call: str, reads: bool) -> bytes:
+    return framing.frame(["arrive", call, reads, b""])
 
 
 class MovableDeadline(Deadline):
@@ -59,8 +66,12 @@ class MovableDeadline(Deadline):
 class Lifeline(PeerMonitor):
     has_coordinator = True
 
-    def __init__(self, connected: Socket) -> None:
+    def __init__(self, connected: Socket, parser: framing.Parser | None = None) -> None:
+        """With a `parser`, it takes over a connection that has been greeted."""
         super().__init__(0, 0, "")  # until the group has formed
+        #: From the handshake: what names the server's life, and how long a restart may take.
+        self.server_id = self.challenge = b""
+        self.resume_within = 0.0
         self.protocol_error: ValueError | None = None
         #: Handshake and status messages.
         self.mail: list[Message] = []
@@ -68,8 +79,8 @@ class Lifeline(PeerMonitor):
         poller = select.poll()
         poller.register(connected, select.POLLIN)
         self._readable = poller.poll  # used only under `_reading`
-        self._parser = framing.Parser()
-        self._unsent = framing.PREAMBLE
+        self._parser = parser or framing.Parser()
+        self._unsent = b"" if parser else framing.PREAMBLE
         self._numbers = itertools.count(COLLECTIVE + 1)
         self._answers: dict[int, Message | None] = {JOIN_REQUEST: None}
         self._sending = threading.RLock()
@@ -80,6 +91,24 @@ class Lifeline(PeerMonitor):
 
     def fileno(self) -> int:
         return self._socket.fileno()
+
+    @property
+    def is_reachable(self) -> bool:
+        """False while it waits for a server to come back."""
+        return True
+
+    def hand_over(self) -> tuple[Socket, framing.Parser]:
+        return self._socket, self._parser
+
+    def socket_ready(self, event: int, seconds: float) -> bool:
+        return self._socket.ready(event, seconds)
+
+    def stop_sending(self) -> None:
+        with self._sending, contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
+    def has_answer(self, number: int) -> bool:
+        return self._answers[number] is not None
 
     def send(self, message: Message, urgent: bool = True) -> None:
         """Never blocks. If the socket has failed, the next read says so."""
@@ -95,14 +124,15 @@ class Lifeline(PeerMonitor):
         self.send([kind, number, *fields])
         return self.answer(number, deadline)
 
-    def meet(self, arrival: bytes, deadline: Deadline) -> Answer:
-        """Send the frame of an arrival, and wait for its answer.
+    def meet(self, call: str, reads: bool, record: bytes, deadline: Deadline) -> Answer:
+        """Arrive at a collective, and wait for the answer.
 
         With more ranks than cores, each wakes to cold caches, and every function that it passes
         through costs microseconds. So the usual case is written out: this thread is alone, and
         the next thing to come is its answer.
         """
         answers = self._answers
+        arrival = framing.frame(["arrive", call, reads, record]) if record else _bare(call, reads)
         answers[COLLECTIVE] = None
         with self._sending:
             self._flush(arrival, AT_ONCE)
@@ -211,6 +241,10 @@ class Lifeline(PeerMonitor):
             with self._news_lock:
                 self._news.notify_all()
 
+    def _send_all(self, many: Iterable[Message]) -> None:
+        """With `_sending` held."""
+        self._flush(b"".join(map(framing.frame, many)), AT_ONCE)
+
     def _flush(self, data: bytes, flags: int) -> None:
         # Taken out first, so that it can never go twice.
         if self._unsent:
@@ -259,7 +293,7 @@ class Lifeline(PeerMonitor):
         except ValueError as error:
             # A copy, as a traceback would keep the callers, and so their group, alive.
             self.protocol_error = ProtocolError(str(error))
-            self._end("broke the protocol")
+            self._end(BROKE_THE_PROTOCOL)
 
     def _note(self, message: Message) -> None:
         match message:

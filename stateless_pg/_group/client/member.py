@@ -26,12 +26,15 @@ from stateless_pg._core.failure import (
     overlapped,
 )
 from stateless_pg._core.text import describe_exception
+from stateless_pg._group.client.data import DataLine, Refusal
 from stateless_pg._group.client.exiting import WindsUp, leave_as_they_finish
 from stateless_pg._group.client.join import Joined
+from stateless_pg._group.client.keeper import Keeper
 from stateless_pg._group.client.lanes import Job, Lanes, held_up
-from stateless_pg._group.client.lifeline import Answer
+from stateless_pg._group.client.lifeline import BROKE_THE_PROTOCOL
 from stateless_pg._group.client.object_store import ObjectStore
-from stateless_pg._group.protocol import auth, framing
+from stateless_pg._group.protocol import auth
+from stateless_pg._group.protocol.framing import Buffer
 from stateless_pg._group.protocol.messages import (
     ANY,
     CLOSED_IT,
@@ -39,16 +42,13 @@ from stateless_pg._group.protocol.messages import (
     COLLECTIVES,
     DROPPED_IT,
     EXITED,
-    HANDED_BYTES,
     IN_GOOD_ORDER,
     MOST_UNREAD_BYTES,
-    USER_KEYS,
     weight_of,
 )
-from stateless_pg._os import descriptors, lifetime
-from stateless_pg._os.sockets import Check, is_network_trouble
-from stateless_pg._store.client import Buffer
-from stateless_pg._store.torch_store import GroupStore, Store, open_client, stalled
+from stateless_pg._os import lifetime
+from stateless_pg._os.address import Endpoint
+from stateless_pg._os.sockets import Check
 from stateless_pg._work import Task
 
 #: Up to this size, word that a value has been read can wait to go with the next call.
@@ -63,7 +63,13 @@ class Member:
     """Its methods raise `Failure`, after breaking the group where the contract says so."""
 
     def __init__(
-        self, owner: object, joined: Joined, token: bytes | None, address: str, after_hosting: Check
+        self,
+        owner: object,
+        joined: Joined,
+        token: bytes | None,
+        address: str,
+        seconds: float,
+        after_hosting: Check,
     ) -> None:
         """It leaves when `owner` is collected. If it hosts the server, `after_hosting` follows."""
         self._after_hosting = after_hosting
@@ -73,22 +79,22 @@ class Member:
         self.id: str = membership["id"]
         self.label = describe_group(membership["name"], address)
         self.token = token
-        self.endpoint = joined.endpoint
+        self._joined = joined
         line = self.lifeline = joined.lifeline
         line.rank, line.world_size, line.label = self.rank, self.world_size, self.label
         self.told = line.told
+        self._keeper = Keeper(joined, token, address, seconds) if line.resume_within else None
+        self.data = self._keeper.data if self._keeper else DataLine(joined.data, line)
         key = auth.signing_key(token, self.id)
-        self.object_store = ObjectStore(
-            joined.client, joined.store_endpoint, self.id, self.rank, key
-        )
+        self.object_store = ObjectStore(self.data, self.rank, self.world_size, key)
         self.lanes = Lanes(line)
         self._closing = threading.Lock()
-        #: Cleared once the store may hold keys of ours that the coordinator was not told of.
-        self.all_keys_reported = True
         #: How many collectives it has begun, and how many it has refused since the last.
         self.collectives = 0
         self.refused = 0
         self.last_thread = 0
+        #: Whether the last collective, if it began a `grow`, found newcomers waiting.
+        self.found_newcomers = False
         #: The last collective, if this rank could not decode its result and so may try it again.
         self.unreceived: str | None = None
         #: Holds the id of the thread that is in a public collective. A dict is set in one step.
@@ -107,12 +113,19 @@ class Member:
         # First, as what is tracked is not collected.
         weakref.finalize(owner, self.close, False, DROPPED_IT).atexit = False
         lifetime.track(self, lifetime.MEMBERS)
+        if self._keeper:
+            self._keeper.start()
         if lifetime.has_left_behind():
             self.close_at_exit()
 
     @property
     def cause(self) -> Cause | None:
         return self.lifeline.cause
+
+    @property
+    def endpoint(self) -> Endpoint:
+        """Where it last reached its server."""
+        return self._joined.endpoint
 
     def check(self) -> None:
         if self.lifeline.cause:
@@ -131,16 +144,14 @@ class Member:
         self,
         call: str,
         deadline: Deadline,
-        messages: Mapping[str, Sequence[Buffer]],
+        messages: Mapping[int, Sequence[Buffer]],
         writers: Sequence[int] = (),
-        slot: str = "",
-        writer_count: int = 1,
+        dst: int = ANY,
         number: int = 0,
     ) -> dict[int, Buffer]:
-        """Write `messages` by slot, wait for every rank, and read what `writers` put in `slot`.
+        """Write `messages` by destination, wait for all, and read what `writers` wrote for `dst`.
 
-        `writer_count` is how many ranks write to the slot "". An asynchronous call has been begun
-        already, and gives its `number`.
+        An asynchronous call has been begun already, and gives its `number`.
         """
         line, turn, lanes = self.lifeline, self._collective_turn, self.lanes
         if (lanes.queues or lanes.unheard) and not (number or line.cause):
@@ -153,24 +164,18 @@ class Member:
                 raise Failure(line.cause)
             if not number:
                 number, call = self.begin_collective(call)
-            reads = bool(writers)
-            if messages:
-                value = self._write_and_arrive(
-                    number, call, deadline, messages, reads, writer_count
-                )
-            else:
-                frame = _bare_arrival(call, reads)
-                if (value := line.meet(frame, deadline)) is False:
-                    value = line.meet(frame, deadline.overtime())
+            record = self._write(number, messages, deadline) if messages else b""
+            value = line.meet(call, bool(writers), record, deadline)
             if self._overlap:
                 raise Failure(self._overlap)
             if not writers:
+                self.found_newcomers = value is True
                 return {}
-            slot = f"c{number}{slot}"
-            check = self._store_check(deadline, writing=False)
+            slot = COLLECTIVES, number, dst
+            check = self.store_check(deadline, writing=False)
             if value:
                 if type(value) is not bytes:
-                    raise Failure(line.server_loss("broke the protocol"))
+                    raise Failure(line.server_loss(BROKE_THE_PROTOCOL))
                 return self.object_store.open(slot, value, writers, self.rank, check)
             received = self.object_store.read(slot, writers, self.rank, check)
             line.send(["read"], urgent=sum(map(len, received.values())) > _SMALL_BYTES)
@@ -238,35 +243,17 @@ class Member:
         self.refused, self.unreceived = 0, None
         return after_refusals(call, count) if count else call
 
-    def _write_and_arrive(
-        self,
-        number: int,
-        call: str,
-        deadline: Deadline,
-        messages: Mapping[str, Sequence[Buffer]],
-        reads: bool,
-        writer_count: int,
-    ) -> Answer:
-        stem, object_store = f"c{number}", self.object_store
-        check = self._store_check(deadline, writing=True)
-        in_step = False
-        try:
-            keys, posted = [stem], 0
-            if "" in messages:
-                posted = object_store.post(stem, messages[""], HANDED_BYTES // writer_count, check)
-            if not posted:
-                keys = object_store.write({stem + name: m for name, m in messages.items()}, check)
-            value = self.lifeline.meet(
-                framing.frame(["arrive", call, reads, keys, posted]), deadline
-            )
-            if value is False:
-                object_store.confirm_post(check)
-                again = framing.frame(["arrive", call, reads, keys, 0])
-                value = self.lifeline.meet(again, deadline.overtime())
-            in_step = True
-            return value
-        finally:
-            object_store.end_post(in_step)
+    def _write(
+        self, number: int, messages: Mapping[int, Sequence[Buffer]], deadline: Deadline
+    ) -> bytes:
+        """A small record is not written but returned, to go with the arrival."""
+        if ANY in messages and (
+            record := self.object_store.small_record((COLLECTIVES, number, ANY), messages[ANY])
+        ):
+            return record
+        slots = {(COLLECTIVES, number, dst): parts for dst, parts in messages.items()}
+        self.object_store.write(slots, self.store_check(deadline, writing=True))
+        return b""
 
     def send(self, parts: Sequence[Buffer], dst: int, deadline: Deadline) -> None:
         turn = self._take_turn("send", dst, deadline)
@@ -280,15 +267,16 @@ class Member:
                 finally:
                     self._full.discard(dst)
             written = True
-            self._sent[dst] += 1
-            slot = f"m{self.rank}>{dst}#{self._sent[dst]}"
-            keys = self.object_store.write({slot: parts}, self._store_check(deadline, writing=True))
-            unread = self.lifeline.request("send", deadline, dst, keys, weight)
+            number = self._sent[dst] + 1
+            check = self.store_check(deadline, writing=True)
+            self.object_store.write({(self.rank, number, dst): parts}, check)
+            self._sent[dst] = number
+            unread = self.lifeline.request("send", deadline, dst, number, weight)
             self._unread[dst] = unread if type(unread) is int else MOST_UNREAD_BYTES
         except BaseException as error:
-            # A departed receiver harms nobody else. Anything else leaves the message in doubt.
+            # A departed receiver or a full store harms nobody. Else the message is in doubt.
             kind = error.cause.kind if isinstance(error, Failure) else None
-            if kind == "lost" or (kind == "timeout" and not written):
+            if kind == "lost" or (kind == "timeout" and not written) or isinstance(error, Refusal):
                 raise
             raise self._break(error) from None
         finally:
@@ -336,19 +324,19 @@ class Member:
         except BaseException as error:
             self._deaths_heard += isinstance(error, Failure) and error.cause.kind == "lost"
             raise self._not_received(error) from None
-        raise self._break(Failure(self.lifeline.server_loss("broke the protocol")))
+        raise self._break(Failure(self.lifeline.server_loss(BROKE_THE_PROTOCOL)))
 
     def _take(self, src: int, deadline: Deadline, use: Callable[[Buffer], _T]) -> _T:
         try:
-            slot = f"m{src}>{self.rank}#{self._received[src] + 1}"
-            check = self._store_check(deadline, writing=False)
+            slot = src, self._received[src] + 1, self.rank
+            check = self.store_check(deadline, writing=False)
             message = self.object_store.read(slot, [src], None, check)[src]
         except BaseException as error:
             raise self._not_received(error) from None
         result = use(message)
         try:
             self._received[src] += 1
-            self.lifeline.send(["took", src])
+            self.lifeline.send(["took", src, self._received[src]])
         except BaseException as error:
             raise self._break(error) from None
         return result
@@ -357,35 +345,6 @@ class Member:
         kind = error.cause.kind if isinstance(error, Failure) else None
         harmless = kind in ("lost", "timeout") or isinstance(error, MemoryError)
         return error if harmless else self._break(error)
-
-    def open_store(self, seconds: float, deadline: Deadline, collective: bool) -> Store:
-        """torch's client, for keys of the caller's own. `seconds` is the timeout of its calls.
-
-        A broken group's store can still be opened, except as a step of a `collective`.
-        """
-        line, where = self.lifeline, self.object_store.endpoint
-
-        def check() -> None:
-            cause = line.poll()
-            if cause and (collective or line.lost):
-                raise Failure(cause)
-            if deadline.out_of_grace():
-                what = f"rank {self.rank} could not open the store, whose server may be frozen"
-                raise stalled(deadline, what, sorted({self.rank, *line.hosts}))
-
-        try:
-            check()  # or torch would retry a dead server until its timeout, printing as it goes
-            self.all_keys_reported = False
-            client = open_client(where.numeric_host(), where.port, seconds, check)
-            return GroupStore(f"{self.id}/{USER_KEYS}", client, self._note_queue)
-        except Failure as failure:
-            if collective:
-                raise self._break(failure) from None
-            raise
-
-    def _note_queue(self, name: bytes) -> None:
-        if not self.lifeline.lost:  # before the lock: see _os/threads.py
-            self.lifeline.send(["queue", name])
 
     def abort(self, reason: str) -> None:
         if not self.lifeline.cause:
@@ -423,14 +382,13 @@ class Member:
                 dependent.close(cause, block)
         finally:
             hosting = block and self.rank in self.lifeline.hosts
-            # First, so that no call can start to write once it has been found that none is.
-            broken, self.lifeline.cause = self.lifeline.cause, cause
-            busy = any(turn.locked() for turn in list(self._turns.values()))
-            if self.all_keys_reported and not busy and not broken:
-                self.lifeline.send(["tidy"], urgent=False)
-            self.object_store.close()
+            self.lifeline.cause = cause
             lifetime.forget(self)
-            self.lifeline.close(cause, how, patience=GRACE if hosting else 0)
+            if self._keeper:
+                self._keeper.leave(cause, how, block)
+            else:
+                self.data.close()
+                self.lifeline.close(cause, how, patience=GRACE if hosting else 0)
         if block:
             self.lanes.join()
         if how in (DROPPED_IT, EXITED) and (error := self.lanes.last_report()):
@@ -457,21 +415,13 @@ class Member:
         return Failure(Cause("timeout", text, (self.rank,)))
 
     def _break(self, error: BaseException) -> BaseException:
-        # The lifeline deals with its own socket's errors, so these are the store's.
-        if isinstance(error, OSError) and descriptors.ran_out(error):
-            whose = f"rank {self.rank}'s"
-            error = Failure(descriptors.shortage(whose, descriptors.limit(), 0, self.rank))
-        elif isinstance(error, OSError) and is_network_trouble(error):
-            text = f"rank {self.rank} lost its connection to the store: {error}"
-            cause = self.lifeline.await_cause(GRACE)
-            error = Failure(cause or Cause("lost", text, self.lifeline.hosts))
         if isinstance(error, Failure):
             # Whatever the coordinator could say, it has had its time to say.
             return Failure(self.lifeline.fail(error.cause, patience=0))
         self.abort(describe_exception(error))
         return error
 
-    def _store_check(self, deadline: Deadline, writing: bool) -> Check:
+    def store_check(self, deadline: Deadline, writing: bool) -> Check:
         def check() -> None:
             # A read goes on in a broken group: its call may have returned on other ranks.
             cause = self.lifeline.poll()
@@ -481,11 +431,6 @@ class Member:
                 raise Failure(self.lifeline.silence(deadline))
 
         return check
-
-
-@functools.lru_cache(maxsize=1024)
-def _bare_arrival(call: str, reads: bool) -> bytes:
-    return framing.frame(["arrive", call, reads, [], 0])
 
 
 def describe_group(name: str, address: str) -> str:

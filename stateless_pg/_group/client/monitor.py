@@ -10,6 +10,7 @@ from typing import Protocol
 from stateless_pg._core.callers import Told
 from stateless_pg._core.deadline import GRACE
 from stateless_pg._core.failure import Cause
+from stateless_pg._group.protocol import messages
 from stateless_pg._group.protocol.framing import Message, ProtocolError
 
 
@@ -32,7 +33,8 @@ class News:
     retired: dict[int, list[int]] = field(default_factory=dict)
     #: For each rank, the number of the last collective that it announced itself the root of.
     roots: dict[int, int] = field(default_factory=dict)
-    #: For each lane, how many calls all ranks have made alike.
+    #: For each lane, how many calls it was told of, and how many all ranks have made alike.
+    reported: dict[int, int] = field(default_factory=dict)
     agreed: dict[int, int] = field(default_factory=dict)
     words: set[str] = field(default_factory=set)
 
@@ -123,8 +125,10 @@ class PeerMonitor:
         self._tell(["waited"])
 
     def report_calls(self, comm_id: int, lane: int, calls: list[str]) -> None:
-        table = {text: index for index, text in enumerate(dict.fromkeys(calls))}
-        self._tell(["calls", comm_id, lane, list(table), [table[call] for call in calls]])
+        reported = self._by_comm_id.get(comm_id, News()).reported
+        before = reported.get(lane, 0)
+        reported[lane] = before + len(calls)
+        self._tell(messages.calls(comm_id, lane, before, calls))
 
     def say(self, comm_id: int, word: str | list[int]) -> None:
         self._tell(["say", comm_id, word])

@@ -1,121 +1,73 @@
 """How encoded objects lie in the store.
 
-Each message has a *slot*, a key that is never used twice. Every writer appends one record to it:
-its rank, the size, a signature if there is a token, and the bytes themselves if they are few.
-Larger messages follow in chunk keys. So an all-gather of small objects is one read for each rank.
+Each message has a *slot*, which is never used twice. Every writer adds one record to it: its rank,
+the size, a signature if there is a token, and the bytes themselves if they are few. Larger messages
+follow in chunks. So an all-gather of small objects is one read for each rank.
 """
 
 from __future__ import annotations
 
-import contextlib
 import hmac
-import queue
 import struct
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 
 from stateless_pg._codec import MAX_MESSAGE_BYTES
-from stateless_pg._core.deadline import SLICE
 from stateless_pg._core.failure import Cause, Failure
-from stateless_pg._os.address import Endpoint
+from stateless_pg._group.client.data import DataLine, Piece
+from stateless_pg._group.protocol.framing import MAX_PAYLOAD_BYTES, Buffer
+from stateless_pg._group.protocol.messages import ANY, HANDED_BYTES, RECORD, Slot
 from stateless_pg._os.sockets import Check
-from stateless_pg._os.threads import Thread
-from stateless_pg._store.client import Buffer, StoreClient, ValueSizeError, allocate
+from stateless_pg._store.client import allocate
 
 _HEADER = struct.Struct("<IQ")
-_INLINE_BYTES = 1 << 16
+_MOST_INLINE_BYTES = 1 << 16
 _CHUNK_BYTES = 1 << 21
 _GROWTH = 16
 _SIGNATURE_BYTES = 32
-#: Asynchronous calls share so many connections, however many ranks they are for.
-_SHARED_CONNECTIONS = 8
 
 
 class ObjectStore:
-    """One member's access to its group's keys. A connection serves one thread at a time."""
+    """One member's access to its group's objects."""
 
-    def __init__(
-        self, client: StoreClient, endpoint: Endpoint, group_id: str, rank: int, key: bytes | None
-    ) -> None:
-        self.endpoint = endpoint
-        self._idle: queue.SimpleQueue[StoreClient] = queue.SimpleQueue()
-        self._idle.put(client)
-        self._connections = 1
-        #: The connection of the last `post`, as only that one can confirm it.
-        self._posting: StoreClient | None = None
-        self._closed = False
-        self._prefix = group_id + "/"
+    def __init__(self, data: DataLine, rank: int, world_size: int, key: bytes | None) -> None:
+        self._data = data
         self._rank = rank
+        self._inline_bytes = _inline_bytes(world_size)
         self._key = key
-        self._signature_bytes = _SIGNATURE_BYTES if key else 0
+        self._head_bytes = _HEADER.size + (_SIGNATURE_BYTES if key else 0)
+        self._handed_bytes = min(self._inline_bytes, HANDED_BYTES - self._head_bytes)
 
-    def write(self, messages: Mapping[str, Sequence[Buffer]], check: Check) -> list[str]:
-        """Store a message in each slot, and return the keys used."""
-        keys = list(messages)
-        with self._connection(check) as client:
-            for slot, parts in messages.items():
-                size = sum(map(len, parts))
-                record: list[Buffer] = [_HEADER.pack(self._rank, size)]
-                record.append(self._sign(slot, self._rank, parts))
-                if size <= _INLINE_BYTES:
-                    record += parts
-                else:
-                    for index, chunk in enumerate(_chunks(parts)):
-                        check()
-                        keys.append(_chunk_key(slot, self._rank, index))
-                        client.append(self._prefix + keys[-1], chunk, check)
-                client.append(self._prefix + slot, record, check)
-            client.flush(check)
-        return keys
+    def write(self, messages: Mapping[Slot, Sequence[Buffer]], check: Check) -> None:
+        self._data.put(self._pieces(messages), check)
 
-    def post(self, slot: str, parts: Sequence[Buffer], room: int, check: Check) -> int:
-        """Send a record off without waiting for the store, and return its size.
-
-        One that is over `room` is not sent, and 0 returned. Otherwise `end_post` must follow.
-        """
+    def small_record(self, slot: Slot, parts: Sequence[Buffer]) -> bytes:
+        """Empty if it is too large to go with an arrival."""
         size = sum(map(len, parts))
-        if _HEADER.size + self._signature_bytes + size > room:
-            return 0
+        if size > self._handed_bytes:
+            return b""
         signature = self._sign(slot, self._rank, parts) if self._key else b""
-        record = b"".join([_HEADER.pack(self._rank, size), signature, *parts])
-        self._posting = self._borrow(check)
-        self._posting.post(self._prefix + slot, record, check)
-        return len(record)
-
-    def confirm_post(self, check: Check) -> None:
-        if self._posting:
-            self._posting.flush(check)
-
-    def end_post(self, in_step: bool) -> None:
-        client, self._posting = self._posting, None
-        if client and in_step:
-            self._give_back(client)
-        elif client:
-            self._discard(client)
+        return b"".join([_HEADER.pack(self._rank, size), signature, *parts])
 
     def read(
-        self, slot: str, writers: Sequence[int], skip: int | None, check: Check
+        self, slot: Slot, writers: Sequence[int], skip: int | None, check: Check
     ) -> dict[int, Buffer]:
         """The message of each of `writers` but `skip`, verified."""
-        most = len(writers) * (_HEADER.size + self._signature_bytes + _INLINE_BYTES)
-        with self._connection(check) as client:
-            value = client.get(self._prefix + slot, most, check)
-        return self.open(slot, value, writers, skip, check)
+        return self.open(slot, self._data.get(slot, ANY, RECORD, check), writers, skip, check)
 
     def open(
-        self, slot: str, value: Buffer, writers: Sequence[int], skip: int | None, check: Check
+        self, slot: Slot, value: Buffer, writers: Sequence[int], skip: int | None, check: Check
     ) -> dict[int, Buffer]:
         """The same, from the slot's value."""
         messages: dict[int, Buffer] = {}
-        at, head, length = 0, _HEADER.size + self._signature_bytes, len(value)
+        at, head, length = 0, self._head_bytes, len(value)
         while at + head <= length:
             writer, size = _HEADER.unpack_from(value, at)
             start = at + head
-            at = start + size if size <= _INLINE_BYTES else start
+            at = start + size if size <= self._inline_bytes else start
             if at > length or size > MAX_MESSAGE_BYTES or writer in messages:
-                raise _altered()
+                raise self._altered()
             body = value[start:at]
-            if size > _INLINE_BYTES and writer != skip:
+            if size > self._inline_bytes and writer != skip:
                 body = self._read_chunks(slot, writer, size, check)
             if self._key and writer != skip:
                 signature = value[start - _SIGNATURE_BYTES : start]
@@ -123,74 +75,65 @@ class ObjectStore:
                     raise _tampered(f"the object from rank {writer} has a wrong signature")
             messages[writer] = body
         if at != length or sorted(messages) != list(writers):
-            raise _altered()
+            raise self._altered()
         messages.pop(-1 if skip is None else skip, None)
         return messages
 
-    def close(self) -> None:
-        self._closed = True
-        with contextlib.suppress(queue.Empty):
-            while True:
-                self._discard(self._idle.get_nowait())
+    def _pieces(self, messages: Mapping[Slot, Sequence[Buffer]]) -> Iterator[Piece]:
+        rank = self._rank
+        for slot, parts in messages.items():
+            size = sum(map(len, parts))
+            record: list[Buffer] = [_HEADER.pack(rank, size), self._sign(slot, rank, parts)]
+            if size <= self._inline_bytes:
+                record += parts
+            else:
+                yield from (Piece(slot, rank, *each) for each in enumerate(_chunks(parts)))
+            yield Piece(slot, rank, RECORD, record)
 
-    def _read_chunks(self, slot: str, writer: int, size: int, check: Check) -> memoryview:
+    def _read_chunks(self, slot: Slot, writer: int, size: int, check: Check) -> memoryview:
         body = allocate(0)
-        with self._connection(check) as client:
-            for index, start in enumerate(range(0, size, _CHUNK_BYTES)):
-                check()
-                if start == len(body):
-                    body, read = allocate(_room(size, index)), body
-                    body[:start] = read
-                key = self._prefix + _chunk_key(slot, writer, index)
-                client.get_into(key, body[start : start + _CHUNK_BYTES], check)
+        for index, start in enumerate(range(0, size, _CHUNK_BYTES)):
+            check()
+            if start == len(body):
+                body, read = allocate(_room(size, index)), body
+                body[:start] = read
+            chunk = body[start : start + _CHUNK_BYTES]
+            if self._data.get(slot, writer, index, check, chunk) is not chunk:
+                raise self._altered()
         return body
 
-    def _sign(self, slot: str, writer: int, parts: Sequence[Buffer]) -> bytes:
+    def _sign(self, slot: Slot, writer: int, parts: Sequence[Buffer]) -> bytes:
         """Covers the group, the slot and the writer, so a copy is valid nowhere else."""
         if not self._key:
             return b""
-        signature = hmac.new(self._key, f"{slot} {writer}\0".encode(), "sha256")
+        signature = hmac.new(self._key, b"%d %d %d %d\0" % (*slot, writer), "sha256")
         for chunk in _chunks(parts):  # in pieces, as one long call cannot be interrupted
             for part in chunk:
                 signature.update(part)
         return signature.digest()
 
-    @contextlib.contextmanager
-    def _connection(self, check: Check) -> Iterator[StoreClient]:
-        client = self._borrow(check)
-        try:
-            yield client
-        except BaseException as error:
-            self._discard(client)
-            if isinstance(error, ValueSizeError):
-                raise _altered() from None
-            raise
-        self._give_back(client)
+    def _altered(self) -> Failure:
+        casualty = self._data.casualty
+        return Failure(casualty) if casualty else _tampered("an object is missing, or was altered")
 
-    def _borrow(self, check: Check) -> StoreClient:
-        try:
-            return self._idle.get_nowait()
-        except queue.Empty:
-            ours = isinstance(threading.current_thread(), Thread)
-        while ours and self._connections >= _SHARED_CONNECTIONS:
-            with contextlib.suppress(queue.Empty):
-                return self._idle.get(timeout=2 * SLICE)
-            check()
-        self._connections += 1
-        try:
-            return StoreClient(self.endpoint, check)
-        except BaseException:
-            self._connections -= 1
-            raise
 
-    def _discard(self, client: StoreClient) -> None:
-        client.close()
-        self._connections -= 1
+def copy_of(data: DataLine, slot: Slot, world_size: int, check: Check) -> list[Piece]:
+    """A message's pieces as they are, or none if it has been taken meanwhile."""
+    record, src = data.get(slot, ANY, RECORD, check), slot[0]
+    if len(record) < _HEADER.size:
+        return []
+    size = _HEADER.unpack_from(record)[1]
+    pieces = [Piece(slot, src, RECORD, [record])]
+    for index in range(-(-size // _CHUNK_BYTES) if size > _inline_bytes(world_size) else 0):
+        if not (chunk := data.get(slot, src, index, check)):
+            return []
+        pieces.append(Piece(slot, src, index, [chunk]))
+    return pieces
 
-    def _give_back(self, client: StoreClient) -> None:
-        self._idle.put(client)
-        if self._closed:
-            self.close()
+
+def _inline_bytes(world_size: int) -> int:
+    """So that the records of all ranks make one answer of a bounded size."""
+    return min(_MOST_INLINE_BYTES, MAX_PAYLOAD_BYTES // world_size)
 
 
 def _room(size: int, chunks_read: int) -> int:
@@ -202,10 +145,6 @@ def _room(size: int, chunks_read: int) -> int:
     while chunks > max(2, _GROWTH * chunks_read):
         chunks = -(-chunks // _GROWTH)
     return min(size, chunks * _CHUNK_BYTES)
-
-
-def _chunk_key(slot: str, writer: int, index: int) -> str:
-    return f"{slot}/{writer}.{index}"
 
 
 def _chunks(parts: Sequence[Buffer]) -> Iterator[list[memoryview]]:
@@ -224,9 +163,5 @@ def _chunks(parts: Sequence[Buffer]) -> Iterator[list[memoryview]]:
         yield chunk
 
 
-def _altered() -> Failure:
-    return _tampered("an object is missing from the store, or was altered")
-
-
 def _tampered(what: str) -> Failure:
-    return Failure(Cause("corrupt", f"{what}; something other than a member wrote to the store"))
+    return Failure(Cause("corrupt", f"{what}; something between the members changed it"))

@@ -54,18 +54,17 @@ class Objects:
         deadline: Deadline,
         owner: object,
         result: Result,
-        messages: Mapping[str, Sequence[Buffer]],
+        messages: Mapping[int, Sequence[Buffer]],
         writers: Sequence[int] = (),
-        slot: str = "",
-        writer_count: int = 1,
+        dst: int = ANY,
     ) -> Any:
         """The arguments from `messages` on are those of `Member.collective`."""
         member = self._member
         if owner is not None:
             copies = {name: _snapshot(parts) for name, parts in messages.items()}
-            rest = copies, writers, slot, writer_count
+            rest = copies, writers, dst
             return self._start_collective(call, deadline.seconds, owner, result, rest)
-        received = member.collective(call, deadline, messages, writers, slot, writer_count)
+        received = member.collective(call, deadline, messages, writers, dst)
         try:
             return result(received)
         except Exception:
@@ -114,8 +113,8 @@ class Objects:
         def action() -> Any:
             deadline = Deadline(seconds)
             member.await_earlier(COLLECTIVES, sends, deadline)
-            messages, writers, slot, count = rest
-            received = member.collective(compared, deadline, messages, writers, slot, count, number)
+            messages, writers, dst = rest
+            received = member.collective(compared, deadline, messages, writers, dst, number)
             try:
                 return result(received)
             except Exception:

@@ -30,7 +30,7 @@ def ask_status(endpoints: Sequence[Endpoint], token: bytes | None, deadline: Dea
         try:
             share = (deadline.seconds + GRACE) / len(endpoints)
             connected, _ = join.connect(endpoints, deadline, share)
-            lifeline, _ = join.greet(connected, token, deadline, cleanup)
+            lifeline = join.greet(connected, token, deadline, cleanup)
         except OSError as error:
             raise Failure(Cause("rendezvous", join.explain(error))) from None
         lifeline.send(["status"])

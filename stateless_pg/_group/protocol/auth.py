@@ -10,13 +10,14 @@ NONCE_BYTES = 16
 
 
 def find_token(token: str | bytes | None) -> bytes | None:
-    if token is None:
-        return os.fsencode(os.environ.get("STATELESS_PG_TOKEN", "")) or None
+    """Text loses the white space around it, such as the line end of the file that it came from."""
+    if token is None and not (token := os.environ.get("STATELESS_PG_TOKEN")):
+        return None
     if not isinstance(token, str | bytes):
         raise TypeError(f"a token is a str or bytes, not a {type(token).__name__}")
-    if not token:
-        raise ValueError("a token cannot be empty; pass None to go without one")
-    return os.fsencode(token)
+    if not (secret := os.fsencode(token.strip()) if isinstance(token, str) else token):
+        raise ValueError("a token cannot be empty or blank; give none to go without one")
+    return secret
 
 
 def new_nonce() -> bytes:

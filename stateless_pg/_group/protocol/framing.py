@@ -1,10 +1,10 @@
-"""The lifeline's framing and limits. docs/protocol.md lists its messages."""
+"""The framing and limits of a member's two connections. docs/protocol.md lists the messages."""
 
 from __future__ import annotations
 
 import struct
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgpack
@@ -18,8 +18,13 @@ PREAMBLE = MAGIC + struct.pack("!H", VERSION)
 
 MAX_FRAME_BYTES = 1 << 20
 MAX_HANDSHAKE_FRAME_BYTES = 4096
+#: On a data connection a frame has two lengths: that of its message, and that of the bytes after.
+DATA_HEAD = struct.Struct("!II")
+MAX_DATA_MESSAGE_BYTES = 1 << 16
+MAX_PAYLOAD_BYTES = 16 << 20
 
 Message = list[Any]
+Buffer = bytes | bytearray | memoryview
 
 _LENGTH = struct.Struct("!I")
 _MOST_ITEMS = 1 << 17
@@ -47,6 +52,28 @@ def frame(message: Message) -> bytes:
     return _LENGTH.pack(len(body)) + body
 
 
+def data_head(message: Message, payload_bytes: int) -> bytes:
+    body: bytes = _packing.pack(message)
+    return DATA_HEAD.pack(len(body), payload_bytes) + body
+
+
+def split_data(data: bytes) -> tuple[Message, int, bytes] | None:
+    """A frame's message, its payload's size and what has come of that. None if too little has."""
+    if len(data) < DATA_HEAD.size:
+        return None
+    length, size = DATA_HEAD.unpack_from(data)
+    end = DATA_HEAD.size + length
+    if length > MAX_DATA_MESSAGE_BYTES or len(data) > end + size:
+        raise ProtocolError("a frame of data is too long")
+    return (parse(data[DATA_HEAD.size : end]), size, data[end:]) if len(data) >= end else None
+
+
+def pack(items: Message) -> bytes:
+    """For a payload. A packer that is kept would keep its largest buffer too."""
+    packed: bytes = msgpack.packb(items)
+    return packed
+
+
 class Parser:
     """Turns one connection's bytes into messages."""
 
@@ -62,7 +89,7 @@ class Parser:
         length = len(data) - 4
         if self.between_frames and 0 < length <= self.limit and _read_length(data)[0] == length:
             try:
-                return _parse(data[4:])
+                return parse(data[4:])
             except ProtocolError:
                 return None
         return None
@@ -83,7 +110,7 @@ class Parser:
                 return
             body = buffer[_LENGTH.size : end]
             del buffer[:end]
-            yield _parse(body)
+            yield parse(body)
         self.between_frames = not buffer
 
     def _take_preamble(self) -> bool:
@@ -104,13 +131,22 @@ class Parser:
         return True
 
 
-def _parse(body: bytes | bytearray) -> Message:
+def parse(body: Buffer, most_items: int = _MOST_ITEMS) -> Message:
     try:
         if len(body) > UNCHECKED_BYTES:
             require_items(body)
-        message = _unpack(body, max_array_len=min(len(body), _MOST_ITEMS))
+        message = _unpack(body, max_array_len=min(len(body), most_items))
     except _MALFORMED as error:
         raise ProtocolError("a frame is not valid msgpack") from error
     if type(message) is not list:
         raise ProtocolError("a frame does not hold a list")
     return message
+
+
+def rest_of(parts: Sequence[Buffer], sent: int) -> list[Buffer]:
+    """What is left of `parts` once so many bytes have gone."""
+    for index, part in enumerate(parts):
+        if sent < len(part):
+            return [memoryview(part)[sent:], *parts[index + 1 :]]
+        sent -= len(part)
+    return []

@@ -2,41 +2,75 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from stateless_pg._core.arguments import MAX_WORLD_SIZE
 from stateless_pg._core.failure import Cause, Failure
-from stateless_pg._group.protocol.framing import Message, frame
+from stateless_pg._core.text import printable
+from stateless_pg._group.protocol.framing import Message, ProtocolError, frame
 
 #: The request number under which a connection's one request to join is answered.
 JOIN_REQUEST = 0
 #: The number of every collective. A member is in one at a time, and one that fails is its last.
 COLLECTIVE = 1
-#: The answers to it, apart from the value itself: go on, or confirm any write and arrive again.
+#: The usual answer to it: go on, reading from the store if need be.
 GO: Message = ["ok", COLLECTIVE, None]
 GO_FRAME = frame(GO)
-AGAIN: Message = ["ok", COLLECTIVE, False]
-#: A collective's value of up to this size is read from the store once, and comes with the answer.
+#: A collective's record of up to this size goes with the arrival, and its value with the answer.
 HANDED_BYTES = 1 << 14
+#: How the collective that begins a `grow` starts. Its answer is true if a newcomer is waiting.
+GROW = "grow("
 #: The collective that ends a split, where each rank arrives once its own part has formed.
 SPLIT_FORMED = "split (forming)"
 #: What may wait on the server from one rank to another. A larger message waits there alone.
 MOST_UNREAD_BYTES = 256 << 20
 #: The lane of a communicator's collectives. Sends to rank r have 2r, and receives from it 2r + 1.
 COLLECTIVES = -1
-#: The source of a receive from any rank.
+#: The source of a receive from any rank, and the destination of what all ranks may read.
 ANY = -1
 #: What a member says in `bye` when nothing has gone wrong. Any other way to leave is a death.
 IN_GOOD_ORDER = CLOSED_IT, DROPPED_IT, EXITED = "closed the group", "dropped the group", "exited"
 #: How the text of a timeout ends if that broke nothing.
 STILL_USABLE = "; the group is still usable"
-#: Where the keys of `group.store` are, among the group's.
-USER_KEYS = "user"
+#: The answer to a `grow` that found all its newcomers gone.
+NOBODY = Cause("rendezvous", "no newcomer is waiting any more")
+#: A joiner's random mark, by which a restarted server finds a seat that it was not yet told of.
+TICKET_BYTES = 8
+#: A name in `group.store` can be that of a value, and of a queue.
+VALUE, QUEUE = b"k", b"q"
+LONGEST_KEY = 8191
+MOST_WRITTEN_BYTES = 15 << 20
+
+#: Where an object lies: its source or `COLLECTIVES`, its number, and its destination or `ANY`.
+Slot = tuple[int, int, int]
+#: A slot has a record from each writer, and may have chunks, which are numbered from 0.
+RECORD = -1
+
+
+class Departure(NamedTuple):
+    rank: int
+    how: str
+    #: Its place among the group's messages and departures.
+    serial: int
+    #: How many collectives had been completed.
+    completed: int
+
+    @staticmethod
+    def from_wire(fields: object) -> Departure:
+        match fields:
+            case [int(rank), str(how), int(serial), int(completed)]:
+                return Departure(rank, printable(how[:1000]), serial, completed)
+        raise ProtocolError("a departure is malformed")
 
 
 def weight_of(message_bytes: int) -> int:
     """What a message counts for toward `MOST_UNREAD_BYTES`, which so bounds their number too."""
     return max(message_bytes, 4096)
+
+
+def calls(comm_id: int, lane: int, before: int, described: list[str]) -> Message:
+    table = {text: index for index, text in enumerate(dict.fromkeys(described))}
+    return ["calls", comm_id, lane, before, list(table), [table[call] for call in described]]
 
 
 def membership(answer: Any) -> dict[str, Any]:
@@ -45,13 +79,16 @@ def membership(answer: Any) -> dict[str, Any]:
         case {
             "id": str(),
             "name": str(),
+            "lineage": str(),
             "world_size": int(size),
             "rank": int(rank),
             "local_rank": int(local_rank),
             "hosts": list(hosts),
             "parent_ranks": list() | None as parents,
-        } if 0 <= local_rank <= rank < size <= MAX_WORLD_SIZE and all(
-            type(number) is int for number in (size, rank, *hosts, *(parents or ()))
+        } if (
+            0 <= local_rank <= rank < size <= MAX_WORLD_SIZE
+            and all(type(number) is int for number in (size, rank, *hosts))
+            and all(parent is None or type(parent) is int for parent in parents or ())
         ):
             return dict(answer)
     raise _malformed()

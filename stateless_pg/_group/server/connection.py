@@ -1,4 +1,4 @@
-"""The server's end of one lifeline: its buffers and its handshake."""
+"""The server's end of a new connection, and of a lifeline: its buffers and its handshake."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ import termios
 from stateless_pg._core.text import printable
 from stateless_pg._group.protocol import auth, framing
 from stateless_pg._group.protocol.framing import Message, ProtocolError
+from stateless_pg._group.protocol.messages import TICKET_BYTES
 from stateless_pg._group.server.coordinator import Peer
+from stateless_pg._group.server.data_connection import DataConnection
 from stateless_pg._os import lifetime
 from stateless_pg._os.sockets import AT_ONCE, Socket
 
@@ -21,38 +23,51 @@ class Connection:
         self.socket = accepted
         self.parser = framing.Parser(framing.MAX_HANDSHAKE_FRAME_BYTES)
         self.peer: Peer | None = None
-        self._nonce = auth.new_nonce()
-        self.unsent = bytearray(framing.PREAMBLE + framing.frame(["challenge", self._nonce]))
+        self.data: DataConnection | None = None
+        self.nonce = auth.new_nonce()
+        self.unsent = bytearray(framing.PREAMBLE + framing.frame(["challenge", self.nonce]))
         self.awaits_room = False
 
-    def greet(self, message: Message, token: bytes | None, store_port: int) -> Peer:
+    def greet(
+        self, message: Message, token: bytes | None, about: dict[str, object]
+    ) -> Peer | bytes:
+        """Its peer if it is a lifeline. A data connection gives the challenge of its lifeline."""
         match message:
-            case [
-                "hello",
-                bytes(proof),
-                bytes(nonce),
-                {
-                    "host": str(host),
-                    "pid": int(pid),
-                    "machine": str(machine),
-                    "process": str(identity),
-                    "keepalive": float(keepalive),
-                },
-            ] if len(nonce) == auth.NONCE_BYTES and 1 <= keepalive <= 86400:
-                pass
+            case ["hello", bytes(proof), bytes(nonce), dict(fields)] if (
+                len(nonce) == auth.NONCE_BYTES
+            ):
+                purpose = self._purpose(fields)
             case _:
                 raise ProtocolError("a client sent a malformed greeting")
-        if not hmac.compare_digest(proof, auth.proof(token, "member", self._nonce, nonce)):
+        if not hmac.compare_digest(proof, auth.proof(token, "member", self.nonce, nonce)):
             problem = "this process has a token, but the server has none"
             if token:
                 problem = "the token is wrong" if proof else "the server requires a token"
             self.queue(["denied", problem])
             raise ProtocolError(f"a client was denied: {problem}")
-        self.socket.keep_alive(keepalive)
         self.parser.limit = framing.MAX_FRAME_BYTES
-        self.queue(["welcome", auth.proof(token, "server", self._nonce, nonce), store_port])
-        self.peer = Peer(printable(host[:255]), pid, machine, identity == lifetime.identity())
-        return self.peer
+        self.queue(["welcome", auth.proof(token, "server", self.nonce, nonce), about])
+        return purpose
+
+    def _purpose(self, fields: dict[str, object]) -> Peer | bytes:
+        match fields:
+            case {"data_of": bytes(challenge)}:
+                # Much may be on its way to a member that is frozen, which must not count as dead.
+                self.socket.probe_when_idle()
+                return challenge
+            case {
+                "host": str(host),
+                "pid": int(pid),
+                "machine": str(machine),
+                "process": str(identity),
+                "keepalive": float(keepalive),
+                "ticket": bytes(ticket),
+                "repeating": bool(repeating),
+            } if 1 <= keepalive <= 86400 and len(ticket) == TICKET_BYTES:
+                self.socket.keep_alive(keepalive)
+                hosting = identity == lifetime.identity()
+                return Peer(printable(host[:255]), pid, machine, hosting, ticket, repeating)
+        raise ProtocolError("a client sent a malformed greeting")
 
     def turn_away(self, message: Message) -> None:
         """Say this in place of the challenge, and hang up."""

@@ -1,11 +1,11 @@
-"""Carries messages between the lifelines and the coordinator. One thread runs it."""
+"""Carries messages between the server's connections and the coordinator. One thread runs it."""
 
 from __future__ import annotations
 
 import itertools
 import logging
+import secrets
 import select
-from collections import deque
 from collections.abc import Iterator
 from time import monotonic
 
@@ -15,21 +15,20 @@ from stateless_pg._group.protocol.framing import Message
 from stateless_pg._group.protocol.messages import GO, GO_FRAME
 from stateless_pg._group.server.connection import MAX_UNSENT_BYTES, Connection
 from stateless_pg._group.server.coordinator import Coordinator, Peer
+from stateless_pg._group.server.data_connection import DataConnection, HungUp
+from stateless_pg._group.server.monitoring import Monitoring
 from stateless_pg._os import descriptors
 from stateless_pg._os.sockets import Socket
-from stateless_pg._store.torch_store import StoreHost
+from stateless_pg._store.private import PrivateStore
 
 MAX_HANDSHAKES = 1024
 HANDSHAKE_SECONDS = 10.0
 
 _RETRY_ACCEPT_SECONDS = 0.1
-#: Kept from lifelines, so that the store has some.
+#: Kept from members, so that the rest of the process has some.
 _LAST_DESCRIPTORS = 8
 #: Spent keys are deleted together, this long after the first of them.
 _TICK_SECONDS = 0.02
-#: A write can reach the store after its member's departure has reached the coordinator. So the
-#: keys of a group that ended untidily are searched for again, this much later.
-_SECOND_SEARCH_SECONDS = 1.0
 _EVENTS_AT_ONCE = 1024
 _ROOM = select.EPOLLOUT
 _log = logging.getLogger("stateless_pg.server")
@@ -37,11 +36,19 @@ _log = logging.getLogger("stateless_pg.server")
 
 class EventLoop:
     def __init__(
-        self, listener: Socket, store: StoreHost, token: bytes | None, wakeup: int
+        self,
+        listener: Socket,
+        coordinator: Coordinator,
+        store: PrivateStore,
+        token: bytes | None,
+        wakeup: int,
+        monitoring: Monitoring | None,
     ) -> None:
         """`wakeup` is a descriptor that ends `turn` when it becomes readable."""
         limit = descriptors.limit()
-        self.coordinator = Coordinator(limit, store.fetch)
+        self.coordinator = coordinator
+        #: By the first, a member tells a restart from the loss of its own connection.
+        self._about = {"server": secrets.token_bytes(8), "resume": float(coordinator.resume_within)}
         # Strangers must not be able to take the descriptors that members need.
         self._most_handshakes = min(MAX_HANDSHAKES, limit // 4)
         #: Set when a peer has come or gone, or may have. The owner clears it.
@@ -52,16 +59,21 @@ class EventLoop:
         self._poller = select.epoll()
         self._poller.register(wakeup, select.EPOLLIN)
         self._poller.register(listener, select.EPOLLIN)
+        self._monitoring = monitoring
+        if monitoring:
+            self._poller.register(monitoring, select.EPOLLIN)
         self._reserve = descriptors.Reserve()
         self._accept_again_at: float | None = None
         self._delete_at: float | None = None
-        self._searches: deque[tuple[float, tuple[str, ...]]] = deque()
         self._draining = False  # an acknowledgement wakes nobody, so it is polled for
         self._now = monotonic()
         self._last_frame = b""
         self._last_message: Message = []
         self._connections: dict[int, Connection] = {}
         self._of_peer: dict[Peer, Connection] = {}
+        # The lifelines that have a data connection, by its descriptor, and those that may get one.
+        self._with_data: dict[int, Connection] = {}
+        self._by_challenge: dict[bytes, Connection] = {}
         # When each connection that is in no group yet must be gone, oldest first.
         self._handshakes: dict[Connection, float] = {}
         # The messages of each connection from its first `expire` of this turn on.
@@ -69,7 +81,8 @@ class EventLoop:
 
     def turn(self) -> None:
         """Wait for something to happen, and deal with it."""
-        timed = self._handshakes or self._accept_again_at or self._delete_at or self._searches
+        timed = self._handshakes or self._accept_again_at or self._delete_at
+        timed = timed or self.coordinator.is_restoring
         polled_at = self._now
         ready = self._poller.poll(_TICK_SECONDS if timed or self._draining else -1, _EVENTS_AT_ONCE)
         self._now = monotonic()
@@ -79,21 +92,22 @@ class EventLoop:
                     self._flush(connection)
                 if events != _ROOM and descriptor in self._connections:
                     self._read(connection)
+            elif connection := self._with_data.get(descriptor):
+                self._transfer(connection)
             elif descriptor == self._listener.fileno():
                 self._accept()
                 self._reserve.refill()
+            elif self._monitoring and descriptor == self._monitoring.fileno():
+                self._monitoring.serve(self.coordinator, self._now)
         # Last, or a server that was held up would blame ranks whose arrivals it has yet to read.
         while self._overdue:
             self._deliver(*self._overdue.pop(0), may_defer=False)
-        if self._handshakes or self._accept_again_at:
+        if timed:
             self._mind_timers(polled_at)
-        out = self.coordinator.out
-        if out.messages:
+        if self.coordinator.out.messages:
             self._send_answers()
-        if out.spent_prefixes or (out.spent_keys and self._now >= (self._delete_at or 0)):
-            self._delete_spent()
-        if self._searches and self._now >= self._searches[0][0]:
-            self._store.delete_under(self._searches.popleft()[1])
+        if not self._delete_at and self._store.client.spent:
+            self._delete_at = self._now + _TICK_SECONDS
 
     def sending(self) -> bool:
         """Whether an answer, which may hold an object, has yet to reach a member's host."""
@@ -119,6 +133,8 @@ class EventLoop:
 
     def disown(self) -> None:
         self._poller.close()
+        if self._monitoring:
+            self._monitoring.close()
         self._reserve.release()
 
     def _accept(self) -> None:
@@ -145,7 +161,6 @@ class EventLoop:
     def _recover_from(self, error: OSError) -> None:
         """Free a descriptor, so that those who wait can at least be told that there are none."""
         if descriptors.ran_out(error):
-            # These go first, or the store would take the reserve for one of them.
             if self._handshakes:
                 self._drop(next(iter(self._handshakes)), "made way for a newer connection")
                 return
@@ -157,6 +172,10 @@ class EventLoop:
         self._accept_again_at = monotonic() + _RETRY_ACCEPT_SECONDS
 
     def _mind_timers(self, now: float) -> None:
+        if self._delete_at and now >= self._delete_at:
+            self._delete_at = None
+            self._store.client.flush()
+        self.coordinator.tick(now)
         if self._accept_again_at and now >= self._accept_again_at:
             self._accept_again_at = None
             self._poller.register(self._listener, select.EPOLLIN)
@@ -200,8 +219,11 @@ class EventLoop:
                         raise framing.ProtocolError("a client's farewell is malformed")
                     self._drop(connection, printable(message[-1][:1000]))
                     return
-                if not connection.peer or connection in self._handshakes:
-                    self._introduce(connection, message)
+                if not connection.peer:
+                    if not self._greet(connection, message):
+                        return
+                elif connection in self._handshakes:
+                    self._introduce(connection, connection.peer, message)
                 elif may_defer and message[:1] == ["expire"]:
                     self._overdue.append((connection, itertools.chain([message], messages)))
                     return
@@ -214,15 +236,54 @@ class EventLoop:
         _log.info("dropped a connection: %s", error)
         self._drop(connection, "broke the protocol")
 
-    def _introduce(self, connection: Connection, message: Message) -> None:
-        if connection.peer is None:
-            peer = connection.greet(message, self._token, self._store.endpoint.port)
-            self._of_peer[peer] = connection
+    def _greet(self, connection: Connection, message: Message) -> bool:
+        """Whether it is a lifeline. Otherwise its socket has passed to one, as data connection."""
+        purpose = connection.greet(message, self._token, self._about)
+        if isinstance(purpose, Peer):
+            connection.peer = purpose
+            self._of_peer[purpose] = self._by_challenge[connection.nonce] = connection
             self._flush(connection)
-            return
-        self.coordinator.receive(connection.peer, message, self._now)
-        if self.coordinator.is_placed(connection.peer):
+            return True
+        if not (lifeline := self._by_challenge.pop(purpose, None)):
+            connection.unsent.clear()
+            raise framing.ProtocolError("a data connection's lifeline has gone, or is elsewhere")
+        connection.flush()  # a new socket has room for a welcome
+        descriptor = connection.socket.fileno()
+        del self._connections[descriptor], self._handshakes[connection]
+        lifeline.data = DataConnection(connection.socket)
+        self._with_data[descriptor] = lifeline
+        return False
+
+    def _introduce(self, connection: Connection, peer: Peer, message: Message) -> None:
+        self.coordinator.receive(peer, message, self._now)
+        if self.coordinator.is_placed(peer):
             del self._handshakes[connection]
+
+    def _transfer(self, lifeline: Connection) -> None:
+        """One request at a time, so that a member can hold up only one answer."""
+        data, peer, coordinator = lifeline.data, lifeline.peer, self.coordinator
+        assert data and peer
+        was_writing = data.is_writing
+        try:
+            if was_writing:
+                data.flush()
+            elif request := data.read(coordinator.largest_payload(peer)):
+                data.answer(lambda: coordinator.transfer(peer, *request, self._now))
+        except HungUp:
+            self._close_data(lifeline)
+            return
+        except ValueError as error:
+            self._expel(lifeline, error)
+            return
+        if data.is_writing != was_writing:
+            self._poller.modify(data.socket, _ROOM if data.is_writing else select.EPOLLIN)
+
+    def _close_data(self, lifeline: Connection) -> None:
+        if data := lifeline.data:
+            lifeline.data = None
+            del self._with_data[data.socket.fileno()]
+            self._poller.unregister(data.socket)
+            data.socket.close()
 
     def _send_answers(self) -> None:
         out = self.coordinator.out
@@ -240,22 +301,6 @@ class EventLoop:
                     self.changed = True
                     self._handshakes.setdefault(connection, monotonic() + HANDSHAKE_SECONDS)
 
-    def _delete_spent(self) -> None:
-        out = self.coordinator.out
-        if out.spent_prefixes:
-            prefixes = tuple(out.spent_prefixes)
-            self._store.delete_under(prefixes)
-            self._searches.append((self._now + _SECOND_SEARCH_SECONDS, prefixes))
-            out.spent_prefixes.clear()
-            while out.spent_queues:
-                self._store.empty_queue(out.spent_queues.pop())
-        if out.spent_keys and not self._delete_at:
-            self._delete_at = self._now + _TICK_SECONDS
-        elif self._delete_at and self._now >= self._delete_at:
-            self._delete_at = None
-            self._store.delete(out.spent_keys)
-            out.spent_keys.clear()
-
     def _flush(self, connection: Connection) -> None:
         connection.flush()
         if not connection.unsent and not connection.awaits_room:
@@ -270,7 +315,7 @@ class EventLoop:
     def _drop(self, connection: Connection, how: str) -> None:
         self._hang_up(connection)
         if connection.peer:
-            self.coordinator.leave(connection.peer, how)
+            self.coordinator.leave(connection.peer, how, self._now)
         self.changed = True
 
     def _hang_up(self, connection: Connection) -> None:
@@ -280,4 +325,6 @@ class EventLoop:
             self._handshakes.pop(connection, None)
             if connection.peer:
                 del self._of_peer[connection.peer]
+                self._by_challenge.pop(connection.nonce, None)
+            self._close_data(connection)
             connection.socket.close()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
+import os
 import socket
 import sys
 import threading
@@ -12,15 +13,18 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from stateless_pg._core.deadline import Deadline, seconds_from_env
 from stateless_pg._core.failure import EXITING, Failure, abort_reason
+from stateless_pg._group.server.coordinator import Coordinator, Storage
 from stateless_pg._group.server.event_loop import EventLoop
+from stateless_pg._group.server.monitoring import Monitoring
 from stateless_pg._os import descriptors, lifetime, sockets
 from stateless_pg._os.address import Endpoint, parse_address
 from stateless_pg._os.listening import listen_at
 from stateless_pg._os.threads import Event, Thread
-from stateless_pg._store.torch_store import StoreHost
+from stateless_pg._store.private import PrivateStore
 
 _IDLE_SECONDS = 2.0
 _LINGER_SECONDS = 10.0
@@ -28,6 +32,13 @@ _LINGER_SECONDS = 10.0
 _EXPLAIN_AFTER_SECONDS = 1.0
 _DESCRIPTORS_TO_START = 32
 _log = logging.getLogger("stateless_pg.server")
+
+
+class Service(NamedTuple):
+    """The options of a server that belongs to no rank."""
+
+    resume_within: float = 0.0
+    http_port: int | None = None
 
 
 class ServerRef:
@@ -48,7 +59,7 @@ class Server:
     """
 
     def __init__(
-        self, listener: sockets.Socket, store_port: int, token: bytes | None, embedded: bool
+        self, listener: sockets.Socket, token: bytes | None, service: Service | None = None
     ) -> None:
         with contextlib.ExitStack() as on_failure:
             on_failure.enter_context(listener)
@@ -58,14 +69,22 @@ class Server:
             #: How long it waits for them after a program that has not ended by an exception.
             self.patient_linger = self._linger
             self._undelivered: list[tuple[str, float]] = []
-            self._serves_transfers = True
             self.endpoint = listener.local
             self.token = token
-            self.embedded = embedded
+            self.embedded = service is None
             #: Why it could not run, if it could not.
             self.error: Exception | None = None
-            self.store = StoreHost(listen_at([self.endpoint.with_port(store_port)], "store_port"))
+            self.store = PrivateStore()
             on_failure.callback(self.store.close)
+            resume_within, http_port = service or Service()
+            monitoring = (
+                None if http_port is None else Monitoring(self.endpoint.with_port(http_port))
+            )
+            self.http_endpoint = monitoring and monitoring.endpoint
+            if monitoring:
+                on_failure.callback(monitoring.close)
+            storage = Storage(self.store.client, _store_limit())
+            coordinator = Coordinator(descriptors.limit(), storage, resume_within)
             self._lock = threading.Lock()
             self._refs: dict[object, weakref.ref[ServerRef]] = {}
             self._listening = True
@@ -81,7 +100,8 @@ class Server:
             )
             self._wakeup_read.setblocking(False)
             self._wakeup_write.setblocking(False)
-            self._loop = EventLoop(listener, self.store, token, self._wakeup_read.fileno())
+            wakeup = self._wakeup_read.fileno()
+            self._loop = EventLoop(listener, coordinator, self.store, token, wakeup, monitoring)
             on_failure.pop_all()
 
     def launch(self) -> ServerRef:
@@ -129,13 +149,6 @@ class Server:
             self._idle_waiters.discard(seen)
         if self._stopping:
             self.runs_for(deadline.remaining())
-
-    def await_delivery(self, deadline: Deadline) -> None:
-        """If only undelivered data keeps it up, give it its time to finish and free the store."""
-        if not self._listening:
-            self._serves_transfers = False
-            self._post(lambda: None)
-            self.runs_for(min(self._linger, deadline.remaining()))
 
     def runs_for(self, seconds: float | None) -> bool:
         """Wait that long for it to end, and say whether it is still running."""
@@ -254,51 +267,42 @@ class Server:
         if self._listening:
             return
         coordinator = self._loop.coordinator
-        busy = coordinator.undelivered() or (self._serves_transfers and coordinator.has_transfers())
-        if not (busy or self._loop.sending()):
+        if not (coordinator.undelivered() or coordinator.has_transfers() or self._loop.sending()):
             self._stopping = True
 
 
 def start(
-    endpoints: Sequence[Endpoint],
-    store_port: int,
-    token: bytes | None,
-    deadline: Deadline,
-    embedded: bool,
+    endpoints: Sequence[Endpoint], token: bytes | None, service: Service | None = None
 ) -> ServerRef:
     """A reference to a server. An embedded one that this process still runs there is used again."""
     for server in _running():
-        if server.endpoint in endpoints or server.store.endpoint.port == store_port:
+        if server.endpoint in endpoints:
             server.wait_idle()  # it may be on its way out, since dropping a group does not wait
-
-    def reused() -> ServerRef | None:
-        for server in _running():
-            alike = server.token == token and store_port in (0, server.store.endpoint.port)
-            reusable = embedded and server.embedded and alike and server.endpoint in endpoints
-            if reusable and (ref := server.acquire()):
-                return ref
-        return None
-
-    if old := reused():
-        return old
-    # Only now: one that could not be held has stopped listening, however lately.
-    for server in _running():
-        if server.store.endpoint.port == store_port:
-            server.await_delivery(deadline)
     with lifetime.fork_lock:  # also makes two threads that start on one port find each other
-        if old := reused():
-            return old
+        for server in _running():
+            alike = service is None and server.embedded and server.token == token
+            if alike and server.endpoint in endpoints and (ref := server.acquire()):
+                return ref
         if lifetime.has_left_behind():
             raise Failure(EXITING)
         _require_descriptors()
-        return Server(listen_at(endpoints, "port"), store_port, token, embedded).launch()
+        return Server(listen_at(endpoints, "port"), token, service).launch()
 
 
-def start_on(given: socket.socket, store_port: int, token: bytes | None) -> ServerRef:
+def start_on(given: socket.socket, token: bytes | None) -> ServerRef:
     """A reference to a new embedded server that takes over the caller's socket."""
     with lifetime.fork_lock:
         _require_descriptors()
-        return Server(sockets.adopt_listener(given), store_port, token, embedded=True).launch()
+        return Server(sockets.adopt_listener(given), token).launch()
+
+
+def _store_limit() -> int:
+    text = os.environ.get("STATELESS_PG_STORE_MIB", "").strip()
+    if not text:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+    if not text.isdecimal() or not int(text):
+        raise ValueError(f"STATELESS_PG_STORE_MIB must be a whole number of MiB above 0: {text!r}")
+    return int(text) << 20
 
 
 def _require_descriptors() -> None:

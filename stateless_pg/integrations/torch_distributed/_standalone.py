@@ -121,7 +121,7 @@ def _make(
     bootstrap = GroupBootstrap(group, f"{_CALL}({backend})")
     with bootstrap.frame(_CALL):
         prefix = _agree(backend, bootstrap, deadline)
-        store = c10d.PrefixStore(f"torch/{prefix}", bootstrap.store(deadline))
+        store = c10d.PrefixStore(f"torch/{prefix}", bootstrap.store())
         made = (
             ProcessGroupStateless(Engine(group, deadline.seconds, None, owns_group=False), store)
             if backend == NAME

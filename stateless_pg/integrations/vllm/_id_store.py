@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 from concurrent.futures import Future
 
@@ -12,7 +11,7 @@ from stateless_pg._core.text import describe_exception
 from stateless_pg._os import lifetime, sockets, threads
 from stateless_pg._os.dial import Unreachable, dial
 from stateless_pg._os.sockets import Socket
-from stateless_pg._store.client import GuestClient, StoreClient
+from stateless_pg._store.client import GuestClient
 from stateless_pg._store.torch_store import StoreHost, stalled
 from stateless_pg.integrations.vllm import _pickled_id
 
@@ -39,9 +38,7 @@ class IdStore:
         if error := self._started.exception():
             text = f"the store could not start: {describe_exception(error)}"
             raise Failure(Cause("rendezvous", text))
-        with contextlib.closing(StoreClient(self.endpoint.reachable(), check)) as client:
-            client.append(_ID_KEY, [_pickled_id.write(unique_id)], check)
-            client.flush(check)
+        self._host.set(_ID_KEY, _pickled_id.write(unique_id))
 
     def close(self) -> None:
         """Now, or as soon as a start that has stalled comes to an end."""

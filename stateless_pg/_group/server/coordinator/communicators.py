@@ -31,7 +31,11 @@ class _Sequence:
         #: A heap of the reports that have had no answer: where each ends, and its rank.
         self._unanswered: list[tuple[int, int]] = []
 
-    def compare(self, rank: int, calls: list[str]) -> Cause | None:
+    def compare(self, rank: int, before: int, calls: list[str]) -> Cause | None:
+        """`before` is how many calls came before these. Only a restart makes that news."""
+        if before > self._reported[rank]:
+            self._skip_to(before)
+        calls = calls[self._reported[rank] - before :]
         start = self._reported[rank] - self.agreed
         known = self.ahead[start : start + len(calls)]
         if known != calls[: len(known)]:
@@ -43,13 +47,19 @@ class _Sequence:
         self.ahead += calls[len(known) :]
         self._reported[rank] += len(calls)
         heapq.heappush(self._unanswered, (self._reported[rank], rank))
-        self._hindmost -= not start
+        self._hindmost -= bool(calls) and not start
         if not self._hindmost:
             counts = list(self._reported.values())
             least = min(counts)
             del self.ahead[: least - self.agreed]
             self.agreed, self._hindmost = least, counts.count(least)
         return None
+
+    def _skip_to(self, agreed: int) -> None:
+        del self.ahead[: agreed - self.agreed]
+        self.agreed = agreed
+        self._reported = {rank: max(count, agreed) for rank, count in self._reported.items()}
+        self._hindmost = list(self._reported.values()).count(agreed)
 
     def behind(self) -> list[int]:
         total = self.agreed + len(self.ahead)
@@ -87,11 +97,13 @@ class Communicator:
     def awaits_calls(self) -> bool:
         return any(each.ahead for each in self._sequences.values())
 
-    def compare(self, rank: int, lane: int, table: list[Any], calls: list[Any]) -> Cause | None:
+    def compare(
+        self, rank: int, lane: int, before: int, table: list[Any], calls: list[Any]
+    ) -> Cause | None:
         """`calls` are indices into `table`, which has each description once."""
         peer, receives = divmod(lane, 2)
         if not (
-            calls
+            before >= 0
             and (lane == COLLECTIVES or (0 <= peer < len(self._peers) and peer != rank))
             and all(type(text) is str for text in table)
             and all(type(index) is int and 0 <= index < len(table) for index in calls)
@@ -103,7 +115,7 @@ class Communicator:
             pair = {rank: lane, peer: 2 * rank + 1 - receives} if key else {}
             self._sequences[key] = _Sequence(dict.fromkeys(everyone, lane) | pair)
         sequence = self._sequences[key]
-        cause = sequence.compare(rank, [table[index] for index in calls])
+        cause = sequence.compare(rank, before, [table[index] for index in calls])
         for each in sequence.take_confirmed():
             self._tell(each, ["agreed", self._number, sequence.lanes[each], sequence.agreed])
         return cause

@@ -5,22 +5,38 @@ from __future__ import annotations
 import logging
 import secrets
 from collections import Counter
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
+from math import isfinite
 from typing import Any, NamedTuple, TypeVar, cast
 
 from stateless_pg._core.arguments import MAX_NAME_LENGTH, MAX_WORLD_SIZE
-from stateless_pg._core.failure import Cause, aborted, signed
+from stateless_pg._core.failure import Cause, Failure, aborted, signed
 from stateless_pg._core.text import name_ranks, printable
-from stateless_pg._group.protocol.framing import Message, ProtocolError
-from stateless_pg._group.protocol.messages import JOIN_REQUEST
-from stateless_pg._group.server.coordinator.forming import Forming, Named, Shrink, Subgroup
+from stateless_pg._group.protocol.framing import MAX_PAYLOAD_BYTES, Buffer, Message, ProtocolError
+from stateless_pg._group.protocol.messages import IN_GOOD_ORDER, JOIN_REQUEST, NOBODY
+from stateless_pg._group.server.coordinator import user_store
+from stateless_pg._group.server.coordinator.forming import (
+    Forming,
+    Growth,
+    Lobby,
+    Named,
+    Repeater,
+    Shrink,
+    Subgroup,
+)
 from stateless_pg._group.server.coordinator.group import Group
-from stateless_pg._group.server.coordinator.state import Effects, Fetch, Peer
+from stateless_pg._group.server.coordinator.restoration import Restoration
+from stateless_pg._group.server.coordinator.state import Effects, Peer, Shared, Terms
+from stateless_pg._group.server.coordinator.storage import Storage
 from stateless_pg._os import descriptors
 
 MAX_GROUPS = 4096
 #: Each is news to every joiner, so with ranks as the server's threads there must be an end.
 _MOST_HOSTS_TOLD = 8
+_MOST_ANCESTORS = 16
+#: What a client may have said just before it heard of our refusal.
+_CROSSING = ("expire", "fail", "departed", "kept", "broken", "shrunk", "ready")
+_GIVEN_UP = "the server has given this rank up for lost; come back by a new join"
 
 _log = logging.getLogger("stateless_pg.server")
 _F = TypeVar("_F", bound=Forming)
@@ -41,14 +57,23 @@ class _Rival(NamedTuple):
 
 
 class Coordinator:
-    def __init__(self, descriptor_limit: int, fetch: Fetch) -> None:
+    def __init__(self, descriptor_limit: int, storage: Storage, resume_within: float = 0) -> None:
         self.out = Effects()
-        self._fetch = fetch
+        self.shared = Shared(self.out, storage, resume_within > 0, self._has_newcomers)
+        self.resume_within = resume_within
         self.descriptor_limit = descriptor_limit
         self._forming: dict[Hashable, Forming] = {}
         self._groups: dict[str, Group] = {}
         self._joiners: dict[Peer, Forming] = {}
         self._members: dict[Peer, tuple[Group, int]] = {}
+        #: Members that have left, but stay until the others remember what only they did.
+        self._leavers: dict[Peer, tuple[Group, int]] = {}
+        self._restorations: dict[str, Restoration] = {}
+        self._resumers: dict[Peer, tuple[Restoration, int]] = {}
+        #: The seat of each ticket, in the groups that are being restored.
+        self._seats: dict[bytes, tuple[Restoration, int]] = {}
+        #: The ids of the latest groups that are known to have been shrunk.
+        self._replaced: dict[str, None] = {}
         self._hosted = False
         self._rival: _Rival | None = None
 
@@ -56,12 +81,19 @@ class Coordinator:
         """Raises ValueError for a malformed message, after which the caller drops the peer."""
         if seat := self._members.get(peer):
             group, rank = seat
+            if message and message[0] == "leaving":
+                self._linger(peer, message)
+                return
             cause = group.cause
             group.handle(rank, message, now)
             if group.cause is not cause:
                 self._review_children(group)
         elif forming := self._joiners.get(peer):
             match message:
+                case ["expire", 0, float(seconds)] if isinstance(forming, Lobby):
+                    lineages = {group.terms.lineage for group in self._groups.values()}
+                    self.out.refuse(peer, JOIN_REQUEST, forming.explain_timeout(seconds, lineages))
+                    self._withdraw(peer, "gave up", None)
                 case ["expire", 0, float(seconds)]:
                     self._review(forming, forming.expire(seconds))
                 case ["fail", fields]:
@@ -69,7 +101,16 @@ class Coordinator:
                     self._withdraw(peer, "gave up", given)
                 case _:
                     raise ProtocolError("a joiner sent a malformed message")
-        elif message[:1] not in (["expire"], ["fail"]):  # those crossed with our refusal
+        elif place := self._resumers.get(peer):
+            restoration, rank = place
+            if rank in restoration.unseated:  # it can only be giving up
+                text = "timed out: the server was restarted, and this group has yet to resume"
+                self.out.refuse(peer, JOIN_REQUEST, Cause("timeout", text))
+                self.leave(peer, "gave up", now)
+            else:
+                restoration.handle(rank, message, now)
+                self._advance(restoration, now)
+        elif peer not in self._leavers and not (message and message[0] in _CROSSING):
             if peer.has_asked:
                 raise ProtocolError("a client made a second request to join")
             peer.has_asked = True
@@ -78,36 +119,70 @@ class Coordinator:
             except _Refusal as refusal:
                 self.out.refuse(peer, JOIN_REQUEST, Cause("rendezvous", str(refusal)))
 
-    def leave(self, peer: Peer, how: str) -> None:
-        if seat := self._members.pop(peer, None):
-            group, rank = seat
-            _log.info("rank %d of group %r (%s) %s", rank, group.name, peer, how)
-            group.leave(rank, how)
-            if group.ended:
-                del self._groups[group.id]
-            self._recall(group, rank, how)
-            self._review_children(group)
+    def transfer(self, peer: Peer, request: Message, payload: Buffer, now: float) -> Buffer:
+        """The same for its data connection, where a `Failure` is a refusal."""
+        if seat := self._members.get(peer):
+            return seat[0].transfer(seat[1], request, payload)
+        if place := self._resumers.get(peer):
+            answer = place[0].transfer(place[1], request, payload, now)
+            self._advance(place[0], now)
+            return answer
+        raise Failure(Cause("rendezvous", _GIVEN_UP))
+
+    def largest_payload(self, peer: Peer) -> int:
+        place = self._resumers.get(peer)
+        is_copy = place and place[0].expects_copy_from(place[1])
+        return 2 * user_store.MOST_BYTES if is_copy else MAX_PAYLOAD_BYTES
+
+    def leave(self, peer: Peer, how: str, now: float = 0.0) -> None:
+        if peer in self._members:
+            self._depart(peer, how, lingers=False)
+        elif seat := self._leavers.pop(peer, None):
+            seat[0].stop_lingering(seat[1])
         elif peer in self._joiners:
             self._withdraw(peer, how, None)
+        elif place := self._resumers.pop(peer, None):
+            place[0].leave(place[1], how)
+            self._advance(place[0], now)
+
+    @property
+    def is_restoring(self) -> bool:
+        """If so, `tick` must be called from time to time."""
+        return bool(self._restorations)
+
+    def tick(self, now: float) -> None:
+        for restoration in list(self._restorations.values()):
+            self._advance(restoration, now)
 
     def is_member(self, peer: Peer) -> bool:
         return peer in self._members
 
     def is_placed(self, peer: Peer) -> bool:
-        return peer in self._members or peer in self._joiners
+        return any(
+            peer in each for each in (self._members, self._joiners, self._resumers, self._leavers)
+        )
+
+    def status(self, now: float) -> list[dict[str, Any]]:
+        groups: list[Group | Forming | Restoration] = [*self._groups.values()]
+        groups += [*self._restorations.values(), *self._forming.values()]
+        return [group.status(now) for group in groups]
 
     def in_use(self) -> bool:
         """Whether the host is in a group, or others have one that never counted on the host."""
         return (
             any(peer.hosting for peer in self._members)
             or any(not group.has_host for group in self._groups.values())
+            or self.is_restoring
             or any(peer.hosting or forming.parent for peer, forming in self._joiners.items())
         )
 
     def undelivered(self) -> list[tuple[str, float]]:
         """For each group with something yet to be fetched: by whom, and its timeout."""
         return [
-            (f"{name_ranks(sorted(ranks))} of group {group.name or 'unnamed'!r}", group.seconds)
+            (
+                f"{name_ranks(sorted(ranks))} of group {group.name or 'unnamed'!r}",
+                group.terms.seconds,
+            )
             for group in self._groups.values()
             if (ranks := group.readers())
         ]
@@ -116,7 +191,25 @@ class Coordinator:
         return any(group.has_transfers for group in self._groups.values())
 
     def _request(self, peer: Peer, message: Message, now: float) -> None:
+        if peer.is_repeating and self._find_seat(peer, now):
+            self._advance(self._resumers[peer][0], now)
+            return
         match message:
+            case ["enlist", str(name)]:
+                self._check_limits(name, 1, None)
+                self._enter(peer, Lobby(name), now)
+                for forming in list(self._forming.values()):
+                    if isinstance(forming, Growth) and forming.lineage == name:
+                        self._review(forming, None)
+            case ["grow", str(parent_id), int(rank), int(number), int() | None as count] if (
+                count is None or count > 0
+            ):
+                parent = self._parent(parent_id, rank)
+                self._check_room(len(parent.peers))
+                growth = self._enter(peer, Growth(parent, number, count, self._forming), now)
+                self._admit(peer, growth, growth.take_seat(peer, rank))
+            case ["resume", dict(terms), int(rank), float(elapsed)] if isfinite(elapsed):
+                self._resume(peer, terms, rank, elapsed, now)
             case ["join", str(name), int(size), int() | None as rank]:
                 self._join(peer, Named(name, size), rank, 0.0, {}, now)
             case ["join", str(name), int(size), int() | None as rank, float(seconds), dict(job)]:
@@ -189,13 +282,40 @@ class Coordinator:
             wanted = descriptors.PER_MEMBER * size
             raise _Refusal(descriptors.shortage("the server's", self.descriptor_limit, wanted).text)
 
+    def _check_groups(self, most: int) -> None:
+        if len(self._forming) + len(self._groups) + len(self._restorations) >= most:
+            raise _Refusal(f"the server holds {MAX_GROUPS} groups, its limit; close unused ones")
+
+    def _has_newcomers(self, lineage: str) -> bool:
+        return Lobby.key_of(lineage) in self._forming
+
+    def _linger(self, peer: Peer, message: Message) -> None:
+        if not (self.shared.resumable and len(message) == 2 and message[1] in IN_GOOD_ORDER):
+            raise ProtocolError("a member's farewell is malformed")
+        self._leavers[peer] = self._members[peer]
+        self._depart(peer, message[1], lingers=True)
+
+    def _depart(self, peer: Peer, how: str, lingers: bool) -> None:
+        group, rank = self._members.pop(peer)
+        _log.info("rank %d of group %r (%s) %s", rank, group.name, peer, how)
+        group.leave(rank, how, lingers)
+        if group.ended:
+            del self._groups[group.id]
+        self._recall(group, rank, how)
+        self._review_children(group)
+
     def _parent(self, group_id: str, rank: int) -> Group:
         parent = self._groups.get(group_id)
         if not parent or rank in parent.gone or not 0 <= rank < len(parent.peers):
-            raise _Refusal("the server has given this rank up for lost; come back by a new join")
+            raise _Refusal(_GIVEN_UP)
         return parent
 
     def _shrink(self, peer: Peer, parent: Group, rank: int, now: float) -> None:
+        if peer.is_repeating and rank in (parent.survivors or ()):
+            self._enter(peer, Repeater(peer, parent), now)
+            return
+        if parent.survivors is None and parent.id in self._replaced:
+            raise _Refusal(f"rank {rank} was left out: the others went on without it; join again")
         if parent.survivors is not None:
             raise _Refusal(
                 "this group has been shrunk already; use the group that shrink() returned"
@@ -214,9 +334,8 @@ class Coordinator:
     def _enter(self, peer: Peer, fresh: _F, now: float) -> _F:
         """Join whatever is forming under `fresh`'s key, which may be `fresh` itself."""
         # A full server must not stop a group from recovering, so shrinking has room to spare.
-        most = MAX_GROUPS * (2 if isinstance(fresh, Shrink) else 1)
-        if fresh.key not in self._forming and len(self._forming) + len(self._groups) >= most:
-            raise _Refusal(f"the server holds {MAX_GROUPS} groups, its limit; close unused ones")
+        if fresh.key not in self._forming:
+            self._check_groups(MAX_GROUPS * (2 if isinstance(fresh, Shrink) else 1))
         forming = self._forming.setdefault(fresh.key, fresh)
         forming.since[peer] = now
         self._joiners[peer] = forming
@@ -238,7 +357,7 @@ class Coordinator:
     def _withdraw(self, peer: Peer, how: str, given: Cause | None) -> None:
         forming = self._joiners.pop(peer)
         cause = forming.leave(peer, how)
-        del forming.since[peer]
+        forming.remove(peer)
         self._review(forming, cause and (given or cause))
 
     def _recall(self, parent: Group, rank: int, how: str) -> None:
@@ -264,43 +383,129 @@ class Coordinator:
             del self._joiners[peer]
         if cause:
             _log.info("group %r failed to form: %s", forming.name, printable(cause.text))
+            self.shared.failures[cause.kind] += cause is not NOBODY
+            if isinstance(forming, Growth):  # so that a rank which is still to come agrees
+                forming.parent.failed_growth = forming.number, cause
             for peer in forming.since:
                 self.out.refuse(peer, JOIN_REQUEST, cause)
         elif forming.since:
             self._form(forming)
 
     def _form(self, forming: Forming) -> None:
-        # A random prefix: no key of an earlier group, on any server, can ever be read as ours.
-        group = Group(secrets.token_hex(12), forming.name, forming.members(), self.out, self._fetch)
-        group.seconds = (forming.parent or forming).seconds
-        self._groups[group.id] = group
-        _log.info("group %r formed with %d members", group.name, len(group.peers))
+        parent, peers, parent_ranks = forming.parent, forming.members(), forming.parent_ranks()
+        replaces = parent.terms.replaces if parent else []
         if isinstance(forming, Shrink):
-            forming.parent.survivors = forming.parent_ranks()
+            forming.parent.survivors = list(forming.expected())
+            replaces = [*replaces, forming.parent.id][-_MOST_ANCESTORS:]
+            if self.shared.resumable:
+                forming.parent.announce(["shrunk", forming.parent.survivors])
         elif isinstance(forming, Subgroup):
             forming.parent.held_up -= forming.seats.keys()
-        common = {
-            "id": group.id,
-            "name": group.name,
-            "world_size": len(group.peers),
-            "hosts": [rank for rank, peer in enumerate(group.peers) if peer.hosting],
-            "parent_ranks": forming.parent_ranks(),
+        elif isinstance(forming, Growth):
+            for newcomer in forming.newcomers():
+                self._forget_joiner(newcomer)
+        seconds = parent.terms.seconds if parent else forming.seconds
+        # A random id: no member of an earlier group, on any server, can be taken for one of ours.
+        terms = Terms(secrets.token_hex(12), forming.name, forming.lineage, seconds, replaces)
+        group = self._groups[terms.id] = Group(terms, peers, self.shared)
+        _log.info("group %r formed with %d members", group.name, len(peers))
+        self._note_replaced(replaces)
+        self._members |= {peer: (group, rank) for rank, peer in enumerate(peers)}
+        self._give_seats(group, parent_ranks, range(len(peers)))
+
+    def _give_seats(
+        self, group: Group, parent_ranks: Sequence[int | None] | None, ranks: Iterable[int]
+    ) -> None:
+        peers = group.peers
+        common = group.terms._asdict() | {
+            "world_size": len(peers),
+            "hosts": [rank for rank, peer in enumerate(peers) if peer.hosting],
+            "parent_ranks": parent_ranks,
         }
+        if self.shared.resumable:
+            common["tickets"] = b"".join(peer.ticket for peer in peers)
         on_machine: Counter[str] = Counter()
-        seats = {}
-        for rank, peer in enumerate(group.peers):
-            self._members[peer] = group, rank
-            seats[peer] = {"rank": rank, "local_rank": on_machine[peer.machine]}
+        local_ranks = []
+        for peer in peers:
+            local_ranks.append(on_machine[peer.machine])
             on_machine[peer.machine] += 1
         # The host last, so that whatever it does next, the others have been answered.
-        for peer in sorted(seats, key=lambda peer: peer.hosting):
-            self.out.answer(peer, JOIN_REQUEST, common | seats[peer])
+        for rank in sorted(ranks, key=lambda rank: peers[rank].hosting):
+            seat = {"rank": rank, "local_rank": local_ranks[rank]}
+            self.out.answer(peers[rank], JOIN_REQUEST, common | seat)
+
+    def _forget_joiner(self, peer: Peer) -> None:
+        """It has a place elsewhere, which harms nobody that it was waiting with."""
+        forming = self._joiners.pop(peer)
+        forming.remove(peer)
+        if not forming.since:
+            del self._forming[forming.key]
+
+    def _note_replaced(self, ids: Iterable[str]) -> None:
+        self._replaced |= dict.fromkeys(ids)
+        while len(self._replaced) > MAX_GROUPS * _MOST_ANCESTORS:
+            del self._replaced[next(iter(self._replaced))]
+
+    def _resume(
+        self, peer: Peer, terms: dict[str, Any], rank: int, elapsed: float, now: float
+    ) -> None:
+        """`elapsed` is how long ago this member lost the last server."""
+        if not self.shared.resumable:
+            raise _Refusal(
+                "the server was restarted without --resume-within, which ends its groups"
+            )
+        group_id = str(terms.get("id"))
+        if group_id in self._groups:
+            raise _Refusal(_GIVEN_UP)
+        if not (restoration := self._restorations.get(group_id)):
+            self._check_groups(2 * MAX_GROUPS)
+            restoration = Restoration(terms, self.shared)
+        if not restoration.is_open_to(rank):
+            raise _Refusal(_GIVEN_UP)
+        has_tickets = restoration.note_tickets(terms)
+        self._restorations[group_id] = restoration
+        self._note_replaced(restoration.group.terms.replaces)
+        restoration.admit(peer, rank, now + self.resume_within - max(0.0, elapsed), now)
+        self._resumers[peer] = restoration, rank
+        self.out.answer(peer, JOIN_REQUEST)
+        if has_tickets:
+            self._seats |= {t: (restoration, seat) for seat, t in enumerate(restoration.tickets)}
+            for joiner in [each for each in self._joiners if each.is_repeating]:
+                if self._find_seat(joiner, now):
+                    self._forget_joiner(joiner)
+
+    def _find_seat(self, peer: Peer, now: float) -> bool:
+        """For a joiner whose group had formed just as the last server was lost."""
+        place = self._seats.get(peer.ticket)
+        if not (place and place[0].is_open_to(place[1])):
+            return False
+        place[0].admit_unseated(peer, place[1], now)
+        self._resumers[peer] = place
+        return True
+
+    def _advance(self, restoration: Restoration, now: float) -> None:
+        group = restoration.group
+        for rank in restoration.unwelcome(now):
+            del self._resumers[group.peers[rank]]
+            restoration.leave(rank, "was too slow to resume")
+            self.out.refuse(group.peers[rank], JOIN_REQUEST, Cause("rendezvous", _GIVEN_UP))
+        if not restoration.advance(now):
+            return
+        del self._restorations[group.id]
+        for ticket in restoration.tickets:
+            self._seats.pop(ticket, None)
+        for rank in restoration.since:
+            del self._resumers[group.peers[rank]]
+            self._members[group.peers[rank]] = group, rank
+        self._give_seats(group, restoration.parent_ranks, restoration.unseated)
+        restoration.finish(self.resume_within)
+        _log.info("group %r resumed with %d members", group.name, len(restoration.since))
+        if not group.ended:
+            self._groups[group.id] = group
 
     def _report(self, peer: Peer, now: float) -> None:
         """In many frames, as a large server's status does not fit in one."""
-        groups: list[Group | Forming] = [*self._groups.values(), *self._forming.values()]
-        for group in groups:
-            status: dict[str, Any] = group.status(now)
+        for status in self.status(now):
             members = status.pop("members")
             self.out.messages.append((peer, ["group", status]))
             self.out.messages += [(peer, ["member", member]) for member in members]

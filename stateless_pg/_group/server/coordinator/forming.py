@@ -1,12 +1,14 @@
-"""Groups that are still forming: by name, out of a parent's ranks, or out of its survivors."""
+"""Groups that are still forming: by name, or out of a parent's ranks, survivors or newcomers."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
+from stateless_pg._core.arguments import MAX_WORLD_SIZE
 from stateless_pg._core.failure import Cause
 from stateless_pg._core.text import name_ranks, printable
+from stateless_pg._group.protocol.messages import NOBODY, STILL_USABLE
 from stateless_pg._group.server.coordinator.group import Group
 from stateless_pg._group.server.coordinator.state import Peer
 
@@ -19,7 +21,7 @@ class Forming:
 
     def __init__(self, key: Hashable, name: str) -> None:
         self.key = key
-        self.name = name
+        self.name = self.lineage = name
         self.seats: dict[int, Peer] = {}
         self.since: dict[Peer, float] = {}
         #: The first seats that were taken from the server's own process.
@@ -41,7 +43,7 @@ class Forming:
     def members(self) -> list[Peer]:
         return [self.seats[seat] for seat in self.expected()]
 
-    def parent_ranks(self) -> list[int] | None:
+    def parent_ranks(self) -> Sequence[int | None] | None:
         return list(self.expected()) if self.parent else None
 
     def known_failure(self) -> Cause | None:
@@ -57,6 +59,12 @@ class Forming:
             return None
         text = f"rank {seat} was claimed twice, by {holder} and by {peer}; give each its own rank"
         return Cause("rendezvous", text, (seat,))
+
+    def remove(self, peer: Peer) -> None:
+        """As if it had never come."""
+        del self.since[peer]
+        if (seat := self.seat_of(peer)) is not None:
+            del self.seats[seat]
 
     def leave(self, peer: Peer, how: str) -> Cause | None:
         seat = self.seat_of(peer)
@@ -177,7 +185,7 @@ class Shrink(Forming):
 
     def __init__(self, key: Hashable, parent: Group) -> None:
         super().__init__(key, _derived_name(parent, "'"))
-        self.parent = parent
+        self.parent, self.lineage = parent, parent.terms.lineage
         #: The ranks that have not asked. One that asked and withdrew is not waited for again.
         self._unheard = set(range(len(parent.peers)))
 
@@ -193,14 +201,110 @@ class Shrink(Forming):
         return sorted(awaited | self.seats.keys())
 
     def leave(self, peer: Peer, how: str) -> Cause | None:
-        seat = self.seat_of(peer)
-        if seat is not None:
-            del self.seats[seat]
         return None
 
     def expire(self, seconds: float) -> Cause | None:
         self.overdue = True
         return None
+
+
+class Lobby(Forming):
+    """Those who wait, each for itself, until a group of their lineage grows."""
+
+    call = "join, for a grow()"
+
+    def __init__(self, lineage: str) -> None:
+        super().__init__(Lobby.key_of(lineage), lineage)
+
+    @staticmethod
+    def key_of(lineage: str) -> Hashable:
+        return Lobby, lineage
+
+    def expected(self) -> Sequence[int]:
+        return range(len(self.since))
+
+    def missing(self) -> list[int]:
+        return []
+
+    def complete(self) -> bool:
+        return False
+
+    def leave(self, peer: Peer, how: str) -> Cause | None:
+        return None
+
+    def explain_timeout(self, seconds: float, lineages: set[str]) -> Cause:
+        text = f"timed out after {seconds:g} s waiting to be admitted: "
+        if self.lineage in lineages:
+            return Cause("timeout", text + "the group's members must call grow()")
+        others = ", ".join(map(repr, sorted(lineages)[:8])) or "none"
+        text += f"no group has the name {self.lineage!r} (the server has {others}); "
+        return Cause("timeout", text + "give the group's name, or a world_size to form a new group")
+
+
+class Repeater(Lobby):
+    """A rank whose `shrink` had just formed when the server was lost. Its fellows will bring it."""
+
+    call = "shrink"
+
+    def __init__(self, peer: Peer, parent: Group) -> None:
+        Forming.__init__(self, peer, _derived_name(parent, "'"))
+
+    def explain_timeout(self, seconds: float, lineages: set[str]) -> Cause:
+        text = f"timed out after {seconds:g} s: the ranks that had shrunk the group did not resume"
+        return Cause("timeout", text)
+
+
+class Growth(Forming):
+    """All the ranks of a parent, and then the newcomers that are waiting once those have come."""
+
+    parent: Group
+    call = "grow"
+
+    def __init__(
+        self, parent: Group, number: int, count: int | None, lobbies: Mapping[Hashable, Forming]
+    ) -> None:
+        """`number` is that of the collective with which this `grow` began."""
+        super().__init__((parent.id, number), parent.terms.lineage)
+        self.parent, self.number = parent, number
+        self._count = count
+        self._lobbies = lobbies
+
+    def expected(self) -> Sequence[int]:
+        return range(len(self.parent.peers))
+
+    def newcomers(self) -> list[Peer]:
+        lobby = self._lobbies.get(Lobby.key_of(self.lineage))
+        room = MAX_WORLD_SIZE - len(self.parent.peers)
+        return list(lobby.since)[: min(self._count or room, room)] if lobby else []
+
+    def complete(self) -> bool:
+        return super().complete() and len(self.newcomers()) >= (self._count or 1)
+
+    def members(self) -> list[Peer]:
+        return super().members() + self.newcomers()
+
+    def parent_ranks(self) -> Sequence[int | None] | None:
+        return [*self.expected(), *[None] * len(self.newcomers())]
+
+    def known_failure(self) -> Cause | None:
+        parent = self.parent
+        if parent.failed_growth and parent.failed_growth[0] == self.number:
+            return parent.failed_growth[1]
+        if parent.cause or parent.gone:
+            return parent.cause or parent.loss(sorted(parent.gone))
+        return NOBODY if super().complete() and not (self._count or self.newcomers()) else None
+
+    def expire(self, seconds: float) -> Cause | None:
+        if self.missing():
+            return super().expire(seconds)
+        text = (
+            f"timed out after {seconds:g} s: {len(self.newcomers())} of {self._count} newcomers "
+            f"came; each must call join() with the name {self.lineage!r} and no world_size"
+        )
+        return Cause("timeout", text + STILL_USABLE)
+
+    def _advice(self) -> str:
+        return "they began grow(), but are stuck or frozen"
 
 
 def _derived_name(parent: Group, suffix: str) -> str:

@@ -11,26 +11,32 @@ from collections.abc import Sequence
 from math import isfinite
 from typing import Any, NamedTuple
 
-from stateless_pg._core.failure import Cause, signed, timed_out
+from stateless_pg._core.failure import Cause, Failure, signed, timed_out
 from stateless_pg._core.text import clip, name_ranks, printable
-from stateless_pg._group.protocol.framing import Message, ProtocolError
+from stateless_pg._group.protocol import framing
+from stateless_pg._group.protocol.framing import Buffer, Message, ProtocolError
 from stateless_pg._group.protocol.messages import (
-    AGAIN,
     ANY,
     COLLECTIVE,
+    COLLECTIVES,
     GO,
+    GROW,
     HANDED_BYTES,
     IN_GOOD_ORDER,
+    RECORD,
     SPLIT_FORMED,
-    USER_KEYS,
+    Departure,
+    Slot,
 )
+from stateless_pg._group.server.coordinator.backups import Backups
 from stateless_pg._group.server.coordinator.communicators import Communicator
-from stateless_pg._group.server.coordinator.queues import Queues, Wait
-from stateless_pg._group.server.coordinator.state import Effects, Fetch, Peer
+from stateless_pg._group.server.coordinator.queues import Queues
+from stateless_pg._group.server.coordinator.state import Peer, Shared, Terms, Wait
+from stateless_pg._group.server.coordinator.storage import OVERHEAD_BYTES, Parcels
+from stateless_pg._group.server.coordinator.user_store import UserStore, names_of
 
 #: The mark of a rank that has destroyed its communicator: nobody can be waiting for it to catch up.
 _RETIRED = 2**63
-_LONGEST_KEY = 8100
 _log = logging.getLogger("stateless_pg.server")
 
 
@@ -41,49 +47,48 @@ class _TensorWait(NamedTuple):
 
 
 class _Collective:
-    __slots__ = ("arrived", "call", "confirmed", "keys", "posted", "readers")
+    __slots__ = ("arrived", "call", "readers")
 
     def __init__(self, call: str) -> None:
         self.call = call
         #: When each rank came.
         self.arrived: dict[int, float] = {}
         self.readers: set[int] = set()
-        self.keys: set[str] = set()
-        #: The bytes whose writers did not wait for the store, and whether any writer did wait.
-        self.posted = 0
-        self.confirmed = False
 
 
 class Group:
-    def __init__(
-        self, group_id: str, name: str, peers: Sequence[Peer], out: Effects, fetch: Fetch
-    ) -> None:
-        self.id = group_id
-        self.name = name
+    def __init__(self, terms: Terms, peers: Sequence[Peer], shared: Shared) -> None:
+        self.terms = terms
+        self.id, self.name = terms.id, terms.name
         self.peers = peers
-        #: Its members' timeout, for which an exit waits to deliver what was sent.
-        self.seconds = 0.0
         self.has_host = any(peer.hosting for peer in peers)
         self.cause: Cause | None = None
         #: How each rank that has left did so.
         self.gone: dict[int, str] = {}
         #: The ranks that `shrink` kept, once that is settled.
         self.survivors: list[int] | None = None
+        #: The collective that began the last `grow` that failed, and why it did.
+        self.failed_growth: tuple[int, Cause] | None = None
         #: The ranks that have asked for a subgroup since the last collective, and not got it.
         self.held_up: set[int] = set()
-        self._out = out
-        self._fetch = fetch
+        #: How many collectives every rank has arrived at.
+        self.completed = 0
+        self.parcels = Parcels(shared.storage)
+        self.queues = Queues(peers, shared, self.parcels)
+        self.store = UserStore(peers, shared)
+        self._shared, self._out = shared, shared.out
+        self._backups: Backups | None = None
+        if shared.resumable:
+            parts = self.queues, self.store, self._being_read
+            self._backups = Backups(peers, self.gone, shared.out, *parts)
         # The host is answered last: its waking takes the GIL from the thread that sends answers.
         self._order = sorted(range(len(peers)), key=lambda rank: peers[rank].hosting)
         self._gathering: _Collective | None = None
-        # A rank reads before it arrives again, so only one collective is ever being read.
-        self._reading: _Collective | None = None
-        self._queues = Queues(peers, out)
-        self._user_queues: set[bytes] = set()
+        # A rank reads before it arrives again, so only the last collective is ever being read.
+        self._readers: set[int] = set()
+        self._dead: list[int] = []
         #: How many communicators each rank has.
         self._watchers: Counter[int] = Counter()
-        #: The ranks that have named every key that they wrote.
-        self._all_keys_reported: set[int] = set()
         self._watched = False
         self._on_gpus: dict[int, Communicator] = {}
         self._marks: dict[int, dict[int, int]] = {}
@@ -91,55 +96,56 @@ class Group:
 
     def handle(self, rank: int, message: Message, now: float) -> None:
         match message:
-            case ["arrive", call, reads, keys, posted] if (
+            case ["arrive", call, reads, record] if (
                 type(call) is str
                 and type(reads) is bool
-                and type(keys) is list
-                and type(posted) is int
-                and posted >= 0
+                and type(record) is bytes
+                and len(record) <= HANDED_BYTES
             ):  # class patterns would cost as much as the rest of this, the commonest message
-                self._arrive(rank, call, reads, keys and self._own(keys), posted, now)
+                self._arrive(rank, call, reads, record, now)
+                return
             case ["read"]:
                 self._has_read(rank)
             case ["room", int(request), int(dst), int(weight)] if self._is_rank(dst):
                 if self._can_reach(rank, request, dst):
                     wait = Wait(request, f"send_obj(dst={dst})", now)
-                    self._queues.ask_for_room(rank, dst, wait, weight)
-            case ["send", int(request), int(dst), list(keys), int(weight)] if (
+                    self.queues.ask_for_room(rank, dst, wait, weight)
+            case ["send", int(request), int(dst), int(number), int(weight)] if (
                 self._is_rank(dst) and weight >= 0
             ):
-                keys = self._own(keys)
-                if self._can_reach(rank, request, dst):
-                    self._queues.put(rank, dst, request, keys, weight)
-                else:
-                    self._out.spent_keys += keys
+                is_known = number <= self.queues.last(rank, dst)
+                if (is_known and not self.cause) or self._can_reach(rank, request, dst):
+                    self.queues.put(rank, dst, request, number, weight)
+                elif not is_known:
+                    self.parcels.spend((rank, number, dst))
             case ["recv", int(request), int(src), str(call)] if self._is_rank(src):
-                waiting = self._queues.holds(src, rank) and not self.cause
+                waiting = self.queues.holds(src, rank) and not self.cause
                 if waiting or self._can_reach(rank, request, src):
-                    self._queues.look(src, rank, Wait(request, call, now))
+                    self.queues.look(src, rank, Wait(request, call, now))
             case ["recv_any", int(request), int(deaths), str(call)] if deaths >= 0:
                 if not self.cause:
                     wait = Wait(request, call, now)
-                    self._queues.look_anywhere(rank, wait, deaths, self._all_but_one_gone())
-            case ["took", int(src)] if self._queues.holds(src, rank):
-                self._queues.take(src, rank)
-            case ["queue", bytes(name)]:
-                if len(name) < _LONGEST_KEY:  # or the store has refused it
-                    self._user_queues.add(f"{self.id}/{USER_KEYS}/".encode() + name)
+                    self.queues.look_anywhere(rank, wait, deaths, self._all_but_one_gone())
+            case ["took", int(src), int(count)] if self._is_rank(src):
+                self.queues.take(src, rank, count)
+            case ["inherited", int(src)] if self._backups:
+                self._backups.note_inherited(rank, src)
+            case ["await", int(request), bytes(kinds), bytes(key), str(call)]:
+                if not self.cause:
+                    wait = Wait(request, clip(call), now)
+                    self.store.watch(rank, wait, names_of(kinds, key), self._hopeless())
             case ["expire", int(request), float(seconds)]:
                 self._expire(rank, request, seconds)
             case ["fail", fields]:
                 self.fail(self._as_others_see(rank, Cause.from_wire(fields)))
-            case ["tidy"]:
-                self._all_keys_reported.add(rank)
             case ["watch"]:
                 self._watchers[rank] += 1
                 self._watch()
             case ["unwatch"]:
                 self._watchers[rank] -= 1
-            case ["calls", int(comm_id), int(lane), list(table), list(calls)]:
+            case ["calls", int(comm_id), int(lane), int(before), list(table), list(calls)]:
                 if not self.cause and (
-                    cause := self._communicator(comm_id).compare(rank, lane, table, calls)
+                    cause := self._communicator(comm_id).compare(rank, lane, before, table, calls)
                 ):
                     self.fail(cause)
             case ["say", int(comm_id), word]:
@@ -161,25 +167,62 @@ class Group:
                 self._tensor_waits.pop(rank, None)
             case _:
                 raise ProtocolError("a member sent a malformed message")
+        self.review_backups()
 
-    def leave(self, rank: int, how: str) -> None:
+    def transfer(self, rank: int, request: Message, payload: Buffer) -> Buffer:
+        """Answer a request on a data connection. Raises `Failure` to refuse it."""
+        match request:
+            case ["put", list(pieces)]:
+                self._put(pieces, memoryview(payload))
+                return b""
+            case ["get", int(src), int(number), int(dst), int(writer), int(index)]:
+                return self.parcels.get((src, number, dst), writer, index)
+            case ["bequest", int(src)]:
+                return framing.pack([list(each) for each in self.queues.waiting(src, rank)])
+            case ["store", int(serial), int(known)]:
+                answer = self.store.call(rank, serial, known, framing.parse(payload, len(payload)))
+                if self._backups:
+                    self._backups.note_copy(rank, known)
+                    self._backups.review()
+                return answer
+        raise ProtocolError("a member's request for data is malformed")
+
+    def leave(self, rank: int, how: str, lingers: bool = False, serial: int | None = None) -> None:
+        """One that `lingers` is told when it may hang up. A restored departure has its `serial`."""
+        serial = self.queues.next_serial() if serial is None else serial
+        died = how not in IN_GOOD_ORDER
         self.gone[rank] = how
+        self._dead += [rank] * died
+        if self._backups:
+            self._backups.leave(Departure(rank, how, serial, self.completed), lingers)
         self._tensor_waits.pop(rank, None)
         self._has_read(rank)
         self._watchers.pop(rank, None)
         if self._gathering:
             self.fail(self.loss([rank]))
-        self._queues.leave(
-            rank, self.loss([rank]), how not in IN_GOOD_ORDER, self._all_but_one_gone()
-        )
+        loss = self.loss([rank])
+        self.queues.leave(rank, loss, serial if died else None, self._all_but_one_gone())
+        self.store.leave(rank, self._hopeless())
         if self._watched and not self.cause:
-            self._announce(["left", self.loss([rank]).to_wire()])
+            self.announce(["left", loss.to_wire()])
         for comm_id in list(self._on_gpus):
             self._hear(rank, comm_id, "safe")
-        # a search, which holds everyone up
-        if self.ended and len(self._all_keys_reported) < len(self.peers):
-            self._out.spent_prefixes.append(self.id + "/")
-            self._out.spent_queues += self._user_queues
+        self._spend_unwanted()
+        self.review_backups()
+
+    def stop_lingering(self, rank: int) -> None:
+        if self._backups:
+            self._backups.stop_waiting_for(rank)
+        self.review_backups()
+
+    def review_backups(self) -> None:
+        if self._backups:
+            self._backups.review()
+
+    def restore(self, completed: int, readers: set[int]) -> None:
+        self.completed, self._readers = completed, readers
+        self.has_host = any(peer.hosting for peer in self.peers)
+        self._spend_unwanted()
 
     def fail(self, cause: Cause) -> None:
         """Break the group. The first cause stands, so that every member raises the same one."""
@@ -191,12 +234,13 @@ class Group:
                 cause = cause._replace(text=f"{cause.text}; rank {rank} is waiting in {wait.call}")
         _log.info("group %r broke: %s", self.name, printable(clip(cause.text)))
         self.cause = cause
-        if self._gathering:
-            self._out.spent_keys += self._gathering.keys
+        self._shared.failures[cause.kind] += 1
+        self.parcels.spend(self._slot(self.completed + 1))
         self._gathering = None
-        self._queues.end_waits()
+        self.queues.end_waits()
+        self.store.end_waits()
         self._tensor_waits.clear()
-        self._announce(["broken", cause.to_wire()])
+        self.announce(["broken", cause.to_wire()])
 
     def loss(self, ranks: Sequence[int]) -> Cause:
         first = ranks[0]
@@ -211,8 +255,7 @@ class Group:
 
     def readers(self) -> set[int]:
         """The ranks that have yet to fetch something that was sent to them."""
-        reading = self._reading.readers if self._reading else set()
-        return reading if self.cause else reading | self._queues.receivers()
+        return self._readers | (set() if self.cause else self.queues.receivers())
 
     @property
     def has_transfers(self) -> bool:
@@ -225,7 +268,7 @@ class Group:
         )
 
     def status(self, now: float) -> dict[str, Any]:
-        missing = {other for _, _, other in self._queues.waits() if other != ANY}
+        missing = {other for _, _, other in self.queues.waits() if other != ANY}
         missing.update(rank for wait in self._tensor_waits.values() for rank in wait.missing)
         if self._gathering:
             missing.update(self._absent(self._gathering))
@@ -248,6 +291,10 @@ class Group:
     def _all_but_one_gone(self) -> Cause | None:
         return self.loss(sorted(self.gone)) if 0 < len(self.gone) == len(self.peers) - 1 else None
 
+    def _hopeless(self) -> Cause | None:
+        """Why a key of the store may never be set. Nobody knows which rank was to set it."""
+        return self.loss(self._dead) if self._dead else self._all_but_one_gone()
+
     def _as_others_see(self, rank: int, cause: Cause) -> Cause:
         """That a process has closed something is true for it alone."""
         if cause.kind != "closed":
@@ -257,26 +304,23 @@ class Group:
 
     def _waits(self) -> list[tuple[int, Wait | _TensorWait]]:
         waits: list[tuple[int, Wait | _TensorWait]] = list(self._tensor_waits.items())
-        waits += [(rank, wait) for rank, wait, _ in self._queues.waits()]
+        waits += [(rank, wait) for rank, wait, _ in self.queues.waits()]
+        waits += self.store.waits()
         if gathering := self._gathering:
             arrivals = gathering.arrived.items()
             waits += [(rank, Wait(COLLECTIVE, gathering.call, since)) for rank, since in arrivals]
         return waits
 
-    def _arrive(
-        self, rank: int, call: str, reads: bool, keys: list[str], posted: int, now: float
-    ) -> None:
+    def _arrive(self, rank: int, call: str, reads: bool, record: bytes, now: float) -> None:
         if self.cause:
-            self._out.spent_keys += keys
+            self.parcels.spend(self._slot(self.completed + 1))
             return
         collective = self._gathering = self._gathering or _Collective(call)
         arrived = collective.arrived
-        if rank in arrived or (self._reading and rank in self._reading.readers):
+        if rank in arrived or rank in self._readers:
             raise ProtocolError("a member began a collective before it had finished the last")
-        if keys:
-            collective.keys.update(keys)
-            collective.posted += posted
-            collective.confirmed |= not posted
+        if record:
+            self.parcels.put(self._slot(self.completed + 1), rank, RECORD, record)
         if self.gone:
             self.fail(self.loss(sorted(self.gone)))
             return
@@ -300,35 +344,71 @@ class Group:
 
     def _release(self, collective: _Collective) -> None:
         self.held_up.clear()
-        keys, readers = collective.keys, collective.readers
+        self.completed += 1
+        slot, readers = self._slot(self.completed), collective.readers
         to_readers = to_others = GO
-        if not collective.posted:
-            self._reading = collective if readers else None
-        elif value := self._posted_value(collective):
+        if not readers:
+            if collective.call.startswith(GROW) and self._shared.has_newcomers(self.terms.lineage):
+                to_others = ["ok", COLLECTIVE, True]
+        elif value := self.parcels.whole(slot, HANDED_BYTES):
             to_readers = ["ok", COLLECTIVE, value]
         else:
-            to_readers = to_others = AGAIN
-            self._gathering = _Collective(collective.call)
-            self._gathering.keys = keys
-        if not self._reading and to_others is GO:
-            self._out.spent_keys += keys
+            self._readers = readers
+        if not self._readers:
+            self.parcels.spend(slot)
         peers = self.peers
         self._out.messages += [
             (peers[rank], to_readers if rank in readers else to_others) for rank in self._order
         ]
 
-    def _posted_value(self, collective: _Collective) -> bytes | None:
-        """None if some of it is large, or if an arrival has overtaken its write."""
-        if collective.confirmed or len(collective.keys) > 1 or collective.posted > HANDED_BYTES:
-            return None
-        return self._fetch(min(collective.keys), collective.posted)
-
     def _has_read(self, rank: int) -> None:
-        if self._reading:
-            self._reading.readers.discard(rank)
-            if not self._reading.readers:
-                self._out.spent_keys += self._reading.keys
-                self._reading = None
+        if rank in self._readers:
+            self._readers.remove(rank)
+            if not self._readers:
+                self.parcels.spend(self._slot(self.completed))
+
+    def _being_read(self) -> set[int]:
+        return self.parcels.writers(self._slot(self.completed))
+
+    def _slot(self, collective: int) -> Slot:
+        return COLLECTIVES, collective, ANY
+
+    def _put(self, pieces: list[Any], payload: memoryview) -> None:
+        checked: list[tuple[Slot, int, int, memoryview]] = []
+        at = 0
+        for piece in pieces:
+            match piece:
+                case [int(src), int(number), int(dst), int(writer), int(index), int(size)] if (
+                    0 <= size <= len(payload) - at and self._is_rank(writer)
+                ):
+                    checked.append(((src, number, dst), writer, index, payload[at : at + size]))
+                    at += size
+                case _:
+                    raise ProtocolError("a member's piece of an object is malformed")
+        try:
+            self._shared.storage.require(at + OVERHEAD_BYTES * len(pieces))
+        except Failure:
+            for (src, number, dst), *_ in checked:  # so that the message can be sent again
+                if src != COLLECTIVES and number > self.queues.last(src, dst):
+                    self.parcels.spend((src, number, dst))
+            raise
+        for slot, writer, index, data in checked:
+            self.parcels.put(slot, writer, index, data)
+
+    def _spend_unwanted(self) -> None:
+        """Whatever nobody will read, such as what a rank had half written when it died."""
+        if self.ended:
+            self.store.clear()
+        for slot in self.parcels.slots():
+            src, number, dst = slot
+            if src == COLLECTIVES:
+                first = self.completed + (not self._readers)
+                wanted = first <= number and not (self.gone and number > self.completed)
+            else:
+                unsent = src in self.gone and number > self.queues.last(src, dst)
+                wanted = number > self.queues.taken(src, dst) and not (unsent or dst in self.gone)
+            if self.ended or not wanted:
+                self.parcels.spend(slot)
 
     def _can_reach(self, rank: int, request: int, other: int) -> bool:
         """If not, the request has its answer: this one, or the notice that the group is broken."""
@@ -341,7 +421,8 @@ class Group:
         collective = self._gathering
         if collective and request == COLLECTIVE and rank in collective.arrived:
             self.fail(self._timed_out(rank, collective.call, seconds, self._absent(collective)))
-        self._queues.expire(rank, request, seconds, self.gone)
+        self.queues.expire(rank, request, seconds, self.gone)
+        self.store.expire(rank, request, seconds)
 
     def _timed_out(self, rank: int, call: str, seconds: float, missing: list[int]) -> Cause:
         if gone := [r for r in missing if r in self.gone]:
@@ -350,7 +431,7 @@ class Group:
 
     def _watch(self) -> None:
         if not self._watched and self.gone:
-            self._announce(["left", self.loss(sorted(self.gone)).to_wire()])
+            self.announce(["left", self.loss(sorted(self.gone)).to_wire()])
         self._watched = True
 
     def _communicator(self, number: int) -> Communicator:
@@ -379,6 +460,8 @@ class Group:
             if other != rank and other not in self.gone:
                 counts = [calls, sent[other], received[other]]
                 self._out.messages.append((peer, ["retired", comm_id, rank, counts]))
+        if self._backups:  # last, so that it knows that the others have been told
+            self._out.tell(self.peers[rank], "noted", comm_id, calls)
 
     def _stalled(self, rank: int, comm_id: int, number: int, call: str, seconds: float) -> None:
         """Ranks enqueue ahead of the device, so only those furthest behind hold the work up."""
@@ -394,13 +477,8 @@ class Group:
             return [rank for rank in absent if rank not in self.held_up] or absent
         return absent
 
-    def _announce(self, message: Message) -> None:
+    def announce(self, message: Message) -> None:
         self._out.messages += [(p, message) for r, p in enumerate(self.peers) if r not in self.gone]
 
     def _is_rank(self, rank: object) -> bool:
         return type(rank) is int and 0 <= rank < len(self.peers)
-
-    def _own(self, keys: list[Any]) -> list[str]:
-        if not all(type(key) is str and len(key) < 64 for key in keys):
-            raise ProtocolError("a member named a malformed key")
-        return [f"{self.id}/{key}" for key in keys]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
@@ -11,36 +10,40 @@ from typing import NamedTuple
 from stateless_pg._core.failure import Cause
 from stateless_pg._group.protocol.framing import ProtocolError
 from stateless_pg._group.protocol.messages import ANY, MOST_UNREAD_BYTES, STILL_USABLE
-from stateless_pg._group.server.coordinator.state import Effects, Peer
+from stateless_pg._group.server.coordinator.state import Peer, Shared, Wait
+from stateless_pg._group.server.coordinator.storage import Parcels
 
 #: A source and a destination.
 _Pair = tuple[int, int]
 
 
-class Wait(NamedTuple):
-    request: int
-    call: str
-    since: float
+class Queued(NamedTuple):
+    #: Its number among the messages of its pair.
+    number: int
+    weight: int
+    serial: int
 
 
 @dataclass
 class _Queue:
-    #: The keys, the weight and the serial number of each message.
-    messages: deque[tuple[list[str], int, int]] = field(default_factory=deque)
+    messages: deque[Queued] = field(default_factory=deque)
     weight: int = 0
 
 
 class Queues:
-    def __init__(self, peers: Sequence[Peer], out: Effects) -> None:
+    def __init__(self, peers: Sequence[Peer], shared: Shared, parcels: Parcels) -> None:
         self._peers = peers
-        self._out = out
+        self._out = shared.out
+        #: Whether senders keep their messages, and so are told what becomes of them.
+        self._kept = shared.resumable
+        self._parcels = parcels
         self._queues: dict[_Pair, _Queue] = {}
         self._receives: dict[_Pair, Wait] = {}
         #: The sends that wait for room, each with its weight.
         self._sends: dict[_Pair, tuple[Wait, int]] = {}
         self._taken: Counter[_Pair] = Counter()
         #: Messages and deaths are numbered together, so a receive from any rank gets the oldest.
-        self._serials = itertools.count()
+        self.last_serial = 0
         #: For each destination, the source of each waiting message, by its serial number.
         self._sources: defaultdict[int, OrderedDict[int, int]] = defaultdict(OrderedDict)
         self._deaths: list[tuple[int, Cause]] = []
@@ -49,8 +52,37 @@ class Queues:
         """The ranks for which something is waiting."""
         return {dst for _, dst in self._queues}
 
+    def receivers_from(self, src: int) -> set[int]:
+        return {dst for each, dst in self._queues if each == src}
+
     def holds(self, src: int, dst: int) -> bool:
         return (src, dst) in self._queues
+
+    def waiting(self, src: int, dst: int) -> list[Queued]:
+        return list(self._queues[src, dst].messages) if self.holds(src, dst) else []
+
+    def taken(self, src: int, dst: int) -> int:
+        return self._taken[src, dst]
+
+    def last(self, src: int, dst: int) -> int:
+        """The number of the last message that is waiting or was taken."""
+        queue = self._queues.get((src, dst))
+        return queue.messages[-1].number if queue else self._taken[src, dst]
+
+    def next_serial(self) -> int:
+        self.last_serial += 1
+        return self.last_serial
+
+    def restore(self, taken: dict[_Pair, int], queued: list[tuple[_Pair, Queued]]) -> None:
+        """A message that two ranks kept is listed twice. None is queued behind a lost one."""
+        self._taken.update(taken)
+        for (src, dst), message in sorted(queued, key=lambda each: each[1].serial):
+            self.last_serial = max(self.last_serial, message.serial)
+            if (
+                message.number == self.last(src, dst) + 1
+                and message.serial not in self._sources[dst]
+            ):
+                self._enqueue(src, dst, message)
 
     def waits(self) -> list[tuple[int, Wait, int]]:
         """Each with the rank that waits, and the rank that it waits for, or `ANY`."""
@@ -63,17 +95,35 @@ class Queues:
         self._sends[src, dst] = wait, weight
         self._offer_room(src, dst)
 
-    def put(self, src: int, dst: int, request: int, keys: list[str], weight: int) -> None:
+    def put(self, src: int, dst: int, request: int, number: int, weight: int) -> None:
+        """After a restart a message may be announced again, even one that has been taken."""
+        slot, last = (src, number, dst), self.last(src, dst)
+        if number <= self._taken[src, dst]:
+            self._parcels.spend(slot)
+        elif number == last + 1 and slot in self._parcels:
+            message = Queued(number, weight, self.next_serial())
+            self._enqueue(src, dst, message)
+            if self._kept:
+                self._out.tell(self._peers[src], "queued", dst, *message)
+            self._offer_message(src, dst)
+        elif number > last:
+            raise ProtocolError("a member sent a message that it had not written")
+        if self._kept:
+            self._out.tell(self._peers[src], "taken", dst, self._taken[src, dst])
+        queue = self._queues.get((src, dst), _Queue())
+        self._out.answer(self._peers[src], request, min(queue.weight, MOST_UNREAD_BYTES))
+
+    def _enqueue(self, src: int, dst: int, message: Queued) -> None:
         queue = self._queues.setdefault((src, dst), _Queue())
-        serial = next(self._serials)
-        queue.messages.append((keys, weight, serial))
-        self._sources[dst][serial] = src
-        queue.weight += weight
+        queue.messages.append(message)
+        queue.weight += message.weight
+        self._sources[dst][message.serial] = src
+
+    def _offer_message(self, src: int, dst: int) -> None:
         if wait := self._receives.pop((src, dst), None):
             self._out.answer(self._peers[dst], wait.request)
         if wait := self._receives.pop((ANY, dst), None):
             self._point_to(src, dst, wait)
-        self._out.answer(self._peers[src], request, min(queue.weight, MOST_UNREAD_BYTES))
 
     def look(self, src: int, dst: int, wait: Wait) -> None:
         """Only `take` consumes, so a receiver that gives up loses nothing."""
@@ -97,15 +147,21 @@ class Queues:
         else:
             self._receives[ANY, dst] = wait
 
-    def take(self, src: int, dst: int) -> None:
-        queue = self._queues[src, dst]
-        keys, weight, serial = queue.messages.popleft()
-        del self._sources[dst][serial]
-        self._taken[src, dst] += 1
-        self._out.spent_keys += keys
-        queue.weight -= weight
-        if not queue.messages:
-            del self._queues[src, dst]
+    def take(self, src: int, dst: int, count: int) -> None:
+        """After a restart, the last may be one that its sender has yet to announce again."""
+        if count > self.last(src, dst) + 1:
+            raise ProtocolError("a member took a message that was never sent")
+        while self._taken[src, dst] < count:
+            self._taken[src, dst] += 1
+            self._parcels.spend((src, self._taken[src, dst], dst))
+            if queue := self._queues.get((src, dst)):
+                message = queue.messages.popleft()
+                del self._sources[dst][message.serial]
+                queue.weight -= message.weight
+                if not queue.messages:
+                    del self._queues[src, dst]
+        if self._kept and not self.holds(src, dst):
+            self._out.tell(self._peers[src], "taken", dst, self._taken[src, dst])
         if (src, dst) in self._sends:
             self._offer_room(src, dst)
 
@@ -131,13 +187,16 @@ class Queues:
             cause = Cause("timeout", text + STILL_USABLE, late)
             self._out.refuse(self._peers[rank], request, cause)
 
-    def leave(self, rank: int, loss: Cause, died: bool, alone: Cause | None) -> None:
-        """`alone` is the error for the one rank that remains, if only one does."""
+    def leave(self, rank: int, loss: Cause, death: int | None, alone: Cause | None) -> None:
+        """`death` is its serial, if it died. `alone` is the error if only one rank remains."""
         self._sources.pop(rank, None)
-        if died:
-            self._deaths.append((next(self._serials), loss))
-        for pair in [pair for pair in self._queues if pair[1] == rank]:
-            self._out.spent_keys += [k for m in self._queues.pop(pair).messages for k in m[0]]
+        died = death is not None
+        if death is not None:
+            self._deaths.append((death, loss))
+        for src, _ in [pair for pair in self._queues if pair[1] == rank]:
+            if self._kept:
+                self._out.tell(self._peers[src], "taken", rank, self.last(src, rank))
+            del self._queues[src, rank]
         for waiter, wait, other in self.waits():
             if other == rank != waiter:
                 self._out.refuse(self._peers[waiter], wait.request, loss)
