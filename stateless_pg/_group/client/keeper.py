@@ -64,14 +64,20 @@ class Keeper:
         lifetime.track(self, lifetime.MEMBERS)
         self._thread.start()
 
-    def leave(self, cause: Cause, how: str, block: bool) -> None:
-        """Unless it may `block`, its thread goes on waiting to be released."""
+    def leave(self, cause: Cause, how: str, block: bool, is_broken: bool) -> None:
+        """Unless it may `block`, its thread goes on waiting to be released.
+
+        Closing a broken group, as on the way out of Ctrl-C, does not wait for a server to return.
+        """
         line = self._line
         if how in IN_GOOD_ORDER and not self._leaving and not line.lost:
             self._leaving = cause, how, Deadline(self._patience)
             line.send(["leaving", how])
         if not (self._leaving and self._thread.is_alive()) or line.lost:
             self._close(cause, how)
+        if block and is_broken and self._leaving:
+            line.wait(lambda: self._may_leave() or not line.is_reachable, monotonic() + GRACE)
+            block = self._may_leave()
         if block:
             self._await_end()
 

@@ -382,10 +382,10 @@ class Member:
                 dependent.close(cause, block)
         finally:
             hosting = block and self.rank in self.lifeline.hosts
-            self.lifeline.cause = cause
+            broken, self.lifeline.cause = self.lifeline.cause, cause
             lifetime.forget(self)
             if self._keeper:
-                self._keeper.leave(cause, how, block)
+                self._keeper.leave(cause, how, block, bool(broken))
             else:
                 self.data.close()
                 self.lifeline.close(cause, how, patience=GRACE if hosting else 0)

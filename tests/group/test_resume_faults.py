@@ -1,0 +1,188 @@
+"""What goes wrong around a restart of the server is named, and in time."""
+
+import signal
+import time
+
+import pytest
+
+from stateless_pg import RendezvousServer
+from stateless_pg.errors import AbortedError, GroupTimeoutError, PeerLostError, RendezvousError
+from tests.support import caught, eventually, results, tell
+from tests.support.groups import await_waiters, expect, fails, freeze, join, status
+from tests.support.restarts import Service, around, pause
+
+WITHIN = 2
+
+
+def barrier_after_pause(rank, address, size):
+    group = join(address, rank, size)
+    pause()
+    return caught(group.barrier)
+
+
+def test_a_server_that_does_not_return_is_named(crowd):
+    service = Service(crowd, WITHIN).start()
+    members = crowd.ranks(barrier_after_pause, 2, service.address, 2)
+    lost = []
+    around(members, lambda: (lost.append(time.monotonic()), service.stop()))
+    for outcome in results(members):
+        expect(outcome, PeerLostError, [], "the server died and did not come back within 2 s")
+        assert WITHIN <= outcome.ended - lost[0] < WITHIN + 2
+
+
+def test_a_member_that_died_meanwhile_is_named_and_the_rest_go_on(crowd):
+    def member(rank):
+        group = join(service.address, rank, 3)
+        pause()
+        return caught(group.barrier), group.shrink().all_gather_obj(rank)
+
+    service = Service(crowd, WITHIN).start()
+    members = crowd.ranks(member, 3)
+    lost = []
+
+    def outage():
+        lost.append(time.monotonic())
+        service.stop()
+        members[1].kill()
+        service.start()
+        eventually(lambda: [group["missing"] for group in status(service.address)] == [[1]])
+
+    members[1].hear()
+    around(members[::2], outage)
+    for outcome, survivors in results(members[::2]):
+        expect(outcome, PeerLostError, [1], "did not come back within 2 s")
+        assert survivors == [0, 2] and WITHIN <= outcome.ended - lost[0] < WITHIN + 2
+
+
+@pytest.mark.parametrize("restarts_again", [False, True])
+def test_a_member_from_before_cannot_return_once_the_others_have_gone_on(crowd, restarts_again):
+    def member(rank):
+        group = join(service.address, rank, 2)
+        pause()
+        fails(PeerLostError, group.barrier)
+        if rank:
+            return caught(group.shrink)
+        old, group = group, group.shrink()
+        old.close()
+        pause()
+        return group.all_gather_obj("alone")
+
+    service = Service(crowd, 1.5).start()
+    survivor, sleeper = members = crowd.ranks(member, 2)
+    around(members, lambda: (freeze(sleeper), service.restart()))
+    survivor.hear()
+    if restarts_again:
+        service.restart()
+    sleeper.signal(signal.SIGCONT)
+    expect(sleeper.result(), RendezvousError, None, "rank 1 was left out")
+    survivor.resume()
+    assert survivor.result() == ["alone"]
+
+
+def test_a_lost_connection_is_still_a_death_while_the_server_lives(crowd):
+    service = Service(crowd).start()
+
+    def member(rank):
+        group = join(service.address, rank, 2)
+        if rank:
+            group._member.lifeline.stop_sending()
+        return caught(group.barrier)
+
+    other, cut_off = results(crowd.ranks(member, 2))
+    expect(other, PeerLostError, [1])
+    expect(cut_off, PeerLostError, [], "it is still running")
+
+
+@pytest.mark.parametrize(
+    ("options", "phrase"),
+    [({"resume_within": None}, "without --resume-within"), ({"token": "new"}, "requires a token")],
+)
+def test_a_successor_that_cannot_take_the_groups_says_why(crowd, options, phrase):
+    service = Service(crowd, WITHIN).start()
+    members = crowd.ranks(barrier_after_pause, 1, service.address, 1)
+    around(members, lambda: service.restart(**options))
+    expect(members[0].result(), PeerLostError, [], phrase)
+
+
+def test_without_the_option_a_lost_server_ends_its_groups_at_once(crowd):
+    service = Service(crowd, None).start()
+    members = crowd.ranks(barrier_after_pause, 1, service.address, 1)
+    around(members, lambda: service.restart(resume_within=30))
+    expect(members[0].result(), PeerLostError, [], "ends every group")
+
+
+def test_a_timeout_meanwhile_says_so_and_a_receive_loses_nothing(crowd):
+    def member():
+        group = join(service.address, 0, 1)
+        group.send_obj("kept", 0)
+        pause()
+        tell(caught(group.recv_obj, 0, timeout=0.1))
+        return group.recv_obj(0)
+
+    service = Service(crowd).start()
+    child = crowd.start(member)
+    around([child], service.stop)
+    expect(child.hear(), GroupTimeoutError, [], "has yet to come back")
+    service.start()
+    assert child.result() == "kept"
+
+
+def test_an_abort_meanwhile_and_a_failure_before_reach_everyone(crowd):
+    def member(rank):
+        early, late = join(service.address, rank, 2), join(service.address, rank, 2)
+        early.abort("before") if rank else fails(AbortedError, early.barrier)
+        pause()
+        if rank:
+            late.abort("meanwhile")
+        tell()
+        reasons = [fails(AbortedError, group.barrier).reason for group in (early, late)]
+        return reasons, early.shrink().all_gather_obj(rank), late.shrink().world_size
+
+    service = Service(crowd).start()
+    members = crowd.ranks(member, 2)
+    around(members, service.stop)
+    for child in members:
+        child.hear()
+    service.start()
+    assert results(members) == [(["before", "meanwhile"], [0, 1], 2)] * 2
+
+
+def test_ranks_that_left_before_are_not_waited_for(crowd):
+    def member(rank):
+        group = join(service.address, rank, 5)
+        if rank < 2:
+            return group.close()
+        if rank < 4:
+            return pause()
+        pause()
+        return [str(fails(PeerLostError, group.recv_obj, src, timeout=10)) for src in range(3)]
+
+    service = Service(crowd, 3600).start()
+    members = crowd.ranks(member, 5)
+    results(members[:2])
+    members[2].hear()
+    members[2].kill()
+    eventually(lambda: status(service.address)[0]["members"][2]["left"])
+    members[3].hear()
+    around(members[4:], service.restart)
+    errors = members[4].result()
+    assert ["closed" in errors[0], "closed" in errors[1], "died" in errors[2]] == [True] * 3
+
+
+def test_ctrl_c_ends_a_wait_for_the_server_and_the_exit_does_not_wait(crowd):
+    def member():
+        with join(service.address, 0, 1) as group:
+            group.recv_obj(0)
+
+    service = Service(crowd, 3600).start()
+    child = crowd.start(caught, member)
+    await_waiters(service.address, 1)
+    service.stop()
+    child.signal(signal.SIGINT)
+    assert type(child.result(10).error) is KeyboardInterrupt
+
+
+@pytest.mark.parametrize("seconds", [-1, float("nan"), float("inf"), "5"])
+def test_a_bad_time_is_refused(seconds):
+    with pytest.raises((ValueError, TypeError)):
+        RendezvousServer(resume_within=seconds)
