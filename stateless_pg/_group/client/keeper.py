@@ -57,6 +57,7 @@ class Keeper:
         # A thousand of these in one process must leave the GIL to others.
         self._pause = SLICE * min(8, 1 + self._line.world_size // 64)
         self._leaving: tuple[Cause, str, Deadline] | None = None
+        self._is_broken = False
         self._closed = Event()
         self._thread = Thread(target=self._run, name="stateless-pg-keeper", daemon=True)
 
@@ -75,19 +76,25 @@ class Keeper:
             line.send(["leaving", how])
         if not (self._leaving and self._thread.is_alive()) or line.lost:
             self._close(cause, how)
-        if block and is_broken and self._leaving:
-            line.wait(lambda: self._may_leave() or not line.is_reachable, monotonic() + GRACE)
-            block = self._may_leave()
-        if block:
+        self._is_broken |= is_broken
+        if block and self._is_worth_waiting():
             self._await_end()
 
     def close_at_exit(self) -> None:
-        if self._leaving and abort_reason(sys.exc_info()[1] or getattr(sys, "last_value", None)):
+        has_failed = abort_reason(sys.exc_info()[1] or getattr(sys, "last_value", None))
+        if self._leaving and (has_failed or not self._is_worth_waiting()):
             self._close(*self._leaving[:2])
         self._await_end()
 
     def disown(self) -> None:
         """Its thread and its sockets are not in the child."""
+
+    def _is_worth_waiting(self) -> bool:
+        if not (self._is_broken and self._leaving):
+            return True
+        line = self._line
+        line.wait(lambda: self._may_leave() or not line.is_reachable, monotonic() + GRACE)
+        return self._may_leave()
 
     def _await_end(self) -> None:
         if threading.current_thread() is self._thread:  # a finaliser
