@@ -58,6 +58,8 @@ class LocalClient:
         #: The keys that are to be deleted.
         self.spent: list[int] = []
         self._spent_bytes = 0
+        #: The key and size of a `get` that was sent ahead, and whose answer is the next to come.
+        self._expected: tuple[int, int] | None = None
 
     def ping(self) -> None:
         self._send(bytes([PING]) + _NONCE)
@@ -74,11 +76,18 @@ class LocalClient:
                 self._socket.sendall(piece, AT_ONCE)
 
     def get(self, key: int, size: int) -> Buffer:
-        self._send(_NUMBERED.pack(GET, _SIZE.size, key))
+        self.expect(key, size)
+        self._expected = None
         answer = self._read(_SIZE.size + size)
         if _SIZE.unpack_from(answer)[0] != size:
             raise RuntimeError("the store has another value than the server wrote")
         return answer[_SIZE.size :]
+
+    def expect(self, key: int, size: int) -> None:
+        if self._expected != (key, size):
+            self._discard_expected()
+            self._send(_NUMBERED.pack(GET, _SIZE.size, key))
+            self._expected = key, size
 
     def delete(self, key: int, size: int) -> None:
         self.spent.append(key)
@@ -89,11 +98,17 @@ class LocalClient:
 
     def flush(self) -> None:
         keys, self.spent, self._spent_bytes = self.spent, [], 0
+        self._discard_expected()
         self._send(b"".join([_NUMBERED.pack(DELETE_KEY, _SIZE.size, key) for key in keys]))
         self._read(_SIZE.size * len(keys))
 
     def close(self) -> None:
         self._socket.close()
+
+    def _discard_expected(self) -> None:
+        expected, self._expected = self._expected, None
+        if expected:
+            self._read(_SIZE.size + expected[1])
 
     def _send(self, request: bytes) -> None:
         unsent, self._unsent = self._unsent + request, bytearray()

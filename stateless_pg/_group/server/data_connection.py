@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import mmap
 from collections.abc import Callable
 
 from stateless_pg._core.failure import Failure
@@ -11,6 +13,7 @@ from stateless_pg._os.sockets import AT_ONCE, Socket
 from stateless_pg._store.client import Buffer, allocate
 
 _FIRST_READ_BYTES = 1 << 16
+_HUGE_PAGE_BYTES = 1 << 21
 
 
 class HungUp(Exception):
@@ -45,7 +48,7 @@ class DataConnection:
                     return message, start
                 if size > largest_payload:
                     raise ProtocolError(f"{size} bytes of data are over the limit")
-                payload = allocate(size)
+                payload = _allocate(size)
                 payload[: len(start)] = start
                 self._request, self._unfilled = (message, payload), payload[len(start) :]
             if not (count := self.socket.recv_into(self._unfilled)):
@@ -76,3 +79,14 @@ class DataConnection:
         except OSError:
             raise HungUp from None
         self._unsent = framing.rest_of(self._unsent, sent)
+
+
+def _allocate(size: int) -> memoryview:
+    """The cache keeps chunks, so their memory is new. Its page faults would cost more than the copy."""
+    whole, rest = divmod(size, _HUGE_PAGE_BYTES)
+    if not whole:
+        return allocate(size)
+    pages = mmap.mmap(-1, (whole + bool(rest)) * _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # a kernel without huge pages
+        pages.madvise(mmap.MADV_HUGEPAGE, 0, whole * _HUGE_PAGE_BYTES)
+    return memoryview(pages)[:size]

@@ -11,14 +11,17 @@ from stateless_pg._group.protocol.messages import ANY, COLLECTIVES, RECORD, Slot
 
 #: What a value counts for beside its bytes, for its entries here and in the store.
 OVERHEAD_BYTES = 512
-#: Ranks that read one object ask for each chunk at about the same time.
-_REMEMBERED_READS = 4
+#: Chunks are mostly read soon after they are written, and by several ranks at about the same time.
+_CACHE_BYTES = 32 << 20
 
 
 class Store(Protocol):
     def append(self, key: int, data: Buffer) -> None: ...
 
     def get(self, key: int, size: int) -> Buffer: ...
+
+    def expect(self, key: int, size: int) -> None:
+        """The next `get` is likely to be this one."""
 
     def delete(self, key: int, size: int) -> None: ...
 
@@ -36,7 +39,8 @@ class Storage:
         self.used = 0
         self._store = store
         self._keys = itertools.count()
-        self._recent: dict[Value, Buffer] = {}
+        self._cache: dict[Value, Buffer] = {}
+        self._cached_bytes = 0
 
     def require(self, size: int) -> None:
         if self.used + size > self.limit:
@@ -46,31 +50,52 @@ class Storage:
             )
             raise Failure(Cause("rendezvous", text))
 
-    def new(self, data: Buffer) -> Value:
+    def new(self, data: Buffer, read_soon: bool = False) -> Value:
         value = Value(next(self._keys))
         self.used += OVERHEAD_BYTES
         self.extend(value, data)
+        # It takes no other's place, as an object's first chunks are the first to be read.
+        if read_soon and self._cached_bytes + _footprint(data) <= _CACHE_BYTES:
+            self._remember(value, data)
         return value
 
     def extend(self, value: Value, data: Buffer) -> None:
         self._store.append(value.key, data)
-        self._recent.pop(value, None)
+        self._uncache(value)
         value.size += len(data)
         self.used += len(data)
 
     def read(self, value: Value, for_many: bool = False) -> Buffer:
-        if (data := self._recent.get(value)) is None:
+        if (data := self._cache.get(value)) is None:
             data = self._store.get(value.key, value.size)
             if for_many:
-                self._recent[value] = data
-                if len(self._recent) > _REMEMBERED_READS:
-                    del self._recent[next(iter(self._recent))]
+                self._remember(value, data)
         return data
+
+    def read_ahead(self, value: Value) -> None:
+        """So that the store copies the next chunk while a member takes this one."""
+        if value not in self._cache:
+            self._store.expect(value.key, value.size)
 
     def free(self, value: Value) -> None:
         self._store.delete(value.key, value.size)
-        self._recent.pop(value, None)
+        self._uncache(value)
         self.used -= value.size + OVERHEAD_BYTES
+
+    def _remember(self, value: Value, data: Buffer) -> None:
+        self._cache[value] = data
+        self._cached_bytes += _footprint(data)
+        while self._cached_bytes > _CACHE_BYTES:
+            self._uncache(next(iter(self._cache)))
+
+    def _uncache(self, value: Value) -> None:
+        if (data := self._cache.pop(value, None)) is not None:
+            self._cached_bytes -= _footprint(data)
+
+
+def _footprint(data: Buffer) -> int:
+    """A view keeps all of what it is a part of."""
+    return memoryview(memoryview(data).obj).nbytes + OVERHEAD_BYTES
 
 
 class _Parcel:
@@ -108,7 +133,7 @@ class Parcels:
             parcel.recorded.add((dst, writer))
             writer = ANY
         if not (value := parcel.values.get((dst, writer, index))):
-            parcel.values[dst, writer, index] = self._storage.new(data)
+            parcel.values[dst, writer, index] = self._storage.new(data, slot[0] >= 0 or index >= 0)
         elif index == RECORD:
             self._storage.extend(value, data)
 
@@ -116,7 +141,12 @@ class Parcels:
         """Empty if it is not there."""
         parcel = self._parcels.get(_home(slot))
         value = parcel.values.get((slot[2], writer, index)) if parcel else None
-        return self._storage.read(value, for_many=slot[2] == ANY) if value else b""
+        if not (parcel and value):
+            return b""
+        data = self._storage.read(value, for_many=slot[2] == ANY)
+        if following := parcel.values.get((slot[2], writer, index + 1)):
+            self._storage.read_ahead(following)
+        return data
 
     def whole(self, slot: Slot, most: int) -> bytes | None:
         """A collective's records, if that is all there is to it and they are small."""
