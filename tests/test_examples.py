@@ -54,3 +54,13 @@ def test_a_tensor_parallel_language_model_writes_what_one_process_does(tiny_lm):
     _, *ranks = output_of("tensor_parallel_lm.py", tiny_lm, may_warn=True)
     for rank, line in zip((0, 1), ranks, strict=True):
         assert re.fullmatch(rf"rank {rank}, with 5\d% of the weights: the same 32 tokens", line)
+
+
+@pytest.mark.long
+def test_the_fleet_shrinks_grows_and_outlives_its_server():
+    lines = output_of("rollout_fleet.py", may_warn=True)
+    two, one, three = (f"replicas with the trainer's weights: {count}" for count in (2, 1, 3))
+    assert lines[0] == two and lines[1] in ("lost rank 1", "lost rank 2") and lines[2] == one
+    # The two newcomers may be admitted at different steps.
+    assert lines[3:-3] in ([], [two])
+    assert lines[-3:] == [three, "killing the server, and starting another", three]

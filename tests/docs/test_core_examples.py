@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import enum
+import http.client
 import io
 import os
 import re
@@ -12,13 +13,14 @@ import sys
 
 import pytest
 import torch
+import yaml
 from torch.distributed import HashStore, PrefixStore
 
 import stateless_pg
 from stateless_pg import PyNcclCommunicator, StatelessProcessGroup
 from stateless_pg.cli import main
 from stateless_pg.testing import run_ranks
-from tests.docs.pages import block, run
+from tests.docs.pages import block, prose, run
 from tests.support import eventually, results, tell
 from tests.support.groups import in_threads
 from tests.support.namespaces import Network
@@ -63,7 +65,7 @@ def test_serve_and_join(
     crowd,
     host,
     console=block("rendezvous.md", "stateless-pg serve"),
-    code=block("rendezvous.md", ".join("),
+    code=block("rendezvous.md", "world_size=8"),
 ):
     arguments, shown = command(console)
     server = crowd.start(host.run, printed, main, arguments)
@@ -125,6 +127,50 @@ def test_going_on_after_a_failure(code=block("rendezvous.md", ".shrink(")):
         return group.close() if group.rank == 1 else printed(run, code, group=group)
 
     assert run_ranks(member, 3) == [["[0, 2]"], None, ["[0, 2]"]]
+
+
+def test_growing(
+    crowd,
+    host,
+    newcomer=block("rendezvous.md", "in the newcomer"),
+    code=block("rendezvous.md", ".grow("),
+):
+    def member(index):
+        if index:
+            return run(newcomer)["group"].grow().parent_ranks
+        first = StatelessProcessGroup.join("10.0.0.5:29500", "rollout", 1)
+        return run(code, group=first)["group"].parent_ranks
+
+    def job():
+        with stateless_pg.RendezvousServer("10.0.0.5", 29500):
+            return in_threads(member, 3)
+
+    assert crowd.start(host.run, job).result() == [[0, None, None]] * 3
+
+
+def test_the_manifests_command_serves_what_it_names(
+    crowd, host, tmp_path, manifest=block("service.md", "kind: Deployment")
+):
+    deployment, service = yaml.safe_load_all(manifest)
+    [container] = deployment["spec"]["template"]["spec"]["containers"]
+    (tmp_path / "token").write_text("secret\n")
+    arguments = [word.replace("/secret", str(tmp_path)) for word in container["command"][1:]]
+
+    def client():
+        address = f"10.0.0.5:{service['spec']['ports'][0]['port']}"
+        StatelessProcessGroup.join(address, "job", 1, token="secret").close()
+        probe = container["livenessProbe"]["httpGet"]
+        connection = http.client.HTTPConnection("10.0.0.5", probe["port"], timeout=30)
+        bodies = []
+        for path in (probe["path"], "/metrics"):
+            connection.request("GET", path)
+            bodies.append(connection.getresponse().read().decode())
+        return bodies
+
+    crowd.start(host.run, printed, main, arguments)
+    health, metrics = crowd.start(host.run, client).result()
+    documented = re.findall(r"`(stateless_pg_\w+)`", prose("service.md"))
+    assert health == "ok\n" and set(documented) == set(re.findall(r"^\w+", metrics, re.MULTILINE))
 
 
 def test_sending_objects(code=block("objects.md", "broadcast_obj")):
