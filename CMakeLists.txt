@@ -94,14 +94,28 @@ list(TRANSFORM functions REPLACE "(.+)\\(" "LINKER:--defsym=p\\1=\\1")
 target_link_options(stateless_host PRIVATE ${functions})
 install(TARGETS stateless_host LIBRARY DESTINATION stateless_pg/_nccl)
 
-# Without Python's headers the package still works, through ctypes alone.
+add_library(stateless_board STATIC
+  csrc/board/board.cpp
+  csrc/os/cpus.cpp
+  csrc/os/descriptor.cpp
+  csrc/os/shared_file.cpp
+  csrc/os/wait.cpp)
+
+# Without Python's headers the package still works: tensors by ctypes, and objects by the server.
 find_package(Python 3.10 COMPONENTS Interpreter Development.Module)
+function(add_extension name folder)
+  add_library(_${name} MODULE csrc/python/${name}.cpp)
+  target_include_directories(_${name} SYSTEM PRIVATE ${Python_INCLUDE_DIRS})
+  target_compile_definitions(_${name} PRIVATE Py_LIMITED_API=0x030A0000 PY_SSIZE_T_CLEAN)
+  target_link_libraries(_${name} PRIVATE Threads::Threads)
+  set_target_properties(_${name} PROPERTIES PREFIX "" SUFFIX ".abi3.so")
+  install(TARGETS _${name} LIBRARY DESTINATION stateless_pg/${folder})
+endfunction()
 if(Python_Development.Module_FOUND AND NOT Python_SOABI MATCHES "[0-9]t-")
-  add_library(_trampoline MODULE csrc/python/trampoline.cpp)
-  target_include_directories(_trampoline SYSTEM PRIVATE ${Python_INCLUDE_DIRS})
-  target_compile_definitions(_trampoline PRIVATE Py_LIMITED_API=0x030A0000 PY_SSIZE_T_CLEAN)
-  set_target_properties(_trampoline PROPERTIES PREFIX "" SUFFIX ".abi3.so")
-  install(TARGETS _trampoline LIBRARY DESTINATION stateless_pg/_comm)
+  add_extension(trampoline _comm)
+  add_extension(plain _codec)
+  add_extension(board _group/client)
+  target_link_libraries(_board PRIVATE stateless_board)
 endif()
 
 if(STATELESS_PG_TESTS)

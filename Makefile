@@ -30,8 +30,11 @@ QUICK := codec nccl os/test_own_name.py store/test_client.py \
 test-quick: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup -m "not long" $(QUICK:%=tests/%)
 
+# The group's tests run again with small collectives in shared memory.
+BOTH_PATHS := $(filter-out %coordinator.py,$(wildcard tests/group/test_*.py tests/faults/test_group_*.py))
 test-long: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup -m long
+	$(BIN)/python -m pytest --numprocesses 2 -m "not long" --board-at-once $(BOTH_PATHS)
 
 test-cxx: $(VENV)/.tools
 	$(BIN)/cmake -S . -B build/test -DSTATELESS_PG_TESTS=ON -DSTATELESS_PG_WERROR=ON \

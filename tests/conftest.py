@@ -4,6 +4,7 @@ import os
 import pytest
 from hypothesis import settings
 
+from stateless_pg._group.client import board
 from stateless_pg.testing import get_open_port
 from tests.support import Crowd
 from tests.support.namespaces import name_loopback_privately
@@ -24,9 +25,19 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    text = (
+        "use shared memory from a group's first collective, so that both paths run the same tests"
+    )
+    parser.addoption("--board-at-once", action="store_true", help=text)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     """In a parallel run, the tests that share a Ray cluster go to one process."""
+    if config.getoption("--board-at-once"):
+        board.FIRST_CALL = 1
+        items[:] = [item for item in items if not item.get_closest_marker("chooses_its_path")]
     if config.pluginmanager.hasplugin("xdist"):
         for item in items:
             if "ray" in item.path.relative_to(config.rootpath).parts:

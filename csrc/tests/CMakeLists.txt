@@ -6,9 +6,9 @@ add_executable(host_test harness.cpp ranks.cpp)
 set_target_properties(host_test PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 target_compile_options(host_test PRIVATE -Og -ffp-contract=off)
 target_link_libraries(host_test PRIVATE
-  stateless_host stateless_kernels stateless_reference Threads::Threads)
+  stateless_host stateless_board stateless_kernels stateless_reference Threads::Threads)
 
-set(areas collectives transfers failures reductions api groups batches init processes split)
+set(areas collectives transfers failures reductions api groups batches init processes split board)
 if(NOT STATELESS_PG_SANITIZE STREQUAL thread)  # the kernels' tests have one thread
   list(INSERT areas 1 kernels)
 endif()

@@ -4,8 +4,11 @@ msgpack cannot be given the object itself, even with `strict_types`: it would se
 a memoryview as bytes, copy large buffers, and know nothing of the size until it was too late.
 """
 
+import contextlib
+import importlib
 import pickle
 import reprlib
+import threading
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
@@ -53,6 +56,19 @@ _SPLITTERS: dict[type, Callable[[Any], Node]] = {
 }
 
 
+class _Packing(threading.local):
+    """Making a packer costs more than packing a small object, and threads cannot share one."""
+
+    def __init__(self) -> None:
+        self.pack = msgpack.Packer(strict_types=True, unicode_errors=UNICODE_ERRORS).pack
+
+
+_packing = _Packing()
+_is_small_and_plain: Callable[[object], bool] = lambda _: False  # noqa: E731
+with contextlib.suppress(ImportError):  # it is built only where Python's headers are installed
+    _is_small_and_plain = importlib.import_module("stateless_pg._codec._plain").is_small_and_plain
+
+
 def encode(obj: Any, *, allow_pickle: bool = False) -> list[Buffer]:
     """Return flat byte buffers whose concatenation is the message for `obj`.
 
@@ -62,6 +78,8 @@ def encode(obj: Any, *, allow_pickle: bool = False) -> list[Buffer]:
         TypeError: part of `obj` is of a type that cannot be sent.
         ValueError: `obj` is too large, too deeply nested or cyclic.
     """
+    if _is_small_and_plain(obj):
+        return [_PLAIN_HEADER + _packing.pack(obj)]
     try:
         return _Encoder(allow_pickle).encode(obj)
     except Unsendable as error:

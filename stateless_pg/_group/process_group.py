@@ -438,12 +438,12 @@ class StatelessProcessGroup(StoreTensors):
         count = None if count is None else arguments.newcomers(count, self.world_size)
         member, deadline = self._member, self._deadline(timeout)
         call = f"{GROW}{'' if count is None else count})"
-        self._meet(call, deadline)
+        self._meet(call, deadline, by_server=True)
         if not (member.found_newcomers if count is None else count):
             return self
         with self._call(call):
             try:
-                return self._derive("grow", deadline.overtime(), member.collectives, count)
+                return self._derive("grow", deadline.overtime(), member.rounds, count)
             except Failure as failure:
                 if failure.cause == NOBODY:
                     return self
@@ -524,9 +524,9 @@ class StatelessProcessGroup(StoreTensors):
             owner = self if async_op else None
             return self._objects.receive(call, deadline, owner, ANY if src is None else src, use)
 
-    def _meet(self, call: str, deadline: Deadline) -> None:
+    def _meet(self, call: str, deadline: Deadline, by_server: bool = False) -> None:
         try:
-            self._member.collective(call, deadline, {})
+            self._member.collective(call, deadline, {}, (), ANY, 0, by_server)
         except BaseException as error:
             self._call(call).failed(error)
             raise
@@ -536,7 +536,7 @@ class StatelessProcessGroup(StoreTensors):
     ) -> None:
         """The caller never gets `new` if this fails, though the traceback would keep it open."""
         try:
-            self._meet(call, deadline)
+            self._meet(call, deadline, by_server=True)
         except BaseException:
             if new is not None:
                 new.close()

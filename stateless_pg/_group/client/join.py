@@ -16,6 +16,7 @@ from typing import Any
 from stateless_pg._core.deadline import GRACE, SLICE, Deadline, WatchfulDeadline
 from stateless_pg._core.failure import EXITING, Cause, Failure, aborted, server_lost
 from stateless_pg._core.text import describe_exception
+from stateless_pg._group.client import board
 from stateless_pg._group.client.data import DataConnection
 from stateless_pg._group.client.lifeline import Lifeline, answer_slice
 from stateless_pg._group.client.resumable import ResumableLifeline
@@ -91,6 +92,7 @@ def enter(
     pause, deadline = 0.002, WatchfulDeadline(deadline)
     request: Message = []
     ticket = _Ticket()
+    board.is_allowed()  # a misspelt setting is refused before any peer counts on this rank
     while True:
         try:
             if lifetime.has_left_behind():

@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from time import monotonic
 from typing import Any, TypeVar, cast
 
 from stateless_pg._core.call import Call
@@ -26,6 +27,7 @@ from stateless_pg._core.failure import (
     overlapped,
 )
 from stateless_pg._core.text import describe_exception
+from stateless_pg._group.client import board as boards
 from stateless_pg._group.client.data import DataLine, Refusal
 from stateless_pg._group.client.exiting import WindsUp, leave_as_they_finish
 from stateless_pg._group.client.join import Joined
@@ -53,6 +55,8 @@ from stateless_pg._work import Task
 
 #: Up to this size, word that a value has been read can wait to go with the next call.
 _SMALL_BYTES = 1 << 16
+#: How often calls on the board look whether the server has anything to say.
+_LOOK_SECONDS = 0.002
 
 _log = logging.getLogger("stateless_pg")
 _T = TypeVar("_T")
@@ -93,6 +97,11 @@ class Member:
         self.collectives = 0
         self.refused = 0
         self.last_thread = 0
+        #: How many collectives it has made through the server.
+        self.rounds = 0
+        self._board: boards.Board | None = None
+        self._may_have_board = boards.is_allowed()
+        self._look_at = 0.0
         #: Whether the last collective, if it began a `grow`, found newcomers waiting.
         self.found_newcomers = False
         #: The last collective, if this rank could not decode its result and so may try it again.
@@ -148,10 +157,12 @@ class Member:
         writers: Sequence[int] = (),
         dst: int = ANY,
         number: int = 0,
+        by_server: bool = False,
     ) -> dict[int, Buffer]:
         """Write `messages` by destination, wait for all, and read what `writers` wrote for `dst`.
 
-        An asynchronous call has been begun already, and gives its `number`.
+        `writers` are one rank, or all but perhaps this one. An asynchronous call has been begun
+        already, and gives its `number`. A call `by_server` is one that the coordinator must see.
         """
         line, turn, lanes = self.lifeline, self._collective_turn, self.lanes
         if (lanes.queues or lanes.unheard) and not (number or line.cause):
@@ -164,26 +175,81 @@ class Member:
                 raise Failure(line.cause)
             if not number:
                 number, call = self.begin_collective(call)
-            record = self._write(number, messages, deadline) if messages else b""
-            value = line.meet(call, bool(writers), record, deadline)
+            if number == boards.FIRST_CALL:
+                deadline = self._set_up_board(call, deadline)
+            received = None
+            if board := self._board:
+                # Written out, as each further frame would be a tenth of the call.
+                if (now := monotonic()) > self._look_at:
+                    self._look_at = now + _LOOK_SECONDS
+                    if cause := line.poll():
+                        raise Failure(cause)
+                payload: Any = None if by_server else b""
+                if messages:
+                    parts = messages.get(ANY, ())
+                    is_whole = len(parts) == 1 and type(parts[0]) is bytes
+                    payload = parts[0] if is_whole else boards.payload_of(messages)
+                # Half, so that all who came in time also reach the server in time.
+                patience = (deadline.at - now) / 2
+                first, end = (writers[0], writers[-1] + 1) if writers else (0, 0)
+                received = board.meet(call, payload, min(patience, SLICE), first, end)
+                if received and dst != ANY:
+                    received[first] = boards.share_of(received[first], dst)
+            if received is None:
+                received = self._through_server(call, deadline, messages, writers, dst)
             if self._overlap:
                 raise Failure(self._overlap)
-            if not writers:
-                self.found_newcomers = value is True
-                return {}
-            slot = COLLECTIVES, number, dst
-            check = self.store_check(deadline, writing=False)
-            if value:
-                if type(value) is not bytes:
-                    raise Failure(line.server_loss(BROKE_THE_PROTOCOL))
-                return self.object_store.open(slot, value, writers, self.rank, check)
-            received = self.object_store.read(slot, writers, self.rank, check)
-            line.send(["read"], urgent=sum(map(len, received.values())) > _SMALL_BYTES)
             return received
         except BaseException as error:
             raise self._break(error) from None
         finally:
             turn.release()
+
+    def _through_server(
+        self,
+        call: str,
+        deadline: Deadline,
+        messages: Mapping[int, Sequence[Buffer]],
+        writers: Sequence[int],
+        dst: int = ANY,
+    ) -> dict[int, Buffer]:
+        line = self.lifeline
+        number = self.rounds = self.rounds + 1
+        record = self._write(number, messages, deadline) if messages else b""
+        value = line.meet(call, bool(writers), record, deadline)
+        if self._overlap:
+            raise Failure(self._overlap)
+        if not writers:
+            self.found_newcomers = value is True
+            return {}
+        slot = COLLECTIVES, number, dst
+        check = self.store_check(deadline, writing=False)
+        if value:
+            if type(value) is not bytes:
+                raise Failure(line.server_loss(BROKE_THE_PROTOCOL))
+            return self.object_store.open(slot, value, writers, self.rank, check)
+        received = self.object_store.read(slot, writers, self.rank, check)
+        line.send(["read"], urgent=sum(map(len, received.values())) > _SMALL_BYTES)
+        return received
+
+    def _set_up_board(self, call: str, deadline: Deadline) -> Deadline:
+        """Its rounds go under the caller's `call`, which is what errors and `status` should show.
+
+        Returns the deadline for the call itself, which ranks that came in time must not miss.
+        """
+        later, first = deadline.overtime(), self.rounds
+
+        def exchange(
+            messages: Mapping[int, Sequence[Buffer]], writers: Sequence[int]
+        ) -> dict[int, Buffer]:
+            limit = deadline if self.rounds == first else later
+            return self._through_server(call, limit, messages, writers)
+
+        place = self.rank, self._joined.membership["local_rank"], self.world_size
+        self._board = boards.set_up(*place, self._may_have_board, exchange)
+        if self.lifeline.cause:  # it may have been closed meanwhile
+            self._board = None
+        return deadline if self.rounds == first else later
 
     def begin_collective(self, call: str) -> tuple[int, str]:
         """Its number, and what the ranks compare."""
@@ -383,6 +449,7 @@ class Member:
         finally:
             hosting = block and self.rank in self.lifeline.hosts
             broken, self.lifeline.cause = self.lifeline.cause, cause
+            self._board = None
             lifetime.forget(self)
             if self._keeper:
                 self._keeper.leave(cause, how, block, bool(broken))

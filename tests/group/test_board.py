@@ -1,0 +1,149 @@
+"""A busy group on one host makes its small collectives through shared memory."""
+
+import os
+import random
+import signal
+import time
+
+import pytest
+
+from stateless_pg import RendezvousServer
+from stateless_pg._group.client import board
+from stateless_pg.errors import AbortedError, GroupTimeoutError, MismatchError, PeerLostError
+from stateless_pg.testing import run_ranks
+from tests.support import await_parent, caught, holdings, results, tell
+from tests.support.groups import await_call, expect, fails, in_threads, join, serve, status
+from tests.support.namespaces import Network
+
+pytestmark = pytest.mark.chooses_its_path
+
+
+def warm(group):
+    for _ in range(board.FIRST_CALL):
+        group.barrier()
+    return group
+
+
+def value(*seeds):
+    generator = random.Random(str(seeds))
+    edge = board.MOST_BYTES + generator.randrange(-64, 4200)
+    size = generator.choice([0, 1, 200, 200, 4095, 4096, 20_000, edge, 100_000])
+    return generator.choice([bytes, bytearray, list])(generator.randbytes(size))
+
+
+@pytest.mark.parametrize("size", [2, 5])
+def test_every_collective_is_right_whichever_way_each_round_goes(size):
+    def member(group):
+        rank, generator = group.rank, random.Random(group.rank)
+        for step in range(60):
+            root, ranks = step % size, range(size)
+            time.sleep(0.06 * (generator.random() < 0.02))
+            assert group.broadcast_obj(value(step, rank), root) == value(step, root)
+            assert group.all_gather_obj(value(rank, step)) == [value(r, step) for r in ranks]
+            gathered = group.gather_obj(step + rank, root, async_op=True)
+            assert group.scatter_obj([(step, r, rank) for r in ranks], root) == (step, rank, root)
+            assert group.scatter_obj([value(r, root) for r in ranks], root) == value(rank, root)
+            assert gathered.wait() == ([step + r for r in ranks] if rank == root else None)
+        return group._member.collectives, group._member.rounds
+
+    [(calls, by_server)] = set(run_ranks(member, size))
+    assert calls == 300 and board.FIRST_CALL + 5 < by_server < 250
+
+
+def test_a_group_that_is_little_used_has_none_and_closing_frees_it():
+    def member(group):
+        with group.subgroup([0, 1]) as pair:
+            before = holdings()
+            for _ in range(board.FIRST_CALL - 1):
+                pair.barrier()
+            little = holdings() == before
+            pair.barrier()
+            before["shared mappings"] += 1
+            busy = holdings() == before
+            if not (child := os.fork()):
+                os._exit(holdings()["shared mappings"])
+        return little, busy, os.waitpid(child, 0)[1], holdings()["shared mappings"]
+
+    assert run_ranks(member, 2) == [(True, True, 0, 0)] * 2
+
+
+@pytest.mark.parametrize("why", ["switched off", "another user", "another host"])
+def test_if_one_rank_cannot_use_it_all_use_the_server(crowd, why):
+    def member(rank):
+        if rank == 1 and why == "switched off":
+            os.environ["STATELESS_PG_OBJECTS_BY_SERVER"] = "1"
+        if rank == 1 and why == "another user":
+            os.setuid(65534)
+        group = warm(join(address, rank, 3))
+        return group.all_gather_obj(rank), holdings()["shared mappings"]
+
+    with Network(2) as (near, far):
+        address = crowd.start(near.run, serve, near.ip).hear()
+        hosts = [near, far if why == "another host" else near, near]
+        members = [crowd.start(host.run, member, rank) for rank, host in enumerate(hosts)]
+        assert results(members) == [([0, 1, 2], 0)] * 3
+
+
+def test_a_misspelt_switch_is_refused_before_joining(monkeypatch):
+    monkeypatch.setenv("STATELESS_PG_OBJECTS_BY_SERVER", "ture")
+    with RendezvousServer() as server:
+        assert "OBJECTS_BY_SERVER" in str(fails(ValueError, join, server.address, 0, 2))
+
+
+@pytest.mark.parametrize("fault", ["killed", "frozen", "interrupted", "server killed"])
+def test_a_fault_in_a_run_of_calls_is_named_in_time(crowd, fault):
+    def member(rank):
+        group = warm(join(address, rank, 3))
+        tell()
+
+        def run():
+            while True:
+                assert group.all_gather_obj(rank, timeout=2) == [0, 1, 2]
+
+        return caught(run)
+
+    server = crowd.start(serve)
+    address = server.hear()
+    members = crowd.ranks(member, 3)
+    for each in members:
+        each.hear()
+    victim = server if fault == "server killed" else members[2]
+    number, kind, seconds = {
+        "frozen": (signal.SIGSTOP, GroupTimeoutError, 3),
+        "interrupted": (signal.SIGINT, AbortedError, 1),
+    }.get(fault, (signal.SIGKILL, PeerLostError, 1))
+    when = victim.signal(number)
+    for outcome in results(members[:2]):
+        # Between two calls, Ctrl-C is the program's own, which then leaves.
+        left = fault == "interrupted" and type(outcome.error) is PeerLostError
+        expect(outcome, PeerLostError if left else kind, [] if victim is server else [2])
+        assert outcome.ended - when < seconds
+
+
+def test_status_shows_who_is_missing(crowd):
+    def member(rank):
+        group = warm(join(address, rank, 2))
+        if rank:
+            await_parent()
+        group.broadcast_obj(None, 1)
+        return group.all_gather_obj(rank)
+
+    address = crowd.start(serve).hear()
+    members = crowd.ranks(member, 2)
+    await_call(address, "broadcast_obj(src=1)")
+    assert status(address)[0]["missing"] == [1]
+    members[1].resume()
+    assert results(members) == [[0, 1]] * 2
+
+
+def test_calls_that_differ_or_follow_a_refusal_are_a_mismatch():
+    def member(rank):
+        with warm(join(server.address, rank, 2)) as first, warm(first.subgroup([0, 1])) as second:
+            if rank:
+                fails(TypeError, second.all_gather_obj, object())
+            return caught(first.broadcast_obj, 1, rank), caught(second.barrier)
+
+    with RendezvousServer() as server:
+        for roots, refusal in in_threads(member, 2):
+            expect(roots, MismatchError, [0, 1], "src=0", "src=1")
+            expect(refusal, MismatchError, [0, 1], "after 1 refused call")
