@@ -6,10 +6,8 @@ import socket
 import struct
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-
-from torch.distributed import TCPStore
 
 from stateless_pg import (
     PyNcclCommunicator,
@@ -17,6 +15,7 @@ from stateless_pg import (
     StatelessProcessGroup,
 )
 from stateless_pg._group.client.status import server_status
+from stateless_pg._group.server.server import _running
 from stateless_pg.errors import RendezvousError
 from tests.support import DEADLINE, HOST, await_parent, caught, eventually, tell
 
@@ -104,9 +103,30 @@ def await_sleep(child):
     eventually(asleep)
 
 
+class _PrivateStore:
+    _COUNT_KEYS = b"\7"  # GETNUMKEYS in torch's TCPStoreBackend.hpp
+
+    def __init__(self, running):
+        self._running = running
+
+    def num_keys(self):
+        """By torch's own count. Only the server's thread may use the one connection there is."""
+        client, count = self._running.store.client, Future()
+
+        def ask():
+            client._send(self._COUNT_KEYS)
+            count.set_result(struct.unpack("=Q", client._read(8))[0])
+
+        self._running._post(ask)
+        return count.result(DEADLINE)
+
+
 def store_of(server):
-    """torch's client with no prefix, as anyone who reaches the port can have."""
-    return TCPStore(HOST, server._server.store.endpoint.port, wait_for_workers=False)
+    """The TCPStore of a `RendezvousServer`, or of the server that this process runs on a port."""
+    if isinstance(server, RendezvousServer):
+        return _PrivateStore(server._server)
+    (running,) = (each for each in _running() if each.endpoint.port == server)
+    return _PrivateStore(running)
 
 
 def is_listening(port, host=HOST):
