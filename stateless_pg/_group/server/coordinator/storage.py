@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import secrets
 from typing import Protocol
 
 from stateless_pg._core.failure import Cause, Failure
@@ -35,7 +36,8 @@ class Storage:
         self.limit = limit
         self.used = 0
         self._store = store
-        self._keys = itertools.count()
+        # Another user of this host may have written to the store before its port was closed.
+        self._keys = itertools.count(secrets.randbits(63))
         self._recent: dict[Value, Buffer] = {}
 
     def require(self, size: int) -> None:
