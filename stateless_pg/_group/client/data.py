@@ -115,7 +115,11 @@ class DataConnection:
         self, answer: Message, start: bytes, into: memoryview | None, check: Check
     ) -> Buffer:
         if answer != ["ok"]:
-            raise Refusal(Cause.from_wire(answer[-1] if answer else None))
+            try:
+                cause = Cause.from_wire(answer[-1] if answer else None)
+            except ValueError:
+                raise ProtocolError("an answer is malformed") from None
+            raise Refusal(cause)
         size = len(start) + self._unread
         if into is None or len(into) != size:
             if not self._unread:
