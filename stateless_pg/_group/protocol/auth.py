@@ -10,14 +10,16 @@ NONCE_BYTES = 16
 
 
 def find_token(token: str | bytes | None) -> bytes | None:
-    """Text loses the white space around it, such as the line end of the file that it came from."""
+    """Text loses what the file that it came from may add: a byte order mark, and white space."""
     if token is None and not (token := os.environ.get("STATELESS_PG_TOKEN")):
         return None
     if not isinstance(token, str | bytes):
         raise TypeError(f"a token is a str or bytes, not a {type(token).__name__}")
-    if not (secret := os.fsencode(token.strip()) if isinstance(token, str) else token):
+    if isinstance(token, str):
+        token = os.fsencode(token.removeprefix("\ufeff").strip())
+    if not token:
         raise ValueError("a token cannot be empty or blank; give none to go without one")
-    return secret
+    return token
 
 
 def new_nonce() -> bytes:
