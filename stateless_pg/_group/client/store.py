@@ -23,6 +23,9 @@ from stateless_pg.errors import GroupTimeoutError
 
 Text = str | bytes | bytearray
 
+#: With no answer to one of these, neither making it again nor going on without it is safe.
+_UNREPEATABLE = ("add", "append", "push", "pop")
+
 
 class StoreTimeoutError(GroupTimeoutError, DistStoreError):
     """Code that was written for torch's stores catches the second."""
@@ -81,7 +84,7 @@ class GroupStore(Store):
     def wait(self, keys: Iterable[Text], timeout: Timeout | None = None) -> None:
         names = _keys(keys)
         with self._call("wait", timeout) as deadline:
-            while names := self._ask(deadline, "missing", names):
+            while names and (names := self._ask(deadline, "missing", names)):
                 self._await("wait", VALUE + QUEUE, names.pop(), deadline)
 
     def queue_push(self, key: Text, value: Text) -> None:
@@ -128,7 +131,15 @@ class GroupStore(Store):
                 f"{len(packed):,} bytes; append the rest, or use send_obj"
             )
         member = self._member
-        return member.data.call_store(packed, member.store_check(deadline, writing=False))
+        try:
+            result = member.data.call_store(packed, member.store_check(deadline, writing=False))
+        except Failure as failure:
+            if failure.cause.kind == "timeout" and request[0] in _UNREPEATABLE:
+                raise Failure(member.lifeline.fail(failure.cause, patience=0)) from None
+            raise
+        if not _answers(request, result):
+            raise member.data.broke_the_protocol()
+        return result
 
     def _await(self, name: str, kinds: bytes, key: bytes, deadline: Deadline) -> None:
         call = clip(f"store.{name}({key[:200].decode(errors='replace')!r})")
@@ -150,6 +161,21 @@ class GroupStore(Store):
             except GroupTimeoutError as late:
                 raise StoreTimeoutError(str(late), late.ranks) from None
             raise
+
+
+def _answers(request: tuple[Any, ...], result: object) -> bool:
+    match request[0], result:
+        case "get", list(values) if len(values) != len(request[1]):
+            return False
+        case "get" | "missing" | "list", list(items):
+            return all(type(item) is bytes for item in items)
+        case (
+            ("set" | "append" | "push" | "get" | "add" | "pop", None)
+            | ("add" | "count" | "length" | "delete", int())
+            | ("compare_set" | "pop", bytes())
+        ):
+            return True
+    return False
 
 
 def _bytes(text: Text) -> bytes:

@@ -6,6 +6,7 @@ whatever a member has seen is in some member's copy, and the newest copy restore
 
 from __future__ import annotations
 
+import re
 import struct
 from collections import Counter
 from collections.abc import Sequence
@@ -25,6 +26,10 @@ _MOST_DELETIONS_LISTED = 1024
 _ITEM, _LAST = b"i", b"r"
 #: A queue's value: the numbers of its first item, and of the next to come.
 _ENDS = struct.Struct("!QQ")
+#: Python's `int` takes more, and reads "1_000" otherwise than torch.
+_NUMBER = re.compile(rb"\s*[-+]?\d{1,64}\s*")
+#: Far beyond any real count, and far enough from 64 bits that counting on is safe.
+_MOST_CHANGES = 1 << 62
 
 
 class UserStore:
@@ -56,10 +61,11 @@ class UserStore:
 
     def load(self, copy: Message) -> None:
         match copy:
-            case [int(version), dict(entries)] if all(
-                type(name) is type(data) is bytes for name, data in entries.items()
+            case [int(version), dict(entries)] if 0 <= version < _MOST_CHANGES and all(
+                map(_is_entry, entries, entries.values())
             ):
-                self._storage.require(sum(map(len, entries.values())))
+                sizes = (len(name) + len(data) + OVERHEAD_BYTES for name, data in entries.items())
+                self._storage.require(sum(sizes))
                 for name, data in entries.items():
                     self._write(name, data)
                 self._changed.clear()
@@ -157,7 +163,8 @@ class UserStore:
             return None
         if sum(self._values[name].size for name in names) > MOST_BYTES:
             raise Failure(Cause("rendezvous", f"one call can get {MOST_BYTES >> 20} MiB at most"))
-        return [self._read(name) for name in names]
+        found = {name: self._read(name) for name in set(names)}
+        return [found[name] for name in names]
 
     def _append(self, name: bytes, data: bytes) -> None:
         value = self._values.get(name)
@@ -171,11 +178,8 @@ class UserStore:
 
     def _add(self, name: bytes, amount: int) -> int | None:
         """None if the value is no number, or the sum does not fit in 64 bits."""
-        try:
-            total = amount + (int(self._read(name)) if name in self._values else 0)
-        except ValueError:
-            return None
-        if not -(2**63) <= total < 2**63:
+        held = self._read(name) if name in self._values else b"0"
+        if not _NUMBER.fullmatch(held) or not -(2**63) <= (total := amount + int(held)) < 2**63:
             return None
         self._require({name: len(str(total))})
         self._write(name, b"%d" % total)
@@ -194,8 +198,8 @@ class UserStore:
         return data
 
     def _ends(self, key: object) -> tuple[int, int]:
-        value = self._values.get(name := _name(QUEUE, key))
-        return _ENDS.unpack(self._read(name)) if value and value.size == _ENDS.size else (0, 0)
+        name = _name(QUEUE, key)
+        return _ENDS.unpack(self._read(name)) if name in self._values else (0, 0)
 
     def _require(self, sizes: dict[bytes, int]) -> None:
         """Refuse to give the names these sizes, unless all of them fit."""
@@ -273,6 +277,16 @@ def _name(kind: bytes, key: object) -> bytes:
 
 def _item(key: bytes, number: int) -> bytes:
     return b"%b%d/%b" % (_ITEM, number, key)
+
+
+def _is_entry(name: object, data: object) -> bool:
+    """Whether a store could have held it."""
+    if type(name) is not bytes or type(data) is not bytes:
+        return False
+    if name.startswith(QUEUE):
+        first, end = _ENDS.unpack(data) if len(data) == _ENDS.size else (0, 0)
+        return first < end < _MOST_CHANGES
+    return not name.startswith(_LAST) or len(framing.parse(data)) == 2
 
 
 def _are_bytes(items: list[Any]) -> bool:
