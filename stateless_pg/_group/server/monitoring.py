@@ -6,6 +6,7 @@ Nothing here names a group or a host, as the port asks for no token.
 from __future__ import annotations
 
 import contextlib
+import importlib
 import select
 from collections import Counter
 from collections.abc import Iterator
@@ -28,10 +29,14 @@ if TYPE_CHECKING:
 _MOST_CLIENTS = 32
 _LONGEST_REQUEST = 16384
 _TEXT = "text/plain; charset=utf-8"
+#: Every scraper reads this format, so nothing of a stranger's Accept header need be parsed.
+_METRICS = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class Monitoring:
     def __init__(self, endpoint: Endpoint) -> None:
+        # It is too slow to import for every program, and for a server that has members to answer.
+        importlib.import_module("prometheus_client.core")
         self._listener = listen_at([endpoint], "http_port")
         self.endpoint = self._listener.local
         self._poller = select.epoll()
@@ -105,12 +110,9 @@ def _answer(
         return HTTPStatus.METHOD_NOT_ALLOWED, _TEXT, b"use GET\n"
     if path == b"/healthz":
         return HTTPStatus.OK, _TEXT, b"ok\n"
-    from prometheus_client import exposition  # only now, as it is slow to import
+    from prometheus_client import generate_latest
 
-    encode, kind = exposition.choose_encoder(
-        dict(request.headers).get(b"accept", b"").decode("latin-1")
-    )
-    return HTTPStatus.OK, kind, encode(_Figures(coordinator, now))
+    return HTTPStatus.OK, _METRICS, generate_latest(_Figures(coordinator, now))
 
 
 class _Figures:
