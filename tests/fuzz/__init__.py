@@ -1,3 +1,3 @@
 """Fuzzing of our own parsers. Each of these modules has a `TARGET`."""
 
-TARGETS = ("codec", "server", "member", "object_store", "manifests")
+TARGETS = ("codec", "server", "member", "object_store", "manifests", "monitoring")

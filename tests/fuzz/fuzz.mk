@@ -1,5 +1,5 @@
 # `make fuzz FUZZ_SECONDS=600 FUZZ_TARGETS=codec`. Runs add to one corpus, in build/fuzz.
-FUZZ_TARGETS ?= codec server member object_store manifests
+FUZZ_TARGETS ?= codec server member object_store manifests monitoring
 FUZZ_SECONDS ?= 60
 
 .PHONY: fuzz

@@ -33,7 +33,7 @@ class Mutator:
 
     def packed(self, data, other):
         """Damage a packed value. `other` is another, from which parts may be taken."""
-        holder, donor = _unpack(data), _unpack(other)
+        holder, donor = unpack(data), unpack(other)
         if holder is None or self.one_in(5):
             return self.flip(data)
         self._donors = [parent[key] for parent, key in _places(donor or [None])]
@@ -91,7 +91,7 @@ class Mutator:
         return data[:at] + new + data[at + rng.choice([0, len(new), len(new), 1, len(data)]) :]
 
 
-def _unpack(data):
+def unpack(data):
     """The value in a list of one, or None if it is malformed or too deep to take apart."""
     try:
         scanner = msgpack.Unpacker()  # first, or false lengths would fill the fuzzer's own memory

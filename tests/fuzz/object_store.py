@@ -5,31 +5,34 @@ import struct
 
 from stateless_pg._core.failure import Failure
 from stateless_pg._group.client.object_store import ObjectStore
-from stateless_pg._store.client import ValueSizeError
+from stateless_pg._group.protocol.messages import ANY, COLLECTIVES, RECORD
 from tests.support.objects import pack
 
 from .oracle import Target
+
+SLOT = COLLECTIVES, 1, ANY
+RECORDS = SLOT, ANY, RECORD
 
 _SIGNED, _SKIPS, _ONE_WRITER, _CHUNKED = 1, 2, 4, 8
 _SIZES = [0, 1, 1 << 16, (1 << 16) + 1, 1 << 21, (1 << 21) + 1, 1 << 28, 1 << 32, (1 << 64) - 1]
 
 
 class Store(dict):
-    """Stands in for a `StoreClient`."""
+    """Stands in for a `DataLine`."""
 
-    def append(self, key, parts, check):
-        self[key] = self.get(key, b"") + b"".join(parts)
+    casualty = None
 
-    def get_into(self, key, value, check):
-        if len(self.get(key, b"")) != len(value):
-            raise ValueSizeError
-        value[:] = self[key]
+    def put(self, pieces, check):
+        for slot, writer, number, parts in pieces:
+            place = slot, ANY if number == RECORD else writer, number
+            self[place] = dict.get(self, place, b"") + b"".join(parts)
 
-    def flush(self, check):
-        """Appends take effect at once."""
-
-    def close(self):
-        """There is no connection."""
+    def get(self, slot, writer, number, check, into=None):
+        value = dict.get(self, (slot, writer, number), b"")
+        if into is None or len(into) != len(value):
+            return value
+        into[:] = value
+        return into
 
 
 def _go_on():
@@ -38,7 +41,7 @@ def _go_on():
 
 def _mailbox(options, store, rank):
     # A key for each set of options, as what is signed under one is a forgery under another.
-    return ObjectStore(store, None, "id", rank, bytes([options]) if options & _SIGNED else None)
+    return ObjectStore(store, rank, 2, bytes([options]) if options & _SIGNED else None)
 
 
 @functools.cache
@@ -49,18 +52,13 @@ def _written(options):
         bodies[0] = pack({"rank": 0})
     store = Store()
     for rank, body in bodies.items():
-        _mailbox(options, store, rank).write({"slot": [body]}, _go_on)
+        _mailbox(options, store, rank).write({SLOT: [body]}, _go_on)
     return store, bodies
 
 
-def gathered():
-    """The value of an all-gather between two ranks."""
-    return _written(0)[0]["id/slot"]
-
-
-def single():
-    """The value of a broadcast or a message from rank 1."""
-    return _written(_ONE_WRITER)[0]["id/slot"]
+def record_of(rank):
+    """With no signature, of the object `{"rank": rank}`."""
+    return _mailbox(0, None, rank).small_record(SLOT, [pack({"rank": rank})])
 
 
 def run(data):
@@ -68,7 +66,7 @@ def run(data):
     store, bodies = _written(options)
     skip = 0 if options & _SKIPS else None
     try:
-        found = _mailbox(options, store, 0).open("slot", data[1:], sorted(bodies), skip, _go_on)
+        found = _mailbox(options, store, 0).open(SLOT, data[1:], sorted(bodies), skip, _go_on)
     except Failure as failure:
         assert failure.cause.kind == "corrupt"
         return
@@ -78,7 +76,7 @@ def run(data):
 
 
 def seeds():
-    return [bytes([options]) + _written(options)[0]["id/slot"] for options in range(16)]
+    return [bytes([options]) + _written(options)[0][RECORDS] for options in range(16)]
 
 
 def mutate(data, mutator):

@@ -4,7 +4,7 @@ import enum
 import struct
 from typing import NamedTuple
 
-from .mutator import pack
+from .mutator import pack, unpack
 
 _HEAD = struct.Struct("<BBBH")
 _MOST_STEPS = 64
@@ -15,6 +15,7 @@ class How(enum.IntEnum):
     RAW = 1
     HELD = 2  # a frame that goes in one piece with its sender's next
     HANG_UP = 3
+    DATA = 4  # a message and its payload, framed for a data connection
 
 
 class Step(NamedTuple):
@@ -26,6 +27,11 @@ class Step(NamedTuple):
 
 def say(who, *message):
     return Step(who, How.FRAME, 0, pack(message))
+
+
+def transfer(who, message, payload=b""):
+    """A payload that is not bytes gets packed, and until then can be damaged field by field."""
+    return Step(who, How.DATA, 0, pack([message, payload]))
 
 
 def write(steps):
@@ -49,11 +55,22 @@ def pieces(steps):
         if how == How.HANG_UP:
             yield who, b""
             continue
-        data = held.pop(who, b"") + (b"" if how == How.RAW else struct.pack("!I", len(data))) + data
+        data = held.pop(who, b"") + _framed(how, data)
         if how == How.HELD:
             held[who] = data
         else:
             yield from ((who, piece) for piece in (data[:cut], data[cut:]) if piece)
+
+
+def _framed(how, data):
+    if how != How.DATA:
+        return data if how == How.RAW else struct.pack("!I", len(data)) + data
+    match unpack(data):
+        case [[message, payload]]:
+            data, payload = pack(message), payload if type(payload) is bytes else pack(payload)
+        case _:
+            payload = b""
+    return struct.pack("!II", len(data), len(payload)) + data + payload
 
 
 def mutate(data, mutator):

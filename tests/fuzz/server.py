@@ -1,20 +1,22 @@
-"""The server's side of lifelines: the real switchboard and coordinator, over socket pairs."""
+"""The server's side of both connections: the real event loop and coordinator, over socket pairs."""
 
 import contextlib
 import functools
 import json
+import math
 import os
 import socket
 import types
 
 from stateless_pg._group.protocol import auth, framing
+from stateless_pg._group.server.coordinator import Coordinator, Storage
 from stateless_pg._group.server.event_loop import EventLoop
 
-from . import conversations, object_store, script
-from .conversations import GROUP_ID, NONCE, PROOF, WITH_TOKEN
+from . import conversations, script
+from .conversations import CHALLENGE, DATA, GROUP_ID, NONCE, PROOF, RESUMABLE, WITH_TOKEN
 from .oracle import Target
 
-_PEERS = 6
+_STORE_BYTES = 1 << 13
 _TOKEN = b"token"
 
 
@@ -22,20 +24,25 @@ class _Accepted(socket.socket):
     def keep_alive(self, seconds):
         assert 1 <= seconds <= 86400  # what TCP's options can hold
 
+    def probe_when_idle(self):
+        """TCP's options do not apply."""
 
-class _Listener:
+
+class Listener:
+    local = None
+
     def __init__(self):
         self._descriptor = os.eventfd(0)
 
     def connect(self):
         ours, theirs = socket.socketpair(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
-        self._waiting = _Accepted(fileno=theirs.detach())
+        self.latest = _Accepted(fileno=theirs.detach())
         os.eventfd_write(self._descriptor, 1)
         return ours
 
     def take_connection(self):
         os.eventfd_read(self._descriptor)
-        return self._waiting
+        return self.latest
 
     def fileno(self):
         return self._descriptor
@@ -45,46 +52,65 @@ class _Listener:
         self._descriptor = -1
 
 
-class _Store:
-    endpoint = types.SimpleNamespace(port=1)
+class _Store(dict):
+    spent = ()
 
-    def fetch(self, key, size):
-        return object_store.gathered() if size == len(object_store.gathered()) else None
+    def append(self, key, data):
+        assert 0 <= key < 1 << 64
+        self[key] = self.setdefault(key, b"") + bytes(data)
 
-    def delete(self, keys):
-        assert all(key.encode().find(b"/") == len(GROUP_ID) for key in keys)
+    def get(self, key, size):
+        assert len(self[key]) == size
+        return self[key]
 
-    delete_under = delete
+    def delete(self, key, size):
+        assert len(self.pop(key)) == size
 
-    def empty_queue(self, name):
-        assert name.find(b"/") == len(GROUP_ID)
+
+def new_coordinator(resume_within=0):
+    store = _Store()
+    return Coordinator(1 << 16, Storage(store, _STORE_BYTES), resume_within), store
 
 
 class _Client:
-    def __init__(self, connected):
-        self.socket = connected
+    def __init__(self, connected, accepted):
+        self.socket, self.accepted = connected, accepted
         self.heard = []
+        #: Once it is a data connection, each answer with its payload.
+        self.answers = None
         self._parser = framing.Parser()
+        self._unparsed = b""
 
     def listen(self):
         """Whatever a client sends, no other may be sent what a member's parser would refuse."""
         with contextlib.suppress(BlockingIOError, ConnectionResetError):
             while data := self.socket.recv(1 << 16):
-                self.heard += self._parser.feed(data)
+                if self.answers is None:
+                    self.heard += self._parser.feed(data)
+                    continue
+                self._unparsed += data
+                begun = framing.split_data(self._unparsed)
+                if begun and begun[1] == len(begun[2]):
+                    self.answers.append((begun[0], begun[2]))
+                    self._unparsed = b""
 
 
 class Bench:
     """A server that takes a turn only when it is told to."""
 
-    def __init__(self, token):
+    def __init__(self, token, resume_within):
         self.clients = {}
         self._token = token
-        self._listener = _Listener()
+        self._listener = Listener()
         self._wakeup_read = os.eventfd(1)  # rings for ever, so that a turn never waits
-        self._loop = EventLoop(self._listener, _Store(), token, self._wakeup_read)
+        self.coordinator, self.store = new_coordinator(resume_within)
+        private = types.SimpleNamespace(client=self.store)
+        self._loop = EventLoop(
+            self._listener, self.coordinator, private, token, self._wakeup_read, None
+        )
 
     def play(self, steps):
-        for who, data in script.pieces(each._replace(who=each.who % _PEERS) for each in steps):
+        for who, data in script.pieces(each._replace(who=each.who % (2 * DATA)) for each in steps):
             if data:
                 self._send(who, data)
             else:
@@ -115,10 +141,9 @@ class Bench:
     def group_id(self):
         for client in self.clients.values():
             client.listen()
-        told = [
-            m[2] for client in self.clients.values() for m in client.heard if m[:2] == ["ok", 0]
-        ]
-        return next((terms["id"] for terms in reversed(told) if terms), GROUP_ID)
+        heard = [message for client in self.clients.values() for message in client.heard]
+        told = [m[2] for m in heard if m[:2] == ["ok", 0] and type(m[2]) is dict]
+        return told[-1]["id"] if told else GROUP_ID
 
     def close(self):
         self._loop.close()
@@ -129,7 +154,7 @@ class Bench:
 
     def _send(self, who, data):
         if who not in self.clients:
-            self.clients[who] = _Client(self._listener.connect())
+            self.clients[who] = _Client(self._listener.connect(), self._listener.latest)
             self._loop.turn()
         client = self.clients[who]
         if GROUP_ID.encode() in data:
@@ -137,13 +162,21 @@ class Bench:
         if PROOF in data and self._token:
             client.listen()
             data = data.replace(PROOF, auth.proof(self._token, "member", client.heard[0][1], NONCE))
-        with contextlib.suppress(BrokenPipeError):
+        if CHALLENGE in data and (lifeline := self.clients.get(who % DATA)):
+            lifeline.listen()
+            data = data.replace(CHALLENGE, lifeline.heard[0][1])
+        with contextlib.suppress(ConnectionError):
             client.socket.sendall(data)
         self._loop.turn()
+        client.listen()
+        if client.answers is None and client.accepted.fileno() in self._loop._with_data:
+            client.answers = []
 
 
 def bench_for(steps):
-    return contextlib.closing(Bench(_TOKEN if steps and steps[0].cut & WITH_TOKEN else None))
+    options = steps[0].cut if steps else 0
+    token = _TOKEN if options & WITH_TOKEN else None
+    return contextlib.closing(Bench(token, 60 if options & RESUMABLE else 0))
 
 
 def run(data):
@@ -153,12 +186,14 @@ def run(data):
         json.dumps(bench.status(), allow_nan=False)
         for who in list(bench.clients):
             bench.hang_up(who)
+        bench.coordinator.tick(math.inf)  # a group that is being restored waits for its time
         assert bench.status() == [], "a group outlived its members"
+        assert not (bench.store or bench.coordinator.shared.storage.used), "a value outlived them"
 
 
 @functools.cache
 def seeds():
-    return [script.write(s) for s in conversations.all_conversations(len(object_store.gathered()))]
+    return list(map(script.write, conversations.all_conversations()))
 
 
 # A few bytes may ask for a group of 16,384, whose missing ranks each peer and the status then list.

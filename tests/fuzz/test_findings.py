@@ -12,7 +12,7 @@ from stateless_pg._core.failure import Failure
 from stateless_pg._group.client.object_store import ObjectStore
 from stateless_pg._group.protocol import framing
 
-from . import member, object_store, script, server
+from . import conversations, member, object_store, script, server
 from .oracle import judge
 
 
@@ -51,9 +51,11 @@ def test_any_field_that_a_server_sends_may_be_of_the_wrong_kind(odd):
 
     scripts = [script.read(seed) for seed in member.seeds()]
     status = next(steps for steps in scripts if steps[0].who == 2)
-    for steps in (scripts[0], status[:5] + status[-4:]):
+    for steps in (scripts[0], status[:5] + status[-7:-3]):
         for at, step in enumerate(steps):
-            for message in variants(msgpack.unpackb(step.data)) if not step.how else ():
+            for message in (
+                variants(msgpack.unpackb(step.data)) if step.how != script.How.RAW else ()
+            ):
                 spoilt = step._replace(data=msgpack.packb(message))
                 member.run(script.write([*steps[:at], spoilt, *steps[at + 1 :]]))
 
@@ -69,12 +71,23 @@ def test_a_record_s_forged_size_claims_no_memory():
 @pytest.mark.parametrize("chunks", [1, 2, 3, 17, 33])
 def test_a_body_arrives_whole_however_often_its_memory_grows(chunks):
     body = bytes(range(251)) * ((chunks << 21) // 251)
-    box = ObjectStore(store := object_store.Store(), None, "id", 1, None)
-    box.write({"slot": [body]}, lambda: None)
-    assert bytes(box.open("slot", store["id/slot"], [1], None, lambda: None)[1]) == body
-    del store[f"id/slot/1.{chunks - 1}"]
+    box, slot = ObjectStore(store := object_store.Store(), 1, 2, None), object_store.SLOT
+    box.write({slot: [body]}, lambda: None)
+    assert bytes(box.read(slot, [1], None, lambda: None)[1]) == body
+    del store[slot, 1, chunks - 1]
     with pytest.raises(Failure, match="missing"):
-        box.open("slot", store["id/slot"], [1], None, lambda: None)
+        box.read(slot, [1], None, lambda: None)
+
+
+@pytest.mark.parametrize(
+    "copy",
+    [[2**64 - 1, {}], [7, {b"r0": b"\x90"}], [7, {b"qjobs": bytes(8) + b"\xff" * 8}]],
+    ids=["version", "last result", "queue"],
+)
+def test_a_copy_that_no_store_could_have_held_does_not_stop_the_server(copy):
+    steps = next(each for each in map(script.read, server.seeds()) if b"load" in script.write(each))
+    spoilt = script.transfer(conversations.DATA, ["load"], copy)
+    server.run(script.write(spoilt if b"load" in step.data else step for step in steps))
 
 
 def test_a_malformed_frame_does_not_keep_its_group_alive():
@@ -82,6 +95,7 @@ def test_a_malformed_frame_does_not_keep_its_group_alive():
         gc.collect()
         return sum(type(each) is StatelessProcessGroup for each in gc.get_objects())
 
-    before, joined = groups(), script.read(member.seeds()[0])[:5]
-    assert member.run(script.write([*joined, script.say(0, "nonsense")])) == [None] * 6
+    before, steps = groups(), script.read(member.seeds()[0])
+    joined = steps[:5] + [step for step in steps if step.who == 1]
+    assert member.run(script.write([*joined, script.say(0, "nonsense")])) == [None] * 7
     assert groups() <= before

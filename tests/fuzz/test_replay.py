@@ -9,13 +9,13 @@ import msgpack
 import numpy as np
 import pytest
 
-from . import codec, manifests, member, object_store, script, server
+from . import codec, manifests, member, monitoring, object_store, script, server
 from .mutator import Mutator
 from .oracle import Target, judge
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # torch's, on reading odd tensors
 
-MUTANTS = {codec: 600, server: 80, member: 120, object_store: 300, manifests: 300}
+MUTANTS = {codec: 600, server: 80, member: 120, object_store: 300, manifests: 300, monitoring: 100}
 
 
 @pytest.fixture
@@ -44,14 +44,15 @@ def test_the_judge_sees_memory_that_is_never_touched(traced):
 
 
 def test_the_seeds_hold_every_message_of_the_protocol():
-    frames = [
-        s.data for seed in server.seeds() + member.seeds() for s in script.read(seed) if not s.how
-    ]
+    steps = [step for seed in server.seeds() + member.seeds() for step in script.read(seed)]
     page = (
         (Path(__file__).parents[2] / "docs/protocol.md").read_text().partition("## Collectives")[0]
     )
     documented = set(re.findall(r"^\| (?:\w+ \| )?`(\w+)", page, re.MULTILINE))
-    messages = [msgpack.unpackb(frame) for frame in frames]
+    messages = [msgpack.unpackb(step.data) for step in steps if step.how == script.How.FRAME]
+    transfers = [msgpack.unpackb(step.data) for step in steps if step.how == script.How.DATA]
+    messages += [head for head, _ in transfers]
+    messages += [request for head, request in transfers if head[0] == "store"]
     said = {each[0] for each in messages} | {str(each[2]) for each in messages if each[0] == "say"}
     assert len(documented) > 15 and documented <= said
 
@@ -64,4 +65,8 @@ def test_the_seeds_are_sound_conversations(caplog):
     assert len(dropped) == 1 and "denied" in dropped[0]
     gathered = [{"rank": 0}, {"rank": 1}]
     one = {"rank": 1}
-    assert member.run(member.seeds()[0]) == [None, gathered, one, None, one, (1, one)]
+    stored = [b"1", 3, b"4", ["a"], b"x", 1]
+    assert member.run(member.seeds()[0]) == [None, gathered, one, None, one, (1, one), stored]
+    assert sum("resumed with" in text for text in caplog.messages) == 3
+    statuses = [monitoring.run(seed)[9:12] for seed in monitoring.seeds()]
+    assert statuses == [b"200"] * 4 + [b"404", b"405"]
