@@ -49,17 +49,48 @@ def test_it_serves_on_a_port_it_prints_logs_what_happens_and_ends_on_sigterm(cro
     assert "\x1b" not in log and "Traceback" not in log
 
 
-def test_it_takes_a_pinned_store_port_and_a_token_and_ends_on_ctrl_c(crowd, port, monkeypatch):
-    store_port = get_open_port()
+def test_it_takes_an_http_port_and_a_token_and_ends_on_ctrl_c(crowd, port, monkeypatch):
+    http_port = get_open_port()
     monkeypatch.setenv("STATELESS_PG_TOKEN", "secret")
-    options = ["--host", HOST, "--port", str(port), "--store-port", str(store_port)]
+    options = ["--host", HOST, "--port", str(port), "--http-port", str(http_port)]
     server = crowd.start(main, ["serve", *options])
     with join(f"{HOST}:{port}", 0, 1) as group:
-        assert group.all_gather_obj("in") == ["in"] and is_listening(store_port)
+        assert group.all_gather_obj("in") == ["in"] and is_listening(http_port)
     fails(RendezvousError, join, f"{HOST}:{port}", 0, 1, token="guess")
     server.signal(signal.SIGINT)
     assert server.result() == 0
-    assert not is_listening(port) and not is_listening(store_port)
+    assert not is_listening(port) and not is_listening(http_port)
+
+
+@pytest.mark.parametrize("saved", ["{}", "{}\n", "{}\r\n", "\ufeff{}\r\n", " {} \n\n"], ids=ascii)
+def test_a_token_file_works_as_people_save_it(crowd, port, tmp_path, monkeypatch, saved):
+    token, address, path = "sésame ouvre", f"{HOST}:{port}", tmp_path / "token"
+    path.write_bytes(saved.format(token).encode())
+    monkeypatch.setenv("STATELESS_PG_TOKEN", "the file comes first")
+    crowd.start(main, ["serve", "--port", str(port), "--token-file", str(path)])
+    for given in (token, path.read_text("utf-8")):
+        join(address, 0, 1, token=given).close()
+    expect(caught(join, address, 0, 1), RendezvousError, None, "token is wrong")
+
+
+@pytest.mark.parametrize(
+    ("saved", "phrase"),
+    [
+        (None, "No such file"),
+        (b"", "holds no token"),
+        (b"\xef\xbb\xbf \r\n", "holds no token"),
+        ("secret".encode("utf-16"), "must be UTF-8"),
+    ],
+    ids=["missing", "empty", "blank", "UTF-16"],
+)
+def test_a_file_with_no_token_is_refused_and_opens_no_server(crowd, tmp_path, capfd, saved, phrase):
+    path = tmp_path / "token"
+    if saved is not None:
+        path.write_bytes(saved)
+    outcome = crowd.start(caught, main, ["serve", "--token-file", str(path)]).result()
+    printed = capfd.readouterr()
+    assert outcome.error.code == 2 and not printed.out and "Traceback" not in printed.err
+    assert phrase in printed.err and str(path) in printed.err
 
 
 def test_it_raises_its_own_limit_on_descriptors(crowd, port):

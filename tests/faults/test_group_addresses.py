@@ -6,9 +6,6 @@ import threading
 import pytest
 
 from stateless_pg import GroupTimeoutError, RendezvousError, RendezvousServer, StatelessProcessGroup
-from stateless_pg._group.client import join as joining
-from stateless_pg._group.server import event_loop
-from stateless_pg._store.client import StoreClient
 from stateless_pg.testing import get_open_port
 from tests.support import DEADLINE, HOST, caught, results
 from tests.support.groups import create, expect, join, listeners
@@ -41,32 +38,8 @@ def test_each_form_of_host_works_and_binds_only_itself(crowd, host, bound):
     with Network(1) as (machine,):
         ranks = [crowd.start(machine.run, gather_at, rank, host, "29500") for rank in range(2)]
         at_host, at_member = results(ranks)
-    assert [ip for ip, _ in at_host] == [bound] * 2 and (bound, 29500) in at_host
+    assert at_host == {(bound, 29500)}
     assert at_member == set()
-
-
-def test_store_port_pins_the_second_port(crowd, port):
-    other = get_open_port()
-    bound, _ = results(crowd.ranks(gather_at, 2, HOST, port, {"store_port": str(other)}))
-    assert bound == {(HOST, port), (HOST, other)}
-
-
-@pytest.mark.parametrize("second_port", ["refuses", "is silent", "outlasts the handshake"])
-def test_a_second_port_that_cannot_be_reached_gets_its_remedy(monkeypatch, second_port):
-    if second_port == "outlasts the handshake":
-        monkeypatch.setattr(event_loop, "HANDSHAKE_SECONDS", 1.0)
-    with RendezvousServer() as server, socket.socket() as firewall:
-        firewall.bind((HOST, 0))
-        if second_port != "refuses":
-            firewall.listen()
-        port = firewall.getsockname()[1]
-        monkeypatch.setattr(
-            joining, "StoreClient", lambda at, check: StoreClient(at.with_port(port), check)
-        )
-        timeout = DEADLINE if second_port == "refuses" else 0.7
-        outcome = caught(join, server.address, 0, 1, timeout=timeout)
-    kind = RendezvousError if second_port == "refuses" else GroupTimeoutError
-    expect(outcome, kind, None, "pin store_port")
 
 
 @pytest.mark.parametrize(
@@ -106,14 +79,13 @@ def test_a_world_of_one_may_take_port_zero():
         assert (HOST, int(group.address.rpartition(":")[2])) in listeners()
 
 
-@pytest.mark.parametrize("argument", ["port", "store_port"])
-def test_a_port_that_is_taken_is_refused_at_once(port, argument):
+def test_a_port_that_is_taken_is_refused_at_once(port):
     with socket.create_server((HOST, 0)) as holder:
         taken, before = holder.getsockname()[1], listeners()
-        ports = {"port": port, "store_port": 0} | {argument: taken}
-        for outcome in (
-            caught(create, rank=0, size=2, **ports),
-            caught(RendezvousServer, HOST, **ports),
+        for argument, outcome in (
+            ("port", caught(create, taken, 0, 2)),
+            ("port", caught(RendezvousServer, HOST, taken)),
+            ("http_port", caught(RendezvousServer, HOST, port, http_port=taken)),
         ):
             expect(outcome, RendezvousError, None, f"{HOST}:{taken}", f"another {argument}")
             assert outcome.seconds < 1

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from stateless_pg import GroupTimeoutError, MismatchError, PeerLostError, RendezvousServer
-from stateless_pg._store.torch_store import StoreHost
 from tests.support import Crowd, await_parent, eventually, holdings, resident_bytes, results, tell
 from tests.support.groups import await_waiters, create, fails, idle, join, status, store_of
+from tests.support.raw import RawClient
 
 
 def test_20000_broadcasts_keep_memory_flat_and_leave_no_keys(crowd, port):
@@ -21,26 +21,30 @@ def test_20000_broadcasts_keep_memory_flat_and_leave_no_keys(crowd, port):
             value = number.to_bytes(4, "big") * 1024
             assert group.broadcast_obj(value if rank == number % 2 else None, number % 2) == value
         growth = resident_bytes() - before
-        eventually(lambda: group.store.num_keys() == 0)
+        eventually(lambda: rank or store_of(port).num_keys() == 0)
         group.barrier()
         return growth
 
     assert max(results(crowd.ranks(job, 2), 100)) < 1 << 20  # the values come to 78 MB
 
 
-@pytest.mark.ranks(3)
-def test_every_operation_deletes_its_keys_once_they_are_read(group):
-    for value in ("small", bytes(3 << 20)):
-        group.all_gather_obj(value)
-        group.broadcast_obj(value, 1)
-        group.gather_obj(value, 2)
-        group.scatter_obj([value] * 3, 0)
-        group.send_obj(value, (group.rank + 1) % 3)
-        group.recv_obj((group.rank - 1) % 3)
-    with group.subgroup([group.rank]) as alone:
-        alone.broadcast_obj("to nobody", 0)
-        group.barrier()
-        eventually(lambda: group.store.num_keys() == 0)
+def test_every_operation_deletes_its_keys_once_they_are_read(crowd, port):
+    def job(rank):
+        group = create(port, rank, 3)
+        for value in ("small", bytes(3 << 20)):
+            group.all_gather_obj(value)
+            group.broadcast_obj(value, 1)
+            group.gather_obj(value, 2)
+            group.scatter_obj([value] * 3, 0)
+            group.send_obj(value, (rank + 1) % 3)
+            group.recv_obj((rank - 1) % 3)
+        with group.subgroup([rank]) as alone:
+            alone.broadcast_obj("to nobody", 0)
+            group.barrier()
+            eventually(lambda: rank or store_of(port).num_keys() == 0)
+            group.barrier()
+
+    results(crowd.ranks(job, 3))
 
 
 @pytest.mark.long
@@ -117,10 +121,10 @@ def test_messages_for_a_rank_that_left_are_deleted(crowd, port):
         if rank:
             return idle(group)
         group.send_obj("never taken", 1)
-        tell(group.store.num_keys())
+        tell(store_of(port).num_keys())
         fails(PeerLostError, group.recv_obj, 1)
         fails(PeerLostError, group.send_obj, "too late", 1)
-        eventually(lambda: group.store.num_keys() == 0)
+        eventually(lambda: store_of(port).num_keys() == 0)
 
     host, member = crowd.ranks(job, 2)
     assert host.hear() == 1
@@ -128,30 +132,16 @@ def test_messages_for_a_rank_that_left_are_deleted(crowd, port):
     host.result()
 
 
-def test_a_group_that_ends_in_order_costs_no_search_of_the_store(monkeypatch):
-    searched = []
-    monkeypatch.setattr(StoreHost, "delete_under", lambda _, prefixes: searched.extend(prefixes))
-    with RendezvousServer() as server:
-        for opens_store in (False, True):
-            with join(server.address, 0, 1) as group:
-                group.all_gather_obj("value")
-                group.send_obj("never received", 0)
-                assert not opens_store or group.store
-        eventually(lambda: searched and store_of(server).num_keys() == 0)
-        assert set(searched) == {group._member.id + "/"}
-
-
-def test_a_write_that_lands_after_its_group_has_ended_is_deleted(monkeypatch):
-    def search_then_write(host, prefixes):
-        monkeypatch.undo()
-        host.delete_under(prefixes)
-        store.set(prefixes[0] + "c1", "late")
-        written.append(store.num_keys())
-
-    written = []
-    monkeypatch.setattr(StoreHost, "delete_under", search_then_write)
-    with RendezvousServer() as server:
-        store = store_of(server)
-        with join(server.address, 0, 1) as group:
-            group.abort("so that it ends untidily")
-        eventually(lambda: written == [1] and store.num_keys() == 0)
+def test_a_write_that_lands_after_its_group_has_ended_is_not_kept():
+    with RendezvousServer() as server, RawClient(server.address) as line:
+        line.hello()
+        with RawClient(server.address) as data:
+            data.hello_as_data_of(line)
+            line.send("join", "job", 1, 0)
+            line.receive()
+            write = ["put", [[0, 1, 0, 0, -1, 4]]]
+            assert data.ask(write, b"soon") == (["ok"], b"")
+            assert store_of(server).num_keys() == 1
+            line.send("bye", "exited")
+            assert line.rest() == [] and data.ask(write, b"late") is None
+        eventually(lambda: store_of(server).num_keys() == 0)

@@ -89,14 +89,13 @@ def test_a_frozen_process_on_another_host_is_a_timeout_not_a_loss(crowd, hosts, 
     assert 2.5 <= outcome.seconds < 3.5
 
 
-def test_the_store_probes_its_connections_so_that_a_vanished_members_are_freed(port):
+def test_the_server_probes_both_connections_so_that_a_vanished_members_are_freed(port):
     def timers():
         rows = map(str.split, Path("/proc/self/net/tcp").read_text().splitlines()[1:])
-        return {row[5][:2] for row in rows if row[3] == "01" and row[1].endswith(store_port)}
+        return [row[5][:2] for row in rows if row[3] == "01" and row[1].endswith(f":{port:04X}")]
 
-    with create(port, 0, 1) as group:
-        store_port = f":{group._member.object_store.endpoint.port:04X}"
-        eventually(lambda: timers() == {"02"})  # the kernel's number for a keepalive timer
+    with create(port, 0, 1):
+        eventually(lambda: timers() == ["02"] * 2)  # the kernel's number for a keepalive timer
 
 
 @pytest.mark.parametrize("call", ["barrier", "broadcast_obj"])

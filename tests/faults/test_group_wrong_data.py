@@ -8,7 +8,6 @@ import pytest
 from stateless_pg import MismatchError, RendezvousError
 from stateless_pg._group.server.server import Server
 from stateless_pg._store.torch_store import StoreHost
-from stateless_pg.testing import get_open_port
 from tests.support import caught, eventually, results
 from tests.support.groups import await_waiters, create, expect, fails
 
@@ -62,17 +61,12 @@ def test_differing_world_sizes_are_both_shown(crowd, port):
         expect(outcome, RendezvousError, None, "said 2", "said 3")
 
 
-@pytest.mark.parametrize("pinned", [False, True], ids=["any store port", "pinned store port"])
 @pytest.mark.parametrize("ending", ["close", "drop", "keep"])
-def test_a_group_made_again_on_one_port_never_reads_an_old_value(
-    crowd, port, capfd, ending, pinned
-):
-    store_port = get_open_port() if pinned else 0
-
+def test_a_group_made_again_on_one_port_never_reads_an_old_value(crowd, port, capfd, ending):
     def job(rank):
         kept = []
         for generation in range(15):
-            group = create(port, rank, 3, store_port=store_port)
+            group = create(port, rank, 3)
             assert group.all_gather_obj((generation, rank)) == [(generation, r) for r in range(3)]
             value = bytes([generation]) * (1 << 20)
             assert group.broadcast_obj(None if rank else value, 0) == value
@@ -100,7 +94,7 @@ def test_a_message_that_nobody_took_does_not_reach_the_next_group(crowd, port):
     assert results(crowd.ranks(job, 2)) == ["new", "new"]
 
 
-def test_a_pinned_store_port_is_awaited_if_its_server_stops_just_as_it_is_wanted(port, monkeypatch):
+def test_a_port_is_free_if_its_server_stops_just_as_it_is_wanted(port, monkeypatch):
     def hold_too_late(server, hold=Server.acquire):
         while kept:
             kept.pop()
@@ -111,9 +105,8 @@ def test_a_pinned_store_port_is_awaited_if_its_server_stops_just_as_it_is_wanted
         time.sleep(0.2)
         close(store)
 
-    kept, store_port = [], get_open_port()
-    kept.append(create(port, 0, 1, store_port=store_port))
+    kept = [create(port, 0, 1)]
     monkeypatch.setattr(Server, "acquire", hold_too_late)
     monkeypatch.setattr(StoreHost, "close", close_slowly)
-    with create(port, 0, 1, store_port=store_port) as group:
+    with create(port, 0, 1) as group:
         assert group.all_gather_obj("new") == ["new"]

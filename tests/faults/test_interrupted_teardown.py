@@ -8,8 +8,8 @@ import torch
 from stateless_pg import ClosedError, PeerLostError, PyNcclCommunicator
 from stateless_pg._comm.backends.gloo import backend as gloo
 from stateless_pg._core.failure import EXITING, Failure
+from stateless_pg._group.client.data import DataLine
 from stateless_pg._group.client.member import Member
-from stateless_pg._group.client.object_store import ObjectStore
 from stateless_pg._nccl.handle import Handle
 from tests.support import await_parent, caught, eventually, holdings, tell
 from tests.support.groups import create, expect, fails
@@ -55,7 +55,7 @@ def test_an_interrupted_close_still_tells_the_peers(crowd, port):
         group = create(port, rank, 2)
         if rank == 0:
             return caught(group.barrier, 5)
-        interrupt_next_call(ObjectStore, "close")
+        interrupt_next_call(DataLine, "close")
         tell(caught(group.close))
         return await_parent()
 

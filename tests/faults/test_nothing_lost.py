@@ -170,9 +170,8 @@ def test_no_key_or_queue_of_the_store_outlives_its_group():
                 for _ in range(40):
                     store.queue_push(name, bytes(100_000))
             assert len(group.store.queue_pop("jobs")) == 100_000
-            queues = [f"{group._member.id}/user/{name}" for name in ("jobs", "more")]
-            eventually(lambda: [outside.queue_len(queue) for queue in queues] == [39, 40])
-        eventually(lambda: not (outside.num_keys() or any(map(outside.queue_len, queues))))
+            assert outside.num_keys() >= 2 + 39 + 40
+        eventually(lambda: outside.num_keys() == 0)
 
 
 @pytest.mark.parametrize("backend", ["shm", "gloo"])

@@ -59,7 +59,7 @@ def test_a_member_that_overslept_does_not_blame_the_server(crowd, place):
 
 
 @pytest.mark.parametrize("call", ["join", "subgroup", "shrink"])
-@pytest.mark.parametrize("step", ["greet", "_open_store"])
+@pytest.mark.parametrize("step", ["greet", "open_data"])
 def test_a_joiner_that_overslept_its_servers_end_is_told_of_that(crowd, call, step):
     def sleep_first(*arguments):
         setattr(joining, step, original)

@@ -156,12 +156,3 @@ def test_nodes_meet_after_a_restart_that_only_one_of_them_counted(group, port, m
     time.sleep(0.2 * (group.rank == 0))
     assert StatelessProcessGroup.from_env(timeout=10).all_gather_obj(group.rank) == [0, 1]
     group.barrier()
-
-
-def test_the_stores_port_can_be_pinned(crowd, port):
-    def job():
-        os.environ.clear()
-        with StatelessProcessGroup.from_env(store_port=port) as group:
-            return group.store.underlying_store.port
-
-    assert crowd.start(job).result() == port

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from stateless_pg import PeerLostError, RendezvousError, RendezvousServer
 from stateless_pg._group.server import event_loop
 from stateless_pg._group.server.coordinator import coordinator
-from tests.support import DEADLINE, HOST, caught, eventually, raw
+from tests.support import DEADLINE, caught, eventually, raw
 from tests.support.groups import expect, fails, join, serve, status
 from tests.support.raw import RawClient
 
@@ -48,12 +48,19 @@ def test_garbage_gets_its_connection_closed(server, kind):
         assert client.rest() == []
 
 
-@pytest.mark.parametrize("kind", ["http", "noise"])
-def test_garbage_at_the_stores_port_harms_no_group(server, kind):
-    with socket.create_connection((HOST, server._server.store.endpoint.port), DEADLINE) as client:
-        client.sendall(GARBAGE[kind])
-        with join(server.address, 0, 1) as group:
-            assert group.all_gather_obj("meanwhile", timeout=5) == ["meanwhile"]
+@pytest.mark.parametrize("kind", ["http", "noise", "an oversized payload", "an unknown request"])
+def test_garbage_on_a_data_connection_is_lost_to_its_own_group_only(server, kind):
+    garbage = GARBAGE | {
+        "an oversized payload": struct.pack("!II", 1, (16 << 20) + 1) + b"\x90",
+        "an unknown request": raw.data_frame(["list"]),
+    }
+    with RawClient(server.address) as line, RawClient(server.address) as data:
+        line.hello()
+        data.hello_as_data_of(line)
+        line.send("join", "job", 2, 1)
+        with join(server.address, 0, 2) as group:
+            data.socket.sendall(garbage[kind])
+            expect(caught(group.barrier), PeerLostError, [1], "broke the protocol")
 
 
 def test_a_member_that_sends_an_oversized_frame_is_lost_to_its_own_group_only(server):
@@ -71,21 +78,25 @@ _FIELDS = {
     float: st.floats(),
     str: st.sampled_from(["", "barrier", "x" * 400_000]),
     bool: st.booleans(),
+    bytes: st.sampled_from([b"", b"k", b"kq", bytes(20_000)]),
     list: st.lists(_NUMBERS | st.sampled_from(["key", "lost", None, [], {}]), max_size=4),
 }
 _SHAPES = {
     "join": (str, int, int),
     "subgroup": (str, int, list),
-    "arrive": (str, bool, list, int),
+    "enlist": (str,),
+    "grow": (str, int, int, int),
+    "arrive": (str, bool, bytes),
     "read": (),
     "room": (int, int, int),
-    "send": (int, int, list, int),
+    "send": (int, int, int, int),
     "recv": (int, int, str),
     "rival": (str, float),
-    "calls": (int, int, list, list),
+    "calls": (int, int, int, list, list),
     "say": (int, list),
     "unwatch": (),
-    "took": (int,),
+    "took": (int, int),
+    "await": (int, bytes, bytes, str),
     "expire": (int, float),
     "fail": (list,),
     "watch": (),
@@ -121,7 +132,7 @@ def test_a_wait_of_no_sensible_length_is_refused(server):
         client.send("join", "job", 1, 0)
         client.receive()
         client.send("waiting", "all_reduce", float("nan"), [0])  # JSON could not show it
-        client.send("send", 1, 0, [])
+        client.send("send", 2, 0, 1, 4096)
         assert client.receive() is None
 
 
@@ -192,7 +203,7 @@ def test_a_member_that_never_reads_is_dropped(server, monkeypatch):
         client.hello()
         client.send("join", "deaf", 1, 0)
         client.receive()
-        refused = (raw.frame(["recv", 1, 0]) + raw.frame(["expire", 1, 1.0])) * 1000
+        refused = (raw.frame(["recv", 2, 0, "recv_obj"]) + raw.frame(["expire", 2, 1.0])) * 1000
         with pytest.raises(ConnectionError):
             for _ in range(2000):
                 client.socket.sendall(refused)

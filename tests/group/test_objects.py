@@ -14,7 +14,6 @@ import pytest
 import torch
 
 from stateless_pg import GroupTimeoutError
-from stateless_pg._store.client import StoreClient
 from tests.support import eventually, results
 from tests.support.groups import create, fails, in_threads, status
 
@@ -80,20 +79,6 @@ def test_a_large_gather_frees_each_message_as_it_decodes_it(group):
     tracemalloc.start()
     assert group.all_gather_obj(own) == [own] * 4
     assert tracemalloc.get_traced_memory()[1] < 4.5 * len(own)
-
-
-def test_an_arrival_that_overtakes_its_write_loses_nothing(port, monkeypatch):
-    def post_late(client, key, value, check):
-        client.append(key, [value], check)  # which stays in the client until it next sends
-
-    def use(rank):
-        with create(port, rank, 3) as group:
-            use_every_collective(group)
-            eventually(lambda: group.store.num_keys() == 0)
-            group.barrier()
-
-    monkeypatch.setattr(StoreClient, "post", post_late)
-    in_threads(use, 3)
 
 
 @pytest.mark.ranks(2)

@@ -31,7 +31,7 @@ def test_a_server_binds_loopback_and_frees_its_ports_on_close():
     before = listeners()
     with RendezvousServer() as server:
         opened = listeners() - before
-        assert [ip for ip, _ in opened] == [HOST] * 2
+        assert [ip for ip, _ in opened] == [HOST]
         assert server.address in {f"{ip}:{port}" for ip, port in opened}
     server.close()
     assert listeners() == before

@@ -1,5 +1,7 @@
 """Our client speaks the installed torch's store protocol."""
 
+import contextlib
+import random
 import re
 from pathlib import Path
 
@@ -7,9 +9,13 @@ import pytest
 import torch
 from torch.distributed import TCPStore
 
-from stateless_pg import RendezvousServer
+from stateless_pg._core.deadline import Deadline
+from stateless_pg._os import sockets
+from stateless_pg._os.address import resolve
+from stateless_pg._os.listening import listen_at
 from stateless_pg._store import client
-from tests.support.groups import store_of
+from stateless_pg._store.torch_store import StoreHost
+from tests.support import HOST
 
 
 def test_request_numbers_are_those_in_torchs_header():
@@ -21,38 +27,39 @@ def test_request_numbers_are_those_in_torchs_header():
     assert "=" not in body, "the names are no longer numbered by their order"
     names = re.findall(r"\w+", re.sub(r"//.*", "", body))
     used = ["VALIDATE", "GET", "ADD", "CHECK", "DELETE_KEY", "APPEND", "PING"]
-    used += ["QUEUE_POP", "QUEUE_LEN"] + ["LIST_KEYS"] * hasattr(TCPStore, "list_keys")
     for name in used:
         assert getattr(client, name) == names.index(name)
     magic = re.search(r"validationMagicNumber = (\w+);", header)[1]
     assert int(magic, 16) == client.VALIDATION_MAGIC
 
 
-def test_it_and_torchs_client_read_each_others_values():
-    def check():
-        pass
-
-    with RendezvousServer() as server:
-        theirs = store_of(server)
-        ours = client.StoreClient(server._server.store.endpoint, check)
-        ours.append("ours", [b"a", bytes(100_000), b"z"], check)
-        ours.flush(check)
-        assert theirs.get("ours") == b"a" + bytes(100_000) + b"z"
-        theirs.set("theirs", b"xy" * 100_000)
-        assert theirs.check(["theirs"])
-        assert ours.get("theirs", 200_000, check) == b"xy" * 100_000
-        assert ours.get("absent", 10, check) == b""
-        ours.close()
+@pytest.fixture
+def host():
+    with contextlib.closing(StoreHost(listen_at(resolve(HOST, 0, Deadline(5)), "port"))) as made:
+        made.start()
+        yield made
 
 
-def test_the_server_stays_in_step_with_its_store_whatever_size_it_finds():
-    with RendezvousServer() as server:
-        theirs = store_of(server)
-        ours = client.LocalClient(server._server.store.endpoint)
-        for size in (0, 1, 9, 10, 11, 300_000):
-            theirs.set("key", b"x" * size)
-            assert theirs.check(["key"])
-            assert ours.fetch("key", 10) == (b"x" * 10 if size == 10 else None)
-            assert ours.fetch("absent", 10) is None
-        assert ours.fetch("key", 300_000) == b"x" * 300_000
-        ours.close()
+def test_a_guest_reads_what_torchs_client_wrote(host):
+    host.set("theirs", b"xy" * 100_000)
+    with sockets.connect(host.endpoint, lambda: None) as connected:
+        guest = client.GuestClient(connected, lambda: None)
+        assert guest.has("theirs") and not guest.has("absent")
+        assert guest.get("theirs", 200_000) == b"xy" * 100_000
+
+
+def test_the_server_stays_in_step_with_its_store_whatever_the_size(host):
+    theirs = TCPStore(HOST, host.endpoint.port, wait_for_workers=False)
+    noise, before = random.Random(0).randbytes(9 << 20), theirs.num_keys()
+    sizes = [0, 1, 9, 65_000, 1 << 16, 300_000, 4 << 20, len(noise)]
+    with contextlib.closing(client.LocalClient(host.endpoint)) as ours:
+        for key, size in enumerate(sizes):
+            ours.append(key, noise[:size])
+            assert bytes(ours.get(key, size)) == noise[:size]
+            ours.append(key, b"more")
+        assert theirs.num_keys() == before + len(sizes)
+        for key, size in enumerate(sizes):
+            assert bytes(ours.get(key, size + 4)) == noise[:size] + b"more"
+            ours.delete(key, size)
+        ours.flush()
+        assert theirs.num_keys() == before

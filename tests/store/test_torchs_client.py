@@ -2,24 +2,19 @@
 
 import math
 import os
-import signal
 import socket
 from datetime import timedelta
 
-import pytest
 from torch.distributed import TCPStore
 
 from stateless_pg import (
-    AbortedError,
     GroupTimeoutError,
-    PeerLostError,
     RendezvousServer,
     StatelessProcessGroup,
 )
 from stateless_pg._store import torch_store
-from stateless_pg.integrations.torch_distributed import to_process_group
 from tests.support import DEADLINE, HOST, await_parent, caught, eventually, holdings, tell
-from tests.support.groups import await_sleep, create, expect, freeze, idle, join, serve
+from tests.support.groups import create, expect, join
 from tests.support.namespaces import Network, silent_name_server
 
 TIMEOUT = 1
@@ -43,10 +38,10 @@ def _with_a_silent_name_server(folder):
         return outcome
 
     server = RendezvousServer()
-    first, second = (join(server.address, 0, 1, name, timeout=TIMEOUT) for name in "ab")
+    group = join(server.address, 0, 1, timeout=TIMEOUT)
     hosts.write_text(f"{HOST} localhost\n")  # torch's client asks for the IPv6 form
-    tell((stalled(lambda: first.store), first.all_gather_obj("still usable")))
-    tell((stalled(to_process_group, second, "gloo"), caught(second.barrier)))
+    group.store.set("key", "needs no name")
+    tell(group.store.get("key"))
     tell(stalled(create, 29500, 0, 1, timeout=TIMEOUT))
     await_parent()
 
@@ -55,61 +50,8 @@ def test_a_silent_name_server_is_a_timeout_that_names_it(crowd, tmp_path):
     with Network(0):  # skips where namespaces cannot be made
         # Spawned, as torch asks no more in a process where one look-up has failed.
         child = crowd.start(_with_a_silent_name_server, tmp_path, start_method="spawn")
-    opening, gathered = child.hear()
-    expect_timeout(opening, [0], "store on group")
-    assert gathered == ["still usable"]
-    converting, later = child.hear()
-    expect_timeout(converting, [0], "to_process_group on group")
-    expect(later, GroupTimeoutError, [0], ADVICE)
+    assert child.hear() == b"needs no name"
     expect_timeout(child.hear(), [0], "the store did not start")
-
-
-@pytest.fixture
-def opening(crowd):
-    """Starts a member that opens `group.store` on a frozen server. Returns the two."""
-
-    def job(address, timeout):
-        group = join(address, 0, 1, timeout=timeout)
-        idle(group)
-        tell()
-        tell(caught(lambda: group.store))
-        return caught(group.barrier, 0)
-
-    def start(timeout):
-        server = crowd.start(serve)
-        member = crowd.start(job, server.hear(), timeout)
-        member.hear()
-        freeze(server)
-        member.resume()
-        member.hear()
-        return server, member
-
-    return start
-
-
-def test_opening_a_frozen_servers_store_times_out(opening):
-    _, member = opening(TIMEOUT)
-    expect_timeout(member.hear(), [0], "frozen")
-    member.result()
-
-
-def test_ctrl_c_ends_the_opening_and_breaks_the_group(opening):
-    _, member = opening(math.inf)
-    await_sleep(member)
-    sent = member.signal(signal.SIGINT)
-    outcome = member.hear()
-    expect(outcome, KeyboardInterrupt)
-    assert outcome.ended - sent < 0.2
-    expect(member.result(), AbortedError, [0], "KeyboardInterrupt")
-
-
-def test_the_servers_death_ends_the_opening(opening):
-    server, member = opening(math.inf)
-    await_sleep(member)
-    killed = server.kill()
-    outcome = member.hear()
-    expect(outcome, PeerLostError, [], "the server died")
-    assert outcome.ended - killed < 1
 
 
 def test_from_env_times_out_on_a_silent_store_of_torchruns(crowd):

@@ -103,6 +103,20 @@ def await_sleep(child):
     eventually(asleep)
 
 
+def on_servers_thread(running, function, *args):
+    """Only that thread may use the one connection that its store has."""
+    outcome = Future()
+
+    def run():
+        try:
+            outcome.set_result(function(*args))
+        except Exception as error:
+            outcome.set_exception(error)
+
+    running._post(run)
+    return outcome.result(DEADLINE)
+
+
 class _PrivateStore:
     _COUNT_KEYS = b"\7"  # GETNUMKEYS in torch's TCPStoreBackend.hpp
 
@@ -110,15 +124,13 @@ class _PrivateStore:
         self._running = running
 
     def num_keys(self):
-        """By torch's own count. Only the server's thread may use the one connection there is."""
-        client, count = self._running.store.client, Future()
+        """By torch's own count."""
 
-        def ask():
+        def ask(client):
             client._send(self._COUNT_KEYS)
-            count.set_result(struct.unpack("=Q", client._read(8))[0])
+            return struct.unpack("=Q", client._read(8))[0]
 
-        self._running._post(ask)
-        return count.result(DEADLINE)
+        return on_servers_thread(self._running, ask, self._running.store.client)
 
 
 def store_of(server):
