@@ -63,6 +63,8 @@ class _Store(dict):
         assert len(self[key]) == size
         return self[key]
 
+    expect = get
+
     def delete(self, key, size):
         assert len(self.pop(key)) == size
 

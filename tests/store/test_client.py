@@ -59,6 +59,7 @@ def test_the_server_stays_in_step_with_its_store_whatever_the_size(host):
             ours.append(key, b"more")
         assert theirs.num_keys() == before + len(sizes)
         for key, size in enumerate(sizes):
+            ours.expect(len(sizes) - 1, len(noise) + 4)  # mostly a wrong guess
             assert bytes(ours.get(key, size + 4)) == noise[:size] + b"more"
             ours.delete(key, size)
         ours.flush()

@@ -127,6 +127,7 @@ class _PrivateStore:
         """By torch's own count."""
 
         def ask(client):
+            client._discard_expected()
             client._send(self._COUNT_KEYS)
             return struct.unpack("=Q", client._read(8))[0]
 
