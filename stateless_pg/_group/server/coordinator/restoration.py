@@ -109,11 +109,13 @@ class Restoration:
             case ["departed", list(departures)]:
                 for departure in map(Departure.from_wire, departures):
                     self._require_ranks(departure.rank)
+                    _require_counts(departure.serial, departure.completed)
                     self._departures.setdefault(departure.rank, departure)
             case ["kept", int(src), int(dst), int(number), int(weight), int(serial)] if (
                 weight >= 0 and (src, number, dst) in self.group.parcels
             ):
                 self._require_ranks(src, dst)
+                _require_counts(number, serial)
                 self._queued[rank].append(((src, dst), Queued(number, weight, serial)))
             case ["broken", fields]:
                 self._cause = self._cause or Cause.from_wire(fields)
@@ -128,8 +130,9 @@ class Restoration:
                 list(srcs),
                 list(counts),
                 int(version),
-            ] if len(srcs) == len(counts) and all(type(n) is int and n >= 0 for n in counts):
+            ] if len(srcs) == len(counts):
                 self._require_ranks(*srcs)
+                _require_counts(answered, reading, version, *counts)
                 taken = tuple(zip(srcs, counts, strict=True))
                 self._reports[rank] = _Report(answered, found, reading, taken, version)
             case _:
@@ -223,3 +226,9 @@ class Restoration:
     def _require_ranks(self, *ranks: object) -> None:
         if not all(type(rank) is int and 0 <= rank < len(self._peers) for rank in ranks):
             raise ProtocolError("a member that is resuming named a rank that its group lacks")
+
+
+def _require_counts(*counts: object) -> None:
+    """The server counts on from these, and a message holds no more than 64 bits."""
+    if not all(type(count) is int and 0 <= count < 1 << 62 for count in counts):
+        raise ProtocolError("a member that is resuming gave a count that none could reach")
