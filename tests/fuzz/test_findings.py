@@ -79,15 +79,19 @@ def test_a_body_arrives_whole_however_often_its_memory_grows(chunks):
         box.read(slot, [1], None, lambda: None)
 
 
-@pytest.mark.parametrize(
-    "copy",
-    [[2**64 - 1, {}], [7, {b"r0": b"\x90"}], [7, {b"qjobs": bytes(8) + b"\xff" * 8}]],
-    ids=["version", "last result", "queue"],
-)
-def test_a_copy_that_no_store_could_have_held_does_not_stop_the_server(copy):
-    steps = next(each for each in map(script.read, server.seeds()) if b"load" in script.write(each))
-    spoilt = script.transfer(conversations.DATA, ["load"], copy)
-    server.run(script.write(spoilt if b"load" in step.data else step for step in steps))
+SPOILT = {
+    "version": script.transfer(conversations.DATA, ["load"], [2**64 - 1, {}]),
+    "last result": script.transfer(conversations.DATA, ["load"], [7, {b"r0": b"\x90"}]),
+    "queue": script.transfer(conversations.DATA, ["load"], [7, {b"qjobs": b"\xff" * 16}]),
+    "serial": script.say(0, "kept", 0, 1, 1, 4096, 2**64 - 1),
+}
+
+
+@pytest.mark.parametrize("what", SPOILT)
+def test_a_memory_that_no_member_could_have_does_not_stop_the_server(what):
+    steps = script.read(next(seed for seed in server.seeds() if b"load" in seed))
+    spoilt = SPOILT[what]
+    server.run(script.write(spoilt if s.data[:7] == spoilt.data[:7] else s for s in steps))
 
 
 def test_a_malformed_frame_does_not_keep_its_group_alive():

@@ -4,6 +4,7 @@ import random
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from itertools import product
 
 import pytest
 import torch
@@ -91,8 +92,9 @@ def test_every_method_agrees_with_torchs_store(ours, theirs, prefixed):
         if call := random_call(rng, theirs, sorted(names)):
             assert outcome(ours.clone(), *call) == outcome(theirs, *call), call
             made.add(call[0])
-            if call[0] == "barrier":  # torch's general one, unlike its TCPStore's, takes two keys
-                ours.delete_key(f"{call[1]}/last_member")
+            if call[0] == "barrier":  # torch's general one names its keys otherwise than TCPStore's
+                for store, suffix in product((ours, theirs), ("", "/num_members", "/last_member")):
+                    store.delete_key(call[1] + suffix)
     assert made == names
 
 
