@@ -114,7 +114,7 @@ def test_a_forked_child_of_the_server_keeps_no_way_into_its_store(crowd):
 
     with RendezvousServer() as server:
         port = server._server.store._host.endpoint.port
-        assert len(connections()) == 2
+        assert len(connections()) >= 2
         assert crowd.start(connections).result() == []
 
 

@@ -81,6 +81,7 @@ def outcome(store, name, *arguments):
     return sorted(result) if name == "list_keys" else result
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("prefixed", [False, True], ids=["itself", "through PrefixStore"])
 def test_every_method_agrees_with_torchs_store(ours, theirs, prefixed):
     names = {name for name in dir(dist.Store) if name[0] != "_"}
@@ -156,6 +157,7 @@ def test_waits_end_when_their_keys_come_and_hold_up_no_other_thread(port):
         assert calls[3].result(DEADLINE) == b"q"
 
 
+@pytest.mark.long
 @pytest.mark.ranks(3)
 def test_ranks_that_race_count_once_each_and_pop_each_item_once(group):
     store, counts, items = group.store, [], []

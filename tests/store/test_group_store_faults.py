@@ -38,6 +38,7 @@ def expect_timeout(outcome, seconds, *phrases):
     assert seconds <= outcome.seconds < seconds + 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("call", WAITS)
 @pytest.mark.parametrize("event", ["a rank dies", "the server dies", "ctrl-c"])
 def test_a_wait_with_no_timeout_notices(crowd, event, call):
@@ -113,6 +114,7 @@ def frozen(crowd):
     return start
 
 
+@pytest.mark.long
 def test_a_call_that_a_frozen_server_answers_late_confuses_no_later_one(frozen):
     def job(group):
         tell(caught(group.store.check, ["absent"]))
@@ -150,6 +152,7 @@ def test_a_call_on_a_frozen_server_notices(frozen, event):
     assert outcome.ended - at < 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("passed", [3, 1 << 20, 5 << 20], ids=["in a head", "early", "late"])
 def test_a_receive_that_times_out_in_mid_transfer_loses_nothing(crowd, port, passed):
     def job():

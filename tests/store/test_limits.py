@@ -86,6 +86,7 @@ def test_a_small_request_cannot_make_a_huge_answer(server):
         expect(caught(group.store.multi_get, ["key"] * 3000), RendezvousError, None, "256 MiB")
 
 
+@pytest.mark.long
 def test_the_servers_memory_stays_near_its_limit_however_much_is_offered(crowd, monkeypatch):
     def measured():
         with RendezvousServer() as running:

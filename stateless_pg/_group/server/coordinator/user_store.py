@@ -285,7 +285,7 @@ def _is_entry(name: object, data: object) -> bool:
         return False
     if name.startswith(QUEUE):
         first, end = _ENDS.unpack(data) if len(data) == _ENDS.size else (0, 0)
-        return first < end < _MOST_CHANGES
+        return bool(first < end < _MOST_CHANGES)
     return not name.startswith(_LAST) or len(framing.parse(data)) == 2
 
 
