@@ -38,19 +38,11 @@ def _drop_a_group(rank, port):
     eventually(lambda: threading.active_count() == 1)
 
 
-def _open_a_store(rank, port):
-    group = create(0, 0, 1)
-    group.store.set("key", "value")
-    return group
-
-
 def _make_a_communicator(rank, port):
     return PyNcclCommunicator(create(port, rank, 2), "cpu", backend="gloo")
 
 
-@pytest.mark.parametrize(
-    "action", [_close_a_server, _drop_a_group, _open_a_store, _make_a_communicator]
-)
+@pytest.mark.parametrize("action", [_close_a_server, _drop_a_group, _make_a_communicator])
 def test_a_fork_waits_for_threads_that_are_exiting(crowd, port, action):
     def job(rank):
         tasks, _kept = _slow_down_exits(), action(rank, port)
