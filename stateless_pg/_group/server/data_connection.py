@@ -82,7 +82,7 @@ class DataConnection:
 
 
 def _allocate(size: int) -> memoryview:
-    """The cache keeps chunks, so their memory is new. Its page faults would cost more than the copy."""
+    """The cache keeps chunks, so this is new memory, whose faults would cost more than a copy."""
     whole, rest = divmod(size, _HUGE_PAGE_BYTES)
     if not whole:
         return allocate(size)
