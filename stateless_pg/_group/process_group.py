@@ -17,6 +17,7 @@ from stateless_pg._group.client import join
 from stateless_pg._group.client.join import Joined
 from stateless_pg._group.client.member import Member, collective, describe_group
 from stateless_pg._group.client.objects import Objects
+from stateless_pg._group.client.resumable import ResumableLifeline
 from stateless_pg._group.client.store import GroupStore
 from stateless_pg._group.launchers import Launch, read_launch
 from stateless_pg._group.protocol import auth
@@ -445,12 +446,14 @@ class StatelessProcessGroup(StoreTensors):
             try:
                 return self._derive("grow", deadline.overtime(), member.collectives, count)
             except Failure as failure:
-                if failure.cause == NOBODY:
-                    return self
-                if failure.cause.text.endswith(STILL_USABLE):
+                cause = failure.cause
+                if cause != NOBODY and not cause.text.endswith(STILL_USABLE):
+                    # Other members may have another outcome, so none can go on as if all agreed.
+                    raise Failure(member.lifeline.fail(cause)) from None
+                self._overhear(["not_grown", member.collectives, cause.to_wire()])
+                if cause != NOBODY:
                     raise
-                # Other members may have another outcome, so none can go on as if all agreed.
-                raise Failure(member.lifeline.fail(failure.cause)) from None
+                return self
 
     def abort(self, reason: str = "no reason given") -> None:
         """Break the group: every member's pending and later calls raise `AbortedError`."""
@@ -560,7 +563,12 @@ class StatelessProcessGroup(StoreTensors):
         request: Message = [kind, member.id, member.rank, *fields]
         joined = rendezvous.from_parent(member, request, deadline)
         joined.lifeline.told = member.told
+        self._overhear(["derived", joined.membership])
         return self._of(joined, self._address, member.token, self._timeout, self._allow_pickle)
+
+    def _overhear(self, notice: Message) -> None:
+        if isinstance(line := self._member.lifeline, ResumableLifeline):
+            line.overhear(notice)
 
 
 def _nothing(received: object) -> None:

@@ -6,7 +6,7 @@ what it reports is always what the last server was told, or said.
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,6 +15,7 @@ from stateless_pg._group.protocol import messages
 from stateless_pg._group.protocol.framing import Message, ProtocolError
 from stateless_pg._group.protocol.messages import (
     ANY,
+    CHILDREN_KEPT,
     COLLECTIVE,
     COLLECTIVES,
     JOIN_REQUEST,
@@ -25,7 +26,6 @@ from stateless_pg._group.protocol.messages import (
 
 _REQUESTS = ("room", "send", "recv", "recv_any", "await")
 _ITEMS_AT_ONCE = 128
-_CALLS_AT_ONCE = 2048
 #: A communicator's peers may need its last words for a little after it has ended here.
 _ENDED_COMMUNICATORS = 16
 
@@ -57,8 +57,11 @@ class Memory:
         #: Each request that has had no answer, and its `expire` if it has one.
         self._pending: dict[int, list[Message]] = {}
         self._departures: dict[int, Departure] = {}
-        #: The group's `broken` and `shrunk`, and this rank's `fail` and `leaving`.
+        #: The latest of each kind of notice that it passes on to a new server as it is.
         self._notices: dict[str, Message] = {}
+        #: The notices of the groups just formed from this one, whose seats some may not know.
+        self._children: dict[str, Message] = {}
+        #: Its `fail` and `leaving`.
         self._last_words: dict[str, Message] = {}
         self._communicators = _Communicators()
 
@@ -156,7 +159,7 @@ class Memory:
     def report(self) -> tuple[list[Piece], list[Message]]:
         """What to write to a new server, and what to tell it then."""
         pieces: list[Piece] = []
-        facts = list(self._notices.values())
+        facts = [*self._notices.values(), *self._children.values(), *self._communicators.report()]
         for (src, dst), numbered in self._kept.items():
             for number, kept in numbered.items():
                 pieces += kept.pieces.values()
@@ -194,8 +197,15 @@ class Memory:
                 self._forget(self.rank, dst, count)
             case ["departed", list(departures)]:
                 self._departures |= {d.rank: d for d in map(Departure.from_wire, departures)}
-            case ["shrunk", list()]:
-                self._notices["shrunk"] = message
+            case ["derived", {"id": str(child), "replaces": list(replaces)}] if self.terms:
+                if replaces[-1:] == [self.terms["id"]]:  # for good, as it can be shrunk only once
+                    self._notices["shrunk"] = message
+                else:
+                    self._children[child] = message
+                if len(self._children) > CHILDREN_KEPT:
+                    del self._children[next(iter(self._children))]
+            case ["not_grown" | "stored" as kind, int(), *_]:
+                self._notices[kind] = message
             case ["inherit", int(src)]:
                 self.bequests.add(src)
             case ["behind"]:
@@ -209,6 +219,7 @@ class Memory:
     def _note_answer(self, value: object) -> None:
         """Every rank has arrived at this collective, and so has read the last."""
         self._pending.pop(COLLECTIVE, None)
+        self._children.clear()
         self._forget(COLLECTIVES, ANY, self._answered)
         self._answered += 1
         self._found_newcomers = value is True
@@ -233,8 +244,9 @@ class _Communicators:
         self._watching = 0
         #: The latest `waiting`, and for each communicator its `mark` or its unconfirmed `retire`.
         self._latest: dict[int | None, Message] = {}
-        #: By communicator and lane: how many calls were agreed, and those that came after.
-        self._calls: defaultdict[int, dict[int, tuple[int, list[str]]]] = defaultdict(dict)
+        #: By communicator and lane: the reports that have had no answer, each of which is owed one
+        #: of its own. The first has no calls, and says how many had been agreed.
+        self._calls: defaultdict[int, dict[int, deque[Message]]] = defaultdict(dict)
         self._words: defaultdict[int, list[object]] = defaultdict(list)
         self._ended: list[int] = []
 
@@ -248,10 +260,10 @@ class _Communicators:
                 self._latest.pop(None, None)
             case ["mark" | "retire", comm_id, *_]:
                 self._latest[comm_id] = message
-            case ["calls", comm_id, lane, before, table, indices]:
-                self._calls[comm_id].setdefault(lane, (before, []))[1].extend(
-                    table[index] for index in indices
-                )
+            case ["calls", comm_id, lane, before, _, _]:
+                if lane not in self._calls[comm_id]:
+                    self._calls[comm_id][lane] = deque([messages.calls(comm_id, lane, before, [])])
+                self._calls[comm_id][lane].append(message)
             case ["say", comm_id, word] if word != "asking" and word not in self._words[comm_id]:
                 self._words[comm_id].append(word)
                 self._ended += [comm_id] * (word == "safe")
@@ -261,22 +273,27 @@ class _Communicators:
                     self._words.pop(oldest, None)
 
     def note_agreed(self, comm_id: int, lane: int, count: int) -> None:
-        if lane in self._calls.get(comm_id, ()):
-            before, calls = self._calls[comm_id][lane]
-            done = min(max(count - before, 0), len(calls))
-            self._calls[comm_id][lane] = before + done, calls[done:]
+        if reports := self._calls.get(comm_id, {}).get(lane):
+            agreed = reports.popleft()[3]
+            while reports and (end := reports[0][3] + len(reports[0][5])) <= count:
+                agreed = end
+                reports.popleft()
+            reports.appendleft(messages.calls(comm_id, lane, agreed, []))
 
     def note_retired(self, comm_id: int, calls: int) -> None:
         if self._latest.get(comm_id, [])[:3] == ["retire", comm_id, calls]:
             del self._latest[comm_id]
 
+    def report(self) -> list[Message]:
+        return [
+            ["holding", comm_id] for comm_id, words in self._words.items() if "holding" in words
+        ]
+
     def replay(self) -> Iterator[Message]:
         yield from self._latest.values()
         yield from [["watch"]] * self._watching
-        for comm_id, lanes in self._calls.items():
-            for lane, (before, calls) in lanes.items():
-                for start in range(0, len(calls) or 1, _CALLS_AT_ONCE):
-                    some = calls[start : start + _CALLS_AT_ONCE]
-                    yield messages.calls(comm_id, lane, before + start, some)
+        for lanes in self._calls.values():
+            for reports in lanes.values():
+                yield from reports
         for comm_id, words in self._words.items():
             yield from (["say", comm_id, word] for word in words)

@@ -110,6 +110,11 @@ class ResumableLifeline(Lifeline):
                 self.phase = Phase.UP
                 self._is_up.set()
 
+    def overhear(self, notice: Message) -> None:
+        """One that came by another connection, as its own copy may be lost with the server."""
+        with self.lock:
+            self.memory.heard(notice)
+
     def give_up(self, cause: Cause) -> None:
         self.cause = self.cause or cause
         self.lost = self.lost or cause

@@ -36,6 +36,8 @@ STILL_USABLE = "; the group is still usable"
 NOBODY = Cause("rendezvous", "no newcomer is waiting any more")
 #: A joiner's random mark, by which a restarted server finds a seat that it was not yet told of.
 TICKET_BYTES = 8
+#: How many of the groups that were last formed out of its own a member remembers.
+CHILDREN_KEPT = 4
 #: A name in `group.store` can be that of a value, and of a queue.
 VALUE, QUEUE = b"k", b"q"
 LONGEST_KEY = 8191

@@ -42,6 +42,9 @@ class Backups:
         #: The version of each remaining rank's copy of the store, and who was told to update it.
         self._copies: dict[int, int] = {}
         self._prompted: set[int] = set()
+        #: The version that each rank, and that every rank, is entitled to see from now on.
+        self._owed: dict[int, int] = {}
+        self._owed_to_all = 0
 
     def leave(self, departure: Departure, lingers: bool) -> None:
         rank = departure.rank
@@ -66,9 +69,20 @@ class Backups:
         self._heirs.get(src, set()).discard(heir)
 
     def note_copy(self, rank: int, version: int) -> None:
-        self._copies[rank] = version
+        self._copies[rank], self._owed[rank] = version, self._store.version
         if version == self._store.version:
             self._prompted.discard(rank)
+
+    def note_message(self, src: int, dst: int) -> None:
+        """A rank that hears from another may count on what that one had put in the store."""
+        if (version := self._owed.get(src, 0)) > max(self._owed.get(dst, 0), self._owed_to_all):
+            self._owed[dst] = version
+            self._out.tell(self._peers[dst], "stored", version)
+
+    def note_collective(self) -> None:
+        if self._store.version > self._owed_to_all:
+            self._owed_to_all = self._store.version
+            self._tell_all(["stored", self._owed_to_all])
 
     def stop_waiting_for(self, rank: int) -> None:
         """It has hung up."""

@@ -1,7 +1,8 @@
-"""What the coordinator does for a communicator on GPUs, as NCCL does neither by itself.
+"""What the coordinator does for a group's communicators.
 
-It compares the ranks' calls, which they report after making them. And it says when a rank may
-abort NCCL, which can let other ranks' kernels finish with garbage.
+It knows how far each rank has come. On GPUs it also does two things that NCCL does not. It compares
+the ranks' calls, which they report after making them. And it says when a rank may abort NCCL, which
+can let other ranks' kernels finish with garbage.
 """
 
 from __future__ import annotations
@@ -14,7 +15,10 @@ from stateless_pg._core.failure import Cause
 from stateless_pg._core.text import clip
 from stateless_pg._group.protocol.framing import Message, ProtocolError
 from stateless_pg._group.protocol.messages import COLLECTIVES
-from stateless_pg._group.server.coordinator.state import Effects, Peer
+from stateless_pg._group.server.coordinator.state import Effects, Peer, Shared
+
+#: The mark of a rank that has destroyed its communicator: nobody can be waiting for it to catch up.
+_RETIRED = 2**63
 
 
 class _Sequence:
@@ -73,7 +77,7 @@ class _Sequence:
         return ranks
 
 
-class Communicator:
+class _OnGpus:
     def __init__(
         self, number: int, peers: Sequence[Peer], gone: Collection[int], out: Effects
     ) -> None:
@@ -150,3 +154,66 @@ class Communicator:
     def _tell(self, rank: int, message: Message) -> None:
         if rank not in self._gone:
             self._out.messages.append((self._peers[rank], message))
+
+
+class Communicators:
+    def __init__(self, peers: Sequence[Peer], gone: Collection[int], shared: Shared) -> None:
+        self._peers, self._gone = peers, gone
+        self._out, self._kept = shared.out, shared.resumable
+        self._on_gpus: dict[int, _OnGpus] = {}
+        self._marks: dict[int, dict[int, int]] = {}
+
+    def any_on_gpus(self) -> bool:
+        return bool(self._on_gpus)
+
+    def await_calls(self) -> bool:
+        return any(each.awaits_calls() for each in self._on_gpus.values())
+
+    def compare(
+        self, rank: int, comm_id: int, lane: int, before: int, table: list[Any], calls: list[Any]
+    ) -> Cause | None:
+        return self._find(comm_id).compare(rank, lane, before, table, calls)
+
+    def hear(self, rank: int, comm_id: int, word: object) -> None:
+        if word in ("impatient", "asking") and comm_id not in self._on_gpus:
+            return  # it crossed with the answer
+        communicator = self._find(comm_id)
+        communicator.hear(rank, word)
+        if communicator.ended:
+            del self._on_gpus[comm_id]
+
+    def leave(self, rank: int) -> None:
+        for comm_id in list(self._on_gpus):
+            self.hear(rank, comm_id, "safe")
+
+    def mark(self, rank: int, comm_id: int, calls: int) -> None:
+        marks = self._marks.setdefault(comm_id, {})
+        marks[rank] = max(calls, marks.get(rank, 0))
+
+    def retire(
+        self, rank: int, comm_id: int, calls: int, sent: list[Any], received: list[Any]
+    ) -> None:
+        """Tell each peer how many collectives, and messages to and from it, `rank` took part in."""
+        if not all(type(count) is int for count in sent + received):
+            raise ProtocolError("a member sent malformed counts")
+        self.mark(rank, comm_id, _RETIRED)
+        if list(self._marks[comm_id].values()).count(_RETIRED) == len(self._peers):
+            del self._marks[comm_id]
+        for other, peer in enumerate(self._peers):
+            if other != rank and other not in self._gone:
+                counts = [calls, sent[other], received[other]]
+                self._out.messages.append((peer, ["retired", comm_id, rank, counts]))
+        if self._kept:  # last, so that it knows that the others have been told
+            self._out.tell(self._peers[rank], "noted", comm_id, calls)
+
+    def behind(self, rank: int, comm_id: int, number: int) -> list[int]:
+        """Ranks enqueue ahead of the device, so only those furthest behind hold a call up."""
+        marks = self._marks.get(comm_id, {})
+        counts = {r: marks.get(r, 0) for r in range(len(self._peers)) if r not in self._gone}
+        least = min(counts.values())
+        return [r for r, count in counts.items() if count == least < number and r != rank]
+
+    def _find(self, comm_id: int) -> _OnGpus:
+        if comm_id not in self._on_gpus:
+            self._on_gpus[comm_id] = _OnGpus(comm_id, self._peers, self._gone, self._out)
+        return self._on_gpus[comm_id]

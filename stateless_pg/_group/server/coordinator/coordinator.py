@@ -20,13 +20,20 @@ from stateless_pg._group.server.coordinator.forming import (
     Growth,
     Lobby,
     Named,
-    Repeater,
     Shrink,
     Subgroup,
 )
 from stateless_pg._group.server.coordinator.group import Group
 from stateless_pg._group.server.coordinator.restoration import Restoration
-from stateless_pg._group.server.coordinator.state import Effects, Peer, Shared, Terms
+from stateless_pg._group.server.coordinator.resumption import Resumption
+from stateless_pg._group.server.coordinator.state import (
+    GIVEN_UP,
+    Effects,
+    Peer,
+    Refusal,
+    Shared,
+    Terms,
+)
 from stateless_pg._group.server.coordinator.storage import Storage
 from stateless_pg._os import descriptors
 
@@ -35,15 +42,14 @@ MAX_GROUPS = 4096
 _MOST_HOSTS_TOLD = 8
 _MOST_ANCESTORS = 16
 #: What a client may have said just before it heard of our refusal.
-_CROSSING = ("expire", "fail", "departed", "kept", "broken", "shrunk", "ready")
-_GIVEN_UP = "the server has given this rank up for lost; come back by a new join"
+_CROSSING = (
+    *("expire", "fail", "departed", "kept", "broken"),
+    *("derived", "not_grown", "stored", "holding", "ready"),
+)
+_LEFT_OUT = "was left out: the others went on without it; join again"
 
 _log = logging.getLogger("stateless_pg.server")
 _F = TypeVar("_F", bound=Forming)
-
-
-class _Refusal(Exception):
-    """Turns one joiner away, and nobody else."""
 
 
 class _Rival(NamedTuple):
@@ -68,10 +74,10 @@ class Coordinator:
         self._members: dict[Peer, tuple[Group, int]] = {}
         #: Members that have left, but stay until the others remember what only they did.
         self._leavers: dict[Peer, tuple[Group, int]] = {}
-        self._restorations: dict[str, Restoration] = {}
-        self._resumers: dict[Peer, tuple[Restoration, int]] = {}
-        #: The seat of each ticket, in the groups that are being restored.
-        self._seats: dict[bytes, tuple[Restoration, int]] = {}
+        self._resumption = Resumption(
+            self.shared, resume_within, self._groups, lambda: self._check_groups(2 * MAX_GROUPS)
+        )
+        self._restorations, self._resumers = self._resumption.restorations, self._resumption.places
         #: The ids of the latest groups that are known to have been shrunk.
         self._replaced: dict[str, None] = {}
         self._hosted = False
@@ -101,22 +107,15 @@ class Coordinator:
                     self._withdraw(peer, "gave up", given)
                 case _:
                     raise ProtocolError("a joiner sent a malformed message")
-        elif place := self._resumers.get(peer):
-            restoration, rank = place
-            if rank in restoration.unseated:  # it can only be giving up
-                text = "timed out: the server was restarted, and this group has yet to resume"
-                self.out.refuse(peer, JOIN_REQUEST, Cause("timeout", text))
-                self.leave(peer, "gave up", now)
-            else:
-                restoration.handle(rank, message, now)
-                self._advance(restoration, now)
+        elif peer in self._resumers:
+            self._advance(self._resumption.receive(peer, message, now), now)
         elif peer not in self._leavers and not (message and message[0] in _CROSSING):
             if peer.has_asked:
                 raise ProtocolError("a client made a second request to join")
             peer.has_asked = True
             try:
                 self._request(peer, message, now)
-            except _Refusal as refusal:
+            except Refusal as refusal:
                 self.out.refuse(peer, JOIN_REQUEST, Cause("rendezvous", str(refusal)))
 
     def transfer(self, peer: Peer, request: Message, payload: Buffer, now: float) -> Buffer:
@@ -127,7 +126,7 @@ class Coordinator:
             answer = place[0].transfer(place[1], request, payload, now)
             self._advance(place[0], now)
             return answer
-        raise Failure(Cause("rendezvous", _GIVEN_UP))
+        raise Failure(Cause("rendezvous", GIVEN_UP))
 
     def largest_payload(self, peer: Peer) -> int:
         place = self._resumers.get(peer)
@@ -141,9 +140,8 @@ class Coordinator:
             seat[0].stop_lingering(seat[1])
         elif peer in self._joiners:
             self._withdraw(peer, how, None)
-        elif place := self._resumers.pop(peer, None):
-            place[0].leave(place[1], how)
-            self._advance(place[0], now)
+        elif peer in self._resumers:
+            self._advance(self._resumption.leave(peer, how), now)
 
     @property
     def is_restoring(self) -> bool:
@@ -151,7 +149,7 @@ class Coordinator:
         return bool(self._restorations)
 
     def tick(self, now: float) -> None:
-        for restoration in list(self._restorations.values()):
+        for restoration in self._resumption.due(now):
             self._advance(restoration, now)
 
     def is_member(self, peer: Peer) -> bool:
@@ -191,8 +189,8 @@ class Coordinator:
         return any(group.has_transfers for group in self._groups.values())
 
     def _request(self, peer: Peer, message: Message, now: float) -> None:
-        if peer.is_repeating and self._find_seat(peer, now):
-            self._advance(self._resumers[peer][0], now)
+        if self._resumption.has_seat(peer):
+            self._advance(self._resumption.take_seat(peer, now), now)
             return
         match message:
             case ["enlist", str(name)]:
@@ -209,7 +207,9 @@ class Coordinator:
                 growth = self._enter(peer, Growth(parent, number, count, self._forming), now)
                 self._admit(peer, growth, growth.take_seat(peer, rank))
             case ["resume", dict(terms), int(rank), float(elapsed)] if isfinite(elapsed):
-                self._resume(peer, terms, rank, elapsed, now)
+                restoration = self._resumption.resume(peer, terms, rank, elapsed, now)
+                self._note_replaced(restoration.group.terms.replaces)
+                self._seat_joiners(now)
             case ["join", str(name), int(size), int() | None as rank]:
                 self._join(peer, Named(name, size), rank, 0.0, {}, now)
             case ["join", str(name), int(size), int() | None as rank, float(seconds), dict(job)]:
@@ -271,20 +271,20 @@ class Coordinator:
 
     def _check_limits(self, name: str, size: int, rank: int | None) -> None:
         if len(name) > MAX_NAME_LENGTH:
-            raise _Refusal(f"a group's name may have {MAX_NAME_LENGTH} characters at most")
+            raise Refusal(f"a group's name may have {MAX_NAME_LENGTH} characters at most")
         if not 1 <= size <= MAX_WORLD_SIZE or not (rank is None or 0 <= rank < size):
-            raise _Refusal(f"the world size must be 1 to {MAX_WORLD_SIZE}, and the rank below it")
+            raise Refusal(f"the world size must be 1 to {MAX_WORLD_SIZE}, and the rank below it")
         self._check_room(size)
 
     def _check_room(self, size: int) -> None:
         """Refuse a group that cannot fit, so that all its ranks are told and none waits."""
         if 2 * (len(self._members) + size) + descriptors.SPARE > self.descriptor_limit:
             wanted = descriptors.PER_MEMBER * size
-            raise _Refusal(descriptors.shortage("the server's", self.descriptor_limit, wanted).text)
+            raise Refusal(descriptors.shortage("the server's", self.descriptor_limit, wanted).text)
 
     def _check_groups(self, most: int) -> None:
         if len(self._forming) + len(self._groups) + len(self._restorations) >= most:
-            raise _Refusal(f"the server holds {MAX_GROUPS} groups, its limit; close unused ones")
+            raise Refusal(f"the server holds {MAX_GROUPS} groups, its limit; close unused ones")
 
     def _has_newcomers(self, lineage: str) -> bool:
         return Lobby.key_of(lineage) in self._forming
@@ -301,23 +301,21 @@ class Coordinator:
         group.leave(rank, how, lingers)
         if group.ended:
             del self._groups[group.id]
+            self._resumption.forget(group.id)
         self._recall(group, rank, how)
         self._review_children(group)
 
     def _parent(self, group_id: str, rank: int) -> Group:
         parent = self._groups.get(group_id)
         if not parent or rank in parent.gone or not 0 <= rank < len(parent.peers):
-            raise _Refusal(_GIVEN_UP)
+            raise Refusal(GIVEN_UP)
         return parent
 
     def _shrink(self, peer: Peer, parent: Group, rank: int, now: float) -> None:
-        if peer.is_repeating and rank in (parent.survivors or ()):
-            self._enter(peer, Repeater(peer, parent), now)
-            return
         if parent.survivors is None and parent.id in self._replaced:
-            raise _Refusal(f"rank {rank} was left out: the others went on without it; join again")
+            raise Refusal(f"rank {rank} {_LEFT_OUT}")
         if parent.survivors is not None:
-            raise _Refusal(
+            raise Refusal(
                 "this group has been shrunk already; use the group that shrink() returned"
                 if rank in parent.survivors
                 else f"rank {rank} was left out: {name_ranks(parent.survivors)} went on without it "
@@ -376,6 +374,8 @@ class Coordinator:
 
     def _review(self, forming: Forming, cause: Cause | None) -> None:
         cause = cause or forming.known_failure()
+        if isinstance(forming, Shrink) and forming.parent.id in self._replaced:
+            cause = Cause("rendezvous", f"this rank {_LEFT_OUT}")  # its successor has since resumed
         if not cause and forming.since and not forming.complete():
             return
         del self._forming[forming.key]
@@ -385,7 +385,7 @@ class Coordinator:
             _log.info("group %r failed to form: %s", forming.name, printable(cause.text))
             self.shared.failures[cause.kind] += cause is not NOBODY
             if isinstance(forming, Growth):  # so that a rank which is still to come agrees
-                forming.parent.failed_growth = forming.number, cause
+                forming.parent.note_failed_growth(forming.number, cause)
             for peer in forming.since:
                 self.out.refuse(peer, JOIN_REQUEST, cause)
         elif forming.since:
@@ -397,8 +397,6 @@ class Coordinator:
         if isinstance(forming, Shrink):
             forming.parent.survivors = list(forming.expected())
             replaces = [*replaces, forming.parent.id][-_MOST_ANCESTORS:]
-            if self.shared.resumable:
-                forming.parent.announce(["shrunk", forming.parent.survivors])
         elif isinstance(forming, Subgroup):
             forming.parent.held_up -= forming.seats.keys()
         elif isinstance(forming, Growth):
@@ -411,11 +409,14 @@ class Coordinator:
         _log.info("group %r formed with %d members", group.name, len(peers))
         self._note_replaced(replaces)
         self._members |= {peer: (group, rank) for rank, peer in enumerate(peers)}
-        self._give_seats(group, parent_ranks, range(len(peers)))
+        common = self._describe(group, parent_ranks)
+        if parent and self.shared.resumable:
+            # First, so that a parent which resumes knows of every group that anybody has heard of.
+            told = forming.seats if isinstance(forming, Subgroup) else None
+            parent.announce(["derived", common], told)
+        self._give_seats(group, common, range(len(peers)))
 
-    def _give_seats(
-        self, group: Group, parent_ranks: Sequence[int | None] | None, ranks: Iterable[int]
-    ) -> None:
+    def _describe(self, group: Group, parent_ranks: Sequence[int | None] | None) -> dict[str, Any]:
         peers = group.peers
         common = group.terms._asdict() | {
             "world_size": len(peers),
@@ -424,6 +425,10 @@ class Coordinator:
         }
         if self.shared.resumable:
             common["tickets"] = b"".join(peer.ticket for peer in peers)
+        return common
+
+    def _give_seats(self, group: Group, common: dict[str, Any], ranks: Iterable[int]) -> None:
+        peers = group.peers
         on_machine: Counter[str] = Counter()
         local_ranks = []
         for peer in peers:
@@ -446,62 +451,34 @@ class Coordinator:
         while len(self._replaced) > MAX_GROUPS * _MOST_ANCESTORS:
             del self._replaced[next(iter(self._replaced))]
 
-    def _resume(
-        self, peer: Peer, terms: dict[str, Any], rank: int, elapsed: float, now: float
-    ) -> None:
-        """`elapsed` is how long ago this member lost the last server."""
-        if not self.shared.resumable:
-            raise _Refusal(
-                "the server was restarted without --resume-within, which ends its groups"
-            )
-        group_id = str(terms.get("id"))
-        if group_id in self._groups:
-            raise _Refusal(_GIVEN_UP)
-        if not (restoration := self._restorations.get(group_id)):
-            self._check_groups(2 * MAX_GROUPS)
-            restoration = Restoration(terms, self.shared)
-        if not restoration.is_open_to(rank):
-            raise _Refusal(_GIVEN_UP)
-        has_tickets = restoration.note_tickets(terms)
-        self._restorations[group_id] = restoration
-        self._note_replaced(restoration.group.terms.replaces)
-        restoration.admit(peer, rank, now + self.resume_within - max(0.0, elapsed), now)
-        self._resumers[peer] = restoration, rank
-        self.out.answer(peer, JOIN_REQUEST)
-        if has_tickets:
-            self._seats |= {t: (restoration, seat) for seat, t in enumerate(restoration.tickets)}
-            for joiner in [each for each in self._joiners if each.is_repeating]:
-                if self._find_seat(joiner, now):
-                    self._forget_joiner(joiner)
-
-    def _find_seat(self, peer: Peer, now: float) -> bool:
-        """For a joiner whose group had formed just as the last server was lost."""
-        place = self._seats.get(peer.ticket)
-        if not (place and place[0].is_open_to(place[1])):
-            return False
-        place[0].admit_unseated(peer, place[1], now)
-        self._resumers[peer] = place
-        return True
-
     def _advance(self, restoration: Restoration, now: float) -> None:
         group = restoration.group
-        for rank in restoration.unwelcome(now):
-            del self._resumers[group.peers[rank]]
-            restoration.leave(rank, "was too slow to resume")
-            self.out.refuse(group.peers[rank], JOIN_REQUEST, Cause("rendezvous", _GIVEN_UP))
-        if not restoration.advance(now):
+        if self._resumption.advance(restoration, now):
+            self._members |= {group.peers[rank]: (group, rank) for rank in restoration.since}
+            common = self._describe(group, restoration.parent_ranks)
+            self._give_seats(group, common, restoration.unseated)
+            restoration.finish(self.resume_within)
+            _log.info("group %r resumed with %d members", group.name, len(restoration.since))
+            self._note_replaced(group.terms.replaces)
+            if group.ended:
+                self._resumption.forget(group.id)
+            else:
+                self._groups[group.id] = group
+        self._seat_joiners(now)
+
+    def _seat_joiners(self, now: float) -> None:
+        """Those that asked again before anybody had said that their group had formed."""
+        resumption = self._resumption
+        if not resumption.has_new_seats:
             return
-        del self._restorations[group.id]
-        for ticket in restoration.tickets:
-            self._seats.pop(ticket, None)
-        for rank in restoration.since:
-            del self._resumers[group.peers[rank]]
-            self._members[group.peers[rank]] = group, rank
-        self._give_seats(group, restoration.parent_ranks, restoration.unseated)
-        restoration.finish(self.resume_within)
-        _log.info("group %r resumed with %d members", group.name, len(restoration.since))
-        if not group.ended:
-            self._groups[group.id] = group
+        resumption.has_new_seats = False
+        for peer in list(self._joiners):
+            if peer in self._joiners and resumption.has_seat(peer):
+                self._forget_joiner(peer)
+                try:
+                    self._advance(resumption.take_seat(peer, now), now)
+                except Refusal as refusal:
+                    self.out.refuse(peer, JOIN_REQUEST, Cause("rendezvous", str(refusal)))
 
     def _report(self, peer: Peer, now: float) -> None:
         """In many frames, as a large server's status does not fit in one."""

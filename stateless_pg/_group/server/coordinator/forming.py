@@ -241,19 +241,6 @@ class Lobby(Forming):
         return Cause("timeout", text + "give the group's name, or a world_size to form a new group")
 
 
-class Repeater(Lobby):
-    """A rank whose `shrink` had just formed when the server was lost. Its fellows will bring it."""
-
-    call = "shrink"
-
-    def __init__(self, peer: Peer, parent: Group) -> None:
-        Forming.__init__(self, peer, _derived_name(parent, "'"))
-
-    def explain_timeout(self, seconds: float, lineages: set[str]) -> Cause:
-        text = f"timed out after {seconds:g} s: the ranks that had shrunk the group did not resume"
-        return Cause("timeout", text)
-
-
 class Growth(Forming):
     """All the ranks of a parent, and then the newcomers that are waiting once those have come."""
 

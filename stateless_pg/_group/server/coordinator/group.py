@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from math import isfinite
 from typing import Any, NamedTuple
 
@@ -29,14 +29,12 @@ from stateless_pg._group.protocol.messages import (
     Slot,
 )
 from stateless_pg._group.server.coordinator.backups import Backups
-from stateless_pg._group.server.coordinator.communicators import Communicator
+from stateless_pg._group.server.coordinator.communicators import Communicators
 from stateless_pg._group.server.coordinator.queues import Queues
 from stateless_pg._group.server.coordinator.state import Peer, Shared, Terms, Wait
 from stateless_pg._group.server.coordinator.storage import OVERHEAD_BYTES, Parcels
 from stateless_pg._group.server.coordinator.user_store import UserStore, names_of
 
-#: The mark of a rank that has destroyed its communicator: nobody can be waiting for it to catch up.
-_RETIRED = 2**63
 _log = logging.getLogger("stateless_pg.server")
 
 
@@ -90,8 +88,9 @@ class Group:
         #: How many communicators each rank has.
         self._watchers: Counter[int] = Counter()
         self._watched = False
-        self._on_gpus: dict[int, Communicator] = {}
-        self._marks: dict[int, dict[int, int]] = {}
+        self.communicators = Communicators(peers, self.gone, shared)
+        #: Why the store cannot be used, if a restart has lost changes that members count on.
+        self._store_loss: Cause | None = None
         self._tensor_waits: dict[int, _TensorWait] = {}
 
     def handle(self, rank: int, message: Message, now: float) -> None:
@@ -115,6 +114,8 @@ class Group:
             ):
                 is_known = number <= self.queues.last(rank, dst)
                 if (is_known and not self.cause) or self._can_reach(rank, request, dst):
+                    if self._backups:
+                        self._backups.note_message(rank, dst)
                     self.queues.put(rank, dst, request, number, weight)
                 elif not is_known:
                     self.parcels.spend((rank, number, dst))
@@ -145,20 +146,20 @@ class Group:
                 self._watchers[rank] -= 1
             case ["calls", int(comm_id), int(lane), int(before), list(table), list(calls)]:
                 if not self.cause and (
-                    cause := self._communicator(comm_id).compare(rank, lane, before, table, calls)
+                    cause := self.communicators.compare(rank, comm_id, lane, before, table, calls)
                 ):
                     self.fail(cause)
             case ["say", int(comm_id), word]:
-                self._hear(rank, comm_id, word)
+                self.communicators.hear(rank, comm_id, word)
             case ["mark", int(comm_id), int(calls)]:
-                marks = self._marks.setdefault(comm_id, {})
-                marks[rank] = max(calls, marks.get(rank, 0))
+                self.communicators.mark(rank, comm_id, calls)
             case ["retire", int(comm_id), int(calls), list(sent), list(received)] if (
                 len(sent) == len(received) == len(self.peers)
             ):
-                self._retire(rank, comm_id, calls, sent, received)
+                self.communicators.retire(rank, comm_id, calls, sent, received)
             case ["stalled", int(comm_id), int(number), str(call), float(seconds)]:
-                self._stalled(rank, comm_id, number, call, seconds)
+                behind = self.communicators.behind(rank, comm_id, number)
+                self.fail(self._timed_out(rank, call, seconds, behind))
             case ["waiting", str(call), float(seconds), list(ranks)] if isfinite(seconds) and all(
                 map(self._is_rank, ranks)
             ):
@@ -180,6 +181,8 @@ class Group:
             case ["bequest", int(src)]:
                 return framing.pack([list(each) for each in self.queues.waiting(src, rank)])
             case ["store", int(serial), int(known)]:
+                if self._store_loss:
+                    raise Failure(self._store_loss)
                 answer = self.store.call(rank, serial, known, framing.parse(payload, len(payload)))
                 if self._backups:
                     self._backups.note_copy(rank, known)
@@ -205,8 +208,7 @@ class Group:
         self.store.leave(rank, self._hopeless())
         if self._watched and not self.cause:
             self.announce(["left", loss.to_wire()])
-        for comm_id in list(self._on_gpus):
-            self._hear(rank, comm_id, "safe")
+        self.communicators.leave(rank)
         self._spend_unwanted()
         self.review_backups()
 
@@ -223,6 +225,21 @@ class Group:
         self.completed, self._readers = completed, readers
         self.has_host = any(peer.hosting for peer in self.peers)
         self._spend_unwanted()
+
+    def fall_short_of_store(self, casualty: Cause | None) -> None:
+        """No copy had every change. If nobody is gone, those who made them will make them again."""
+        if casualty:
+            text = "the store's last changes were lost with the server, as "
+            self._store_loss = casualty._replace(text=text + casualty.text)
+            self.store.clear()
+            self.store.version = 0
+        else:
+            self.announce(["stored", self.store.version])
+
+    def note_failed_growth(self, number: int, cause: Cause) -> None:
+        if self._backups and self.failed_growth != (number, cause):
+            self.announce(["not_grown", number, cause.to_wire()])
+        self.failed_growth = number, cause
 
     def fail(self, cause: Cause) -> None:
         """Break the group. The first cause stands, so that every member raises the same one."""
@@ -262,10 +279,8 @@ class Group:
         """Whether the communicators of those who remain still need the coordinator."""
         holders = len(+self._watchers)
         if self.cause:  # until they have agreed when to abort
-            return holders > 1 and bool(self._on_gpus)
-        return holders > 1 or (
-            holders > 0 and any(c.awaits_calls() for c in self._on_gpus.values())
-        )
+            return holders > 1 and self.communicators.any_on_gpus()
+        return holders > 1 or (holders > 0 and self.communicators.await_calls())
 
     def status(self, now: float) -> dict[str, Any]:
         missing = {other for _, _, other in self.queues.waits() if other != ANY}
@@ -293,7 +308,7 @@ class Group:
 
     def _hopeless(self) -> Cause | None:
         """Why a key of the store may never be set. Nobody knows which rank was to set it."""
-        return self.loss(self._dead) if self._dead else self._all_but_one_gone()
+        return self.loss(self._dead) if self._dead else self._store_loss or self._all_but_one_gone()
 
     def _as_others_see(self, rank: int, cause: Cause) -> Cause:
         """That a process has closed something is true for it alone."""
@@ -345,6 +360,8 @@ class Group:
     def _release(self, collective: _Collective) -> None:
         self.held_up.clear()
         self.completed += 1
+        if self._backups:
+            self._backups.note_collective()
         slot, readers = self._slot(self.completed), collective.readers
         to_readers = to_others = GO
         if not readers:
@@ -434,51 +451,15 @@ class Group:
             self.announce(["left", self.loss(sorted(self.gone)).to_wire()])
         self._watched = True
 
-    def _communicator(self, number: int) -> Communicator:
-        if number not in self._on_gpus:
-            self._on_gpus[number] = Communicator(number, self.peers, self.gone, self._out)
-        return self._on_gpus[number]
-
-    def _hear(self, rank: int, number: int, word: object) -> None:
-        if word in ("impatient", "asking") and number not in self._on_gpus:
-            return  # it crossed with the answer
-        communicator = self._communicator(number)
-        communicator.hear(rank, word)
-        if communicator.ended:
-            del self._on_gpus[number]
-
-    def _retire(
-        self, rank: int, comm_id: int, calls: int, sent: list[Any], received: list[Any]
-    ) -> None:
-        """Tell each peer how many collectives, and messages to and from it, `rank` took part in."""
-        if not all(type(count) is int for count in sent + received):
-            raise ProtocolError("a member sent malformed counts")
-        self._marks.setdefault(comm_id, {})[rank] = _RETIRED
-        if list(self._marks[comm_id].values()).count(_RETIRED) == len(self.peers):
-            del self._marks[comm_id]
-        for other, peer in enumerate(self.peers):
-            if other != rank and other not in self.gone:
-                counts = [calls, sent[other], received[other]]
-                self._out.messages.append((peer, ["retired", comm_id, rank, counts]))
-        if self._backups:  # last, so that it knows that the others have been told
-            self._out.tell(self.peers[rank], "noted", comm_id, calls)
-
-    def _stalled(self, rank: int, comm_id: int, number: int, call: str, seconds: float) -> None:
-        """Ranks enqueue ahead of the device, so only those furthest behind hold the work up."""
-        marks = self._marks.get(comm_id, {})
-        counts = {r: marks.get(r, 0) for r in range(len(self.peers)) if r not in self.gone}
-        least = min(counts.values())
-        behind = [r for r, count in counts.items() if count == least < number and r != rank]
-        self.fail(self._timed_out(rank, call, seconds, behind))
-
     def _absent(self, collective: _Collective) -> list[int]:
         absent = [rank for rank in range(len(self.peers)) if rank not in collective.arrived]
         if collective.call == SPLIT_FORMED:
             return [rank for rank in absent if rank not in self.held_up] or absent
         return absent
 
-    def announce(self, message: Message) -> None:
-        self._out.messages += [(p, message) for r, p in enumerate(self.peers) if r not in self.gone]
+    def announce(self, message: Message, ranks: Iterable[int] | None = None) -> None:
+        told = range(len(self.peers)) if ranks is None else ranks
+        self._out.messages += [(self.peers[r], message) for r in told if r not in self.gone]
 
     def _is_rank(self, rank: object) -> bool:
         return type(rank) is int and 0 <= rank < len(self.peers)

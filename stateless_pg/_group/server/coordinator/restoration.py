@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 from stateless_pg._core.arguments import MAX_WORLD_SIZE
@@ -10,7 +11,12 @@ from stateless_pg._core.failure import Cause
 from stateless_pg._core.text import printable
 from stateless_pg._group.protocol import framing
 from stateless_pg._group.protocol.framing import Buffer, Message, ProtocolError
-from stateless_pg._group.protocol.messages import IN_GOOD_ORDER, TICKET_BYTES, Departure
+from stateless_pg._group.protocol.messages import (
+    CHILDREN_KEPT,
+    IN_GOOD_ORDER,
+    TICKET_BYTES,
+    Departure,
+)
 from stateless_pg._group.server.coordinator.group import Group
 from stateless_pg._group.server.coordinator.queues import Queued
 from stateless_pg._group.server.coordinator.state import Peer, Shared, Terms
@@ -32,9 +38,18 @@ class _Report(NamedTuple):
     store_version: int = 0
 
 
-class Restoration:
-    def __init__(self, fields: dict[str, Any], shared: Shared) -> None:
-        match fields:
+class Account(NamedTuple):
+    """A group, as a member describes it."""
+
+    terms: Terms
+    size: int
+    #: Each rank's ticket, and its rank in the parent, while some rank may not know its seat.
+    tickets: bytes
+    parent_ranks: list[int | None] | None
+
+    @staticmethod
+    def from_wire(fields: dict[str, Any]) -> Account:
+        match {"tickets": b"", "parent_ranks": None} | fields:
             case {
                 "id": str(group_id),
                 "name": str(name),
@@ -42,26 +57,39 @@ class Restoration:
                 "seconds": float(seconds),
                 "replaces": list(replaces),
                 "world_size": int(size),
+                "tickets": bytes(tickets),
+                "parent_ranks": list() | None as parents,
             } if (
                 1 <= size <= MAX_WORLD_SIZE
                 and len(replaces) <= 64
                 and all(type(each) is str and len(each) <= 512 for each in replaces)
                 and max(len(group_id), len(name), len(lineage)) <= 512
+                and len(tickets) in (0, TICKET_BYTES * size)
+                and (parents is None or len(parents) == size)
+                and set(map(type, parents or ())) <= {int, type(None)}
             ):
                 terms = Terms(group_id, name, lineage, seconds, replaces)
-            case _:
-                raise ProtocolError("a member's account of its group is malformed")
-        self._peers = [Peer("", 0, "", hosting=False) for _ in range(size)]
-        self.group = Group(terms, self._peers, shared)
+                return Account(terms, size, tickets, parents)
+        raise ProtocolError("a member's account of its group is malformed")
+
+    def each_ticket(self) -> list[bytes]:
+        starts = range(0, len(self.tickets), TICKET_BYTES)
+        return [self.tickets[at : at + TICKET_BYTES] for at in starts]
+
+
+class Restoration:
+    def __init__(self, account: Account, shared: Shared) -> None:
+        self._peers = [Peer("", 0, "", hosting=False) for _ in range(account.size)]
+        self.group = Group(account.terms, self._peers, shared)
         self._out = shared.out
         #: The members that are here, with when each came.
         self.since: dict[int, float] = {}
         #: Those of them that asked to join, as they never heard that the group had formed.
         self.unseated: set[int] = set()
-        #: Each rank's ticket, and its rank in the parent, if a member still has them.
-        self.tickets: list[bytes] = []
-        self.parent_ranks: list[int | None] | None = None
-        self._until = float("inf")
+        self.parent_ranks = account.parent_ranks
+        #: The groups that had just been formed out of this one, by id.
+        self.children: dict[str, Account] = {}
+        self.until = float("inf")
         self._quiet_at = 0.0
         self._reports: dict[int, _Report] = {}
         self._queued: defaultdict[int, list[tuple[tuple[int, int], Queued]]] = defaultdict(list)
@@ -71,10 +99,13 @@ class Restoration:
         self._cause: Cause | None = None
         self._uploader: int | None = None
         self._has_store = False
+        #: The version of the store that some member is entitled to see.
+        self._store_owed = 0
+        self._holding: list[tuple[int, int]] = []
 
     @property
     def deadline(self) -> float:
-        return max(self._until, self._quiet_at)
+        return max(self.until, self._quiet_at)
 
     def is_open_to(self, rank: int) -> bool:
         taken = rank in self.since or rank in self._departures or rank in self._lost
@@ -82,29 +113,22 @@ class Restoration:
 
     def admit(self, peer: Peer, rank: int, until: float, now: float) -> None:
         self._peers[rank], self.since[rank] = peer, now
-        self._until, self._quiet_at = min(self._until, until), now + QUIET_SECONDS
+        self.until = min(self.until, until)
+        self.wait_longer(now)
 
-    def admit_unseated(self, peer: Peer, rank: int, now: float) -> None:
-        self.admit(peer, rank, self._until, now)
+    def note_unseated(self, rank: int) -> None:
         self.unseated.add(rank)
         self._reports[rank] = _Report()
 
-    def note_tickets(self, fields: dict[str, Any]) -> bool:
-        """Whether they are news."""
-        tickets, parents = fields.get("tickets"), fields.get("parent_ranks")
-        if self.tickets or type(tickets) is not bytes:
-            return False
-        if len(tickets) != TICKET_BYTES * len(self._peers) or not isinstance(parents, list | None):
-            raise ProtocolError("a member's account of its group is malformed")
-        starts = range(0, len(tickets), TICKET_BYTES)
-        self.tickets, self.parent_ranks = (
-            [tickets[at : at + TICKET_BYTES] for at in starts],
-            parents,
-        )
-        return True
+    def wait_longer(self, now: float) -> None:
+        self._quiet_at = now + QUIET_SECONDS
+
+    def awaits_any(self, account: Account, parent_ranks: Container[int | None]) -> bool:
+        ranks = enumerate(account.parent_ranks or ())
+        return any(old in parent_ranks and self.is_open_to(rank) for rank, old in ranks)
 
     def handle(self, rank: int, message: Message, now: float) -> None:
-        self._quiet_at = now + QUIET_SECONDS
+        self.wait_longer(now)
         match message:
             case ["departed", list(departures)]:
                 for departure in map(Departure.from_wire, departures):
@@ -117,9 +141,15 @@ class Restoration:
                 self._queued[rank].append(((src, dst), Queued(number, weight, serial)))
             case ["broken", fields]:
                 self._cause = self._cause or Cause.from_wire(fields)
-            case ["shrunk", list(survivors)]:
-                self._require_ranks(*survivors)
-                self.group.survivors = survivors
+            case ["derived", dict(fields)]:
+                self._note_child(Account.from_wire(fields))
+            case ["not_grown", int(number), fields]:
+                if number > (self.group.failed_growth or [0])[0]:
+                    self.group.failed_growth = number, Cause.from_wire(fields)
+            case ["stored", int(version)]:
+                self._store_owed = max(self._store_owed, version)
+            case ["holding", int(comm_id)]:
+                self._holding.append((rank, comm_id))
             case [
                 "ready",
                 int(answered),
@@ -136,7 +166,7 @@ class Restoration:
                 raise ProtocolError("a member that is resuming sent a malformed message")
 
     def transfer(self, rank: int, request: Message, payload: Buffer, now: float) -> Buffer:
-        self._quiet_at = now + QUIET_SECONDS
+        self.wait_longer(now)
         if request[:1] == ["put"]:
             return self.group.transfer(rank, request, payload)
         if request != ["load"] or not self.expects_copy_from(rank):
@@ -203,10 +233,15 @@ class Restoration:
         if self._cause:
             group.cause = self._cause
             group.announce(["broken", self._cause.to_wire()])
-        group.review_backups()
+        for rank, comm_id in self._holding:  # ahead of any rank's word that it waits no longer
+            if rank in reports:
+                group.communicators.hear(rank, comm_id, "holding")
         dead = [rank for rank, how in group.gone.items() if how not in IN_GOOD_ORDER]
-        casualty = group.loss(dead or list(group.gone)).to_wire() if group.gone else None
-        resumed = ["resumed", completed, found, casualty]
+        casualty = group.loss(dead or list(group.gone)) if group.gone else None
+        if self._store_owed > group.store.version:
+            group.fall_short_of_store(casualty)
+        group.review_backups()
+        resumed = ["resumed", completed, found, casualty and casualty.to_wire()]
         said += [(self._peers[rank], resumed) for rank in reports if rank not in self.unseated]
         self._out.messages = said + self._out.messages
 
@@ -219,6 +254,16 @@ class Restoration:
                 member["waiting"] = [{"call": "resume", "seconds": now - self.since[rank]}]
         absent = [r for r in range(len(self._peers)) if r not in self._reports and r not in left]
         return status | {"state": "forming", "missing": absent}
+
+    def _note_child(self, account: Account) -> None:
+        if account.terms.id in self.children:
+            return
+        if len(self.children) > (CHILDREN_KEPT + 1) * len(self._peers):
+            raise ProtocolError("a member that is resuming told of too many groups")
+        if account.terms.replaces[-1:] == [self.group.id]:
+            self._require_ranks(*account.parent_ranks or [None])
+            self.group.survivors = [rank for rank in account.parent_ranks or () if rank is not None]
+        self.children[account.terms.id] = account
 
     def _require_ranks(self, *ranks: object) -> None:
         if not all(type(rank) is int and 0 <= rank < len(self._peers) for rank in ranks):

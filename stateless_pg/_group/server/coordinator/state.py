@@ -12,6 +12,12 @@ from stateless_pg._group.protocol.framing import Message
 from stateless_pg._group.protocol.messages import TICKET_BYTES
 from stateless_pg._group.server.coordinator.storage import Storage
 
+GIVEN_UP = "the server has given this rank up for lost; come back by a new join"
+
+
+class Refusal(Exception):
+    """Turns one joiner away, and nobody else."""
+
 
 @dataclass(eq=False)
 class Peer:
