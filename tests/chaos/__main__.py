@@ -42,6 +42,8 @@ def _summarise(verdicts):
     for victim, kind in sorted({(victim, kind) for kind, victim, _ in injected}):
         counts = [injected[kind, victim, phase] for phase in _PHASES]
         print(f"{victim:7}{kind:11}", *(f"{count:9}" for count in (*counts, sum(counts))))
+    had = Counter(" and ".join(sorted(verdict.features)) or "neither" for verdict in verdicts)
+    print("rounds with:", ", ".join(f"{what}: {count}" for what, count in sorted(had.items())))
     outcomes = sum((verdict.outcomes for verdict in verdicts), Counter())
     print("calls:", ", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common()))
     if notices := sorted(seconds for verdict in verdicts for seconds in verdict.notices):

@@ -6,6 +6,7 @@ import heapq
 import multiprocessing
 import os
 import signal
+import socket
 import tempfile
 import time
 from collections import Counter
@@ -19,12 +20,13 @@ from stateless_pg import PyNcclCommunicator, StatelessProcessGroup
 from stateless_pg.testing import get_open_port
 from tests.chaos import operations, processes
 from tests.chaos.journal import Journal
-from tests.chaos.oracle import Oracle
-from tests.chaos.plan import SERVER, TENSOR_COLLECTIVES
+from tests.chaos.oracle import judge
+from tests.chaos.plan import RESTARTS, SERVER, TENSOR_COLLECTIVES
 from tests.support import HOST
 
 _HANG_SECONDS = 40.0
 _SIGNALS = {"kill": signal.SIGKILL, "interrupt": signal.SIGINT}
+_SIGNALS |= dict(zip(RESTARTS, (signal.SIGKILL, signal.SIGTERM), strict=True))
 
 
 class Verdict(NamedTuple):
@@ -36,6 +38,8 @@ class Verdict(NamedTuple):
     outcomes: Counter
     #: Seconds from a kill to each error that told of it.
     notices: list[float]
+    #: Which of a restart and a group that grew it had.
+    features: set[str]
 
 
 class Hang(Exception):
@@ -70,6 +74,9 @@ class _Round:
         self._killed = set()
         self._frozen = set()
         self._problems = []
+        #: The numbers of the servers that have yet to start, and whether one is running.
+        self._successors = []
+        self._is_serving = True
         self._deadline = time.monotonic() + _HANG_SECONDS
 
     def play(self):
@@ -81,16 +88,26 @@ class _Round:
             self._problems.append(f"a hang: {hang}")
             self._dump_stacks()
         calls, blows = self._journal.read()
-        oracle = Oracle(self._plan, calls, blows)
+        oracle = judge(self._plan, calls, blows)
         problems = self._problems + oracle.problems()
         account = self._account(calls, blows) if problems else ""
         tallies = oracle.injected(), oracle.outcomes(), oracle.notices_of_kills()
+        tallies += (oracle.features(),)
         return Verdict(self._plan.seed, problems, account, *tallies)
 
     def _start(self):
         groups, address = self._plan.groups, None
         if any(group.server == SERVER for group in groups):
-            self._fork(SERVER, processes.serve)
+            # Bound but not listening, so that nobody else is given the port during an outage.
+            holder = self._cleanup.enter_context(socket.socket())
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            holder.bind((HOST, 0))
+            restarts = sum(fault.kind in RESTARTS for fault in self._plan.faults)
+            self._successors = [SERVER - 1 - each for each in range(restarts)]
+            options = holder.getsockname()[1], self._plan.resume_within
+            for number in (SERVER, *self._successors):
+                self._fork(number, processes.serve, *options)
+            self._pipes[SERVER].send("start")
             address = self._hear(SERVER)
         addresses = [address if group.server == SERVER else get_open_port() for group in groups]
         for number in self._plan.mains:
@@ -114,19 +131,26 @@ class _Round:
     def _conduct(self):
         """Until every worker that still runs is done, and every fault that was cued is over."""
         working, agenda = set(self._plan.mains), []
+        newcomers = {number for group in self._plan.groups for number in group.newcomers}
         while working - self._frozen or agenda:
             if time.monotonic() > self._deadline:
                 raise Hang(f"processes {sorted(working - self._frozen)} did not finish")
+            if working - self._frozen <= newcomers:
+                (self._folder / "dismissed").touch()
             until = agenda[0][0] if agenda else self._deadline
             pipes = {self._pipes[number]: number for number in working}
             for pipe in wait(list(pipes), max(0, until - time.monotonic())):
                 if (fault := self._hear(pipes[pipe])) in (None, "done"):
                     working.remove(pipes[pipe])
                 else:
-                    heapq.heappush(agenda, (time.monotonic() + fault.delay, fault, None))
+                    heapq.heappush(agenda, (time.monotonic() + fault.delay, fault, ()))
             while agenda and agenda[0][0] <= time.monotonic():
                 _, fault, stopped = heapq.heappop(agenda)
-                if stopped:
+                if fault.kind in RESTARTS and stopped:
+                    self._start_successor(fault, stopped)
+                elif fault.kind in RESTARTS and not self._is_serving:  # it strikes the next one
+                    heapq.heappush(agenda, (time.monotonic() + 0.05, fault, ()))
+                elif stopped:
                     until = time.monotonic()  # first, as the victim may run before this does again
                     self._signal(fault.victim, signal.SIGCONT)
                     self._journal.blow(fault.kind, fault.victim, *stopped, until)
@@ -140,12 +164,27 @@ class _Round:
             self._pipes.pop(SERVER).send("exit")
         else:
             self._signal(fault.victim, _SIGNALS.get(fault.kind, signal.SIGSTOP))
+        self._is_serving &= fault.kind not in RESTARTS
         if fault.seconds:
             return began, time.monotonic()
         self._journal.blow(fault.kind, fault.victim, began, time.monotonic())
         if fault.kind == "freeze":
             self._frozen.add(fault.victim)
         return None
+
+    def _start_successor(self, fault, struck):
+        """It takes the server's number, and leaves its own to the one that has ended."""
+        self._processes[SERVER].join(max(0, self._deadline - time.monotonic()))
+        number = self._successors.pop()
+        for table in (self._processes, self._pipes):
+            table[SERVER], table[number] = table[number], table[SERVER]
+        del self._pipes[number]
+        if SERVER in self._killed:
+            self._killed ^= {SERVER, number}
+        self._pipes[SERVER].send("start")
+        self._hear(SERVER)
+        self._is_serving, index = True, self._plan.faults.index(fault)
+        self._journal.blow(fault.kind, SERVER, *struck, time.monotonic(), index)
 
     def _take_census(self):
         for number in self._frozen:

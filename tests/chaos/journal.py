@@ -13,9 +13,10 @@ class Call:
     group: int
     step: int
     name: str
-    #: Its group, that group's processes by rank, and the step that made its communicator.
+    #: Its group, that group's processes by rank, and the step that made its communicator. No
+    #: rank of a group that has grown knows the others' processes, so those are left to the oracle.
     scope: str
-    members: list[int]
+    members: list[int] | None
     communicator: int | None
     #: The group that it makes, if any.
     forms: str | None
@@ -26,6 +27,8 @@ class Call:
     outcome: str | None = None
     ranks: list[int] | None = None
     text: str = ""
+    #: For a call that gave a group with newcomers: its rank there, and the `parent_ranks`.
+    seat: list | None = None
 
     @property
     def failed(self):
@@ -35,23 +38,27 @@ class Call:
         where = f"process {self.process} in {self.scope} {self.members}"
         times = f"{self.began - zero:.3f} to {self.ended - zero:.3f} s"
         result = f"{self.outcome} {self.ranks} {self.text}" if self.failed else self.outcome
-        return f"{times}: {where}, {self.step}:{self.name}: {result}"
+        seat = f" {self.seat}" if self.seat else ""
+        return f"{times}: {where}, {self.step}:{self.name}: {result}{seat}"
 
 
 @dataclass
 class Blow:
-    """A fault that struck, some time from `began` to `landed`. A stopped process runs `until`."""
+    """A fault that struck, some time from `began` to `landed`. It runs again from `until`."""
 
     kind: str
     victim: int
     began: float
     landed: float
     until: float = math.inf
+    #: For a restart, of which there may be several, its index among the plan's faults.
+    fault: int | None = None
 
 
 class Journal:
     def __init__(self, path):
         self._path = path
+        self.folder = path.parent
         self._file = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
 
     def begin(self, *fields):
@@ -60,8 +67,8 @@ class Journal:
         self._write("begin", key, [*fields, key[1]])
         return key
 
-    def end(self, key, ended, outcome, ranks=None, text=""):
-        self._write("end", key, [ended, outcome, ranks, text])
+    def end(self, key, ended, outcome, ranks=None, text="", seat=None):
+        self._write("end", key, [ended, outcome, ranks, text, seat])
 
     def blow(self, *fields):
         self._write("blow", None, fields)
@@ -77,7 +84,7 @@ class Journal:
                 calls[tuple(key)] = Call(*fields)
             else:
                 call = calls[tuple(key)]
-                call.ended, call.outcome, call.ranks, call.text = fields
+                call.ended, call.outcome, call.ranks, call.text, call.seat = fields
         return sorted(calls.values(), key=lambda call: call.began), blows
 
     def close(self):

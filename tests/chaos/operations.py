@@ -7,6 +7,7 @@ of its result. Every value is a function of the seed, the step and its sender.
 import contextlib
 import random
 import threading
+from datetime import timedelta
 
 import numpy as np
 import torch
@@ -109,6 +110,63 @@ def recv_obj(group, d):
 def recv_any(group, d):
     src = d.neighbour(-1)
     return lambda **k: group.recv_obj(None, **k), _returns((src, d.object(src)))
+
+
+def grow_by_nobody(group, d):
+    return group.grow, lambda result: result is group
+
+
+def _on_store(group, calls):
+    def action(timeout):
+        group.store.set_timeout(timedelta(seconds=timeout))
+        return calls(group.store)
+
+    return action
+
+
+def store_write(group, d):
+    """Each change would show if it were made twice, or not at all."""
+
+    def calls(store):
+        own = f"{d.label} {d.rank}"
+        store.multi_set([f"{own} kept", f"{own} brief"], [d.object(d.rank)[1], "x"])
+        store.append(f"{own} kept", "end")
+        store.add(f"{d.label} sum", 10**d.rank)
+        for item in "abc":
+            store.queue_push(f"{own} queue", item)
+        return store.delete_key(f"{own} brief"), store.queue_pop(f"{own} queue", block=False)
+
+    return _on_store(group, calls), _returns((True, b"a"))
+
+
+def store_read(group, d):
+    src = d.neighbour(-1)
+
+    def calls(store):
+        theirs = f"{d.label} {src}"
+        if not store.check([f"{theirs} kept"]) or store.check([f"{theirs} brief"]):
+            return None
+        items = [
+            store.queue_pop(f"{theirs} queue") for _ in range(store.queue_len(f"{theirs} queue"))
+        ]
+        return store.get(f"{theirs} kept"), store.add(f"{d.label} sum", 0), items
+
+    expected = d.object(src)[1] + b"end", int("1" * d.size), [b"b", b"c"]
+    return _on_store(group, calls), _returns(expected)
+
+
+def store_relay(group, d):
+    """A token goes round the ranks twice, so all but one are waiting."""
+
+    def calls(store):
+        heard = []
+        for lap in (0, 1):
+            if d.rank or lap:
+                heard.append(int(store.queue_pop(f"{d.label} {d.rank}")))
+            store.queue_push(f"{d.label} {d.neighbour(1)}", str(store.add(d.label, 1)))
+        return heard
+
+    return _on_store(group, calls), _returns([d.rank, d.size + d.rank][not d.rank :])
 
 
 def _overlapped(handle, d, makers):

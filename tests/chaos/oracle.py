@@ -4,13 +4,16 @@ An error must be explained by something that the journal shows to have happened 
 very ranks that it names, and must come in time after that.
 """
 
+import itertools
 import math
 from collections import Counter
+from dataclasses import replace
 from typing import NamedTuple
 
 from tests.chaos.plan import (
     OBJECT_COLLECTIVES,
     RECEIVES,
+    RESTARTS,
     SERVER,
     SHORT,
     TENSOR_COLLECTIVES,
@@ -21,10 +24,13 @@ from tests.chaos.plan import (
 PROMISE = 1.0
 #: Added to each bound, as a round's dozens of threads share a few cores with other rounds.
 ALLOWANCE = 1.0
+#: However late its server is, a group's absent member is waited for this long after the others.
+QUIET = 1.0
 
-_FORMING = ("join", "subgroup", "split", "shrink")
-_NEEDS_ALL = (*OBJECT_COLLECTIVES, *TENSOR_COLLECTIVES, "split", "communicator")
+_FORMING = ("join", "subgroup", "split", "shrink", "grow", "enlist")
+_NEEDS_ALL = (*OBJECT_COLLECTIVES, *TENSOR_COLLECTIVES, "split", "grow", "communicator")
 _STOPS = ("pause", "stall", "freeze")
+_ENDS = ("kill", "exit")
 _TOLD = ("PeerLostError", "AbortedError")
 
 
@@ -34,6 +40,24 @@ class Span(NamedTuple):
     began: float
     sure: float
     killed: bool = False
+
+
+def judge(plan, calls, blows):
+    """A newcomer that was struck may never have said its rank, so each possible one is tried."""
+    seats = {c.process: c.seat[0] for c in calls if c.seat}
+    grown = next((c for c in calls if c.seat), None)
+    if not grown:
+        return Oracle(plan, calls, blows)
+    kept = next((c.members for c in calls if c.name == "grow" and c.forms == grown.forms), [])
+    orders = [
+        [*kept, *order] for order in itertools.permutations(plan.groups[grown.group].newcomers)
+    ]
+    fitting = [order for order in orders if all(order[r : r + 1] == [p] for p, r in seats.items())]
+    oracles = [
+        Oracle(plan, [replace(c, members=order) if c.members is None else c for c in calls], blows)
+        for order in fitting or orders
+    ]
+    return min(oracles, key=lambda oracle: len(oracle.problems()))
 
 
 class Oracle:
@@ -62,7 +86,12 @@ class Oracle:
     def outcomes(self):
         return Counter(call.outcome for call in self._judged)
 
+    def features(self):
+        had = {"a restart" for blow in self._blows if blow.kind in RESTARTS}
+        return had | {"grow" for call in self._calls if call.name == "grow"}
+
     def notices_of_kills(self):
+        """Counted from when each was owed, which an outage puts off."""
         lost = [call for call in self._judged if call.outcome == "PeerLostError"]
         return [
             self._delay(call, kills)
@@ -87,6 +116,8 @@ class Oracle:
             return self._object_to_interrupt(call)
         if call.outcome == "GroupTimeoutError":
             return self._object_to_timeout(call)
+        if call.outcome == "RendezvousError" and call.name in _FORMING and self._overslept(call):
+            return None
         if call.outcome == "RendezvousError" and call.name == "shrink":
             return None if self._came_late(call) else "left out of a shrink that it called in time"
         if call.outcome not in _TOLD:
@@ -102,6 +133,8 @@ class Oracle:
         return any(event.began < call.ended for event in aborts + blows)
 
     def _object_to_success(self, call):
+        if call.name in ("grow", "enlist"):
+            return self._object_to_growth(call)
         if call.name in _NEEDS_ALL or call.name == "join":
             came = {c.process for c in self._alike(call) if c.began < call.ended}
             if call.name in (*OBJECT_COLLECTIVES, "tensor_barrier", "join") and came != set(
@@ -109,6 +142,50 @@ class Oracle:
             ):
                 return "it returned before every rank had called it"
         return None
+
+    def _object_to_growth(self, call):
+        parties = self._parties(call)
+        newcomers = self._plan.groups[call.group].newcomers
+        members = next((c.members for c in parties if c.name == "grow"), [None])
+        came = {c.process for c in parties if c.began < call.ended}
+        if not came >= {*members, *(newcomers if call.seat else ())}:
+            return "it returned before every rank had called it"
+        seats = [c.seat for c in parties if c.outcome == "ok"]
+        if len({str(seat and seat[1]) for seat in seats}) > 1:
+            return "the ranks disagree on the result of a grow"
+        if call.seat:
+            return "a rank was given twice" if seats.count(call.seat) > 1 else None
+        since = self._thawed(call, call.began, self._server(call), *newcomers)
+        waiting = [c for c in parties if c.name == "enlist" and c.ended > call.ended]
+        if any(
+            max(since, c.began) < call.ended - ALLOWANCE
+            for c in waiting
+            if not self._has_ended(c.process, call.ended)
+        ):
+            return "it did not admit a newcomer that was waiting"
+        return None
+
+    def _object_to_shortfall(self, call):
+        """A timeout of a `grow` for want of newcomers, or of a newcomer for want of a `grow`."""
+        parties, server = self._parties(call), self._server(call)
+        if not (expired := [c for c in parties if c.began + c.timeout <= min(c.ended, call.ended)]):
+            return "a timeout before any call had run out of time"
+        grows = [c for c in parties if c.name == "grow"]
+        needed = set(self._plan.groups[call.group].newcomers) - {call.process}
+        if call.name == "enlist":
+            if not any(c.seat for c in grows) and any(c.outcome == "ok" for c in grows):
+                return None  # those calls answer for having left it out
+            needed |= set(grows[0].members if grows else [None])
+        stopped = [b for b in self._stops(call, server, call.process, *needed) if b.kind != "pause"]
+        ended = any(span.began < call.ended for span in self._server_ends(call))
+        if stopped or ended or any(self._fell_in_outage(c) for c in expired):
+            return None
+        if any(self._was_absent(process, c) for process in needed for c in expired):
+            return None
+        return "a timeout of a grow to which all had come"
+
+    def _parties(self, call):
+        return [c for c in self._calls if c.group == call.group and c.name in ("grow", "enlist")]
 
     def _object_to_repeat(self, call):
         first = next(c for c in self._of(call.process, call.scope) if c.failed)
@@ -133,8 +210,10 @@ class Oracle:
             each = [self._aborts(process, call) for process in named]
         elif named:
             each = [self._departures(process, call) for process in named]
+        elif self._server(call) in call.members:
+            each = []
         else:
-            each = [] if self._server(call) in call.members else [self._server_ends(call)]
+            each = [self._server_ends(call) + self._overslept(call)]
         each = [[span for span in spans if span.began < call.ended] for spans in each]
         return [span for spans in each for span in spans] if all(each) else None
 
@@ -149,6 +228,7 @@ class Oracle:
 
     def _departures(self, process, call):
         spans = [self._end(b) for b in self._blows if (b.kind, b.victim) == ("kill", process)]
+        spans += self._given_up(process, call)
         theirs = self._of(process, call.scope)
         # What returned on a rank completes on the others, though that rank then leaves in order.
         if call.name in _NEEDS_ALL and any(
@@ -157,7 +237,9 @@ class Oracle:
             return spans
         spans += [self._end(b) for b in self._blows if (b.kind, b.victim) == ("exit", process)]
         # A rank that aborts and then leaves has aborted, but its reason travels by the server.
-        told = not self._stops(call, self._server(call))
+        told = not self._stops(call, self._server(call)) and not (
+            call.communicator and any(back > call.began for _, back in self._outages(call))
+        )
         if told and call.name not in _FORMING and any(c.name == "unwind" for c in theirs):
             unwinding = [c for c in theirs if c.outcome == "KeyboardInterrupt"]
             if not any(c.name == "close" for c in unwinding):
@@ -174,7 +256,9 @@ class Oracle:
         """An embedded server that is left in order stays for as long as others use it."""
         server, root = self._server(call), f"g{call.group}"
         spans = [
-            self._end(blow)
+            self._not_back(call, blow)
+            if server == SERVER and self._plan.resume_within
+            else self._end(blow)
             if blow.kind == "kill" or server == SERVER
             else Span(blow.began, math.inf)
             for blow in self._blows
@@ -186,20 +270,99 @@ class Oracle:
                 spans.append(Span(c.began, math.inf))
         return spans
 
+    def _not_back(self, call, blow):
+        """A member waits for its server from when it could see the loss, and no less."""
+        within = self._plan.resume_within
+        seen = max([blow.landed] + [stop.until for stop in self._stops(call, call.process)])
+        return Span(blow.began + within, seen + within)
+
+    def _restarts(self, call):
+        blows = [b for b in self._blows if b.kind in RESTARTS and b.began < call.ended]
+        return blows if self._server(call) == SERVER else []
+
+    def _given_up(self, process, call):
+        """A member that stays stopped for as long as a restarted server waits counts as lost."""
+        within = self._plan.resume_within
+        return [
+            Span(restart.began + within, self._latest_resume(restart))
+            for restart in self._restarts(call)
+            for stop in self._stops(call, process)
+            if stop.kind != "pause"
+            and stop.began < restart.until + ALLOWANCE
+            and stop.until > restart.began + within
+        ]
+
+    def _overslept(self, call):
+        """Such a member learns of it when it wakes."""
+        return [s for s in self._given_up(call.process, call) if s.began < call.ended]
+
+    def _latest_resume(self, restart):
+        return max(restart.landed + self._plan.resume_within, restart.until + QUIET)
+
+    def _outages(self, call):
+        """From each restart until its group could resume: at once, unless a member is away."""
+        outages = []
+        for restart in self._restarts(call):
+            back, latest = restart.until, self._latest_resume(restart)
+            for began, until in self._absences(call):
+                if began < restart.until + ALLOWANCE and until > restart.began:
+                    back = max(back, min(until, latest))
+            # One that was itself stopped only then begins to wait for those who have left.
+            for stop in self._stops(call, call.process):
+                if self._overslept(call) and stop.until > restart.began:
+                    back = max(back, stop.until + self._plan.resume_within)
+            outages.append((restart.began, back))
+        return outages
+
+    def _absences(self, call):
+        """When members could not come back to a new server, which had no word of that."""
+        members = {
+            *call.members,
+            *(self._plan.groups[call.group].newcomers * ("+" in (call.forms or ""))),
+        }
+        spans = [
+            (b.began, b.until) for b in self._blows if b.victim in members and b.kind in _STOPS
+        ]
+        ends = [(b.began, b.landed) for b in self._blows if b.victim in members and b.kind in _ENDS]
+        # One that gave up on a group as it formed has no memory of it.
+        ends += [
+            (c.began, c.ended)
+            for c in self._calls
+            if c.failed and c.forms and c.forms in (call.scope, call.forms) and c is not call
+        ]
+        for began, landed in ends:
+            if any(r.began < landed + PROMISE for r in self._restarts(call)):
+                spans.append((began, math.inf))
+        return spans
+
+    def _fell_in_outage(self, call):
+        """Whether it ran out of time before its group was back, so no server could say why."""
+        due = call.began + call.timeout
+        return any(
+            began < call.ended and due < back + PROMISE for began, back in self._outages(call)
+        )
+
     def _delay(self, call, causes):
         owed = max(call.began, min(span.sure for span in causes))
         return call.ended - self._thawed(call, owed, self._server(call))
 
     def _object_to_timeout(self, call):
         server = self._server(call)
+        if call.name == "enlist" or (call.name == "grow" and "newcomers came" in call.text):
+            return self._object_to_shortfall(call)
         stopped = {b.victim for b in self._blows if b.kind in _STOPS[1:] and b.began < call.ended}
-        if call.name != "join" and not stopped & {server, *self._plan.groups[call.group].members}:
+        frozen = stopped & {server, *self._plan.groups[call.group].processes}
+        if (
+            call.name != "join"
+            and not frozen
+            and not (call.name == "grow" and self._fell_in_outage(call))
+        ):
             return "a timeout, though nobody was frozen"
         if call.name in _NEEDS_ALL and not stopped & {server, call.process}:
             finished = {c.process for c in self._alike(call) if c.outcome == "ok"}
             for blow in self._blows:
                 needed = blow.kind == "kill" and blow.victim in set(call.members) - finished
-                if needed and call.ended - max(call.began, blow.landed) > PROMISE + ALLOWANCE:
+                if needed and call.ended - self._resumed(call, blow.landed) > PROMISE + ALLOWANCE:
                     return "a timeout, long after a death that it should have told of"
         # The first call to run out of time gives its cause to all the others.
         expired = [
@@ -212,6 +375,8 @@ class Oracle:
             return "a timeout before any call had run out of time"
         named = [call.members[rank] for rank in call.ranks]
         if not named:
+            if any(self._fell_in_outage(c) for c in expired):
+                return None
             gone = call.name == "join" and self._server_ends(call)
             outside = server not in call.members and (server in stopped or gone)
             # Gloo is judged by call counts, which say nothing of a rank that stopped in the call.
@@ -265,7 +430,11 @@ class Oracle:
     def _thawed(self, call, when, *others):
         """`when`, or the end of a stop that held the call up, if that is later."""
         stops = self._stops(call, call.process, *others)
-        return max([when] + [min(blow.until, call.ended) for blow in stops])
+        return max([self._resumed(call, when)] + [min(blow.until, call.ended) for blow in stops])
+
+    def _resumed(self, call, when):
+        backs = [min(back, call.ended) for _, back in self._outages(call)]
+        return max(call.began, when, *backs)
 
     def _stops(self, call, *processes):
         blows = [blow for blow in self._blows if blow.kind in _STOPS and blow.victim in processes]
@@ -277,6 +446,7 @@ class Oracle:
 
     def _phase(self, blow):
         fault = next(fault for fault in self._plan.faults if fault.victim == blow.victim)
+        fault = fault if blow.fault is None else self._plan.faults[blow.fault]
         calls = [c for c in self._calls if (c.process, c.group) == (fault.cue, fault.group)]
         begun = [call.step for call in calls if call.began < blow.landed]
         return self._phase_at(fault.group, max(begun, default=0))

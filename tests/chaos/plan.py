@@ -10,10 +10,14 @@ from typing import NamedTuple
 SERVER = -1
 #: A timeout that the round may run into, and one that it must not.
 SHORT, LONG = 3.0, 15.0
+#: The standalone server's `resume_within`, in the rounds in which it has one.
+WITHIN = 2.0
+#: The server is killed, or told to end, and another takes its place in time.
+RESTARTS = ("kill+start", "term+start")
 
 OBJECT_COLLECTIVES = (
     *("barrier", "broadcast_obj", "all_gather_obj", "gather_obj", "scatter_obj"),
-    *("objects_refused_by_all", "overlapped_objects", "send_and_overlap"),
+    *("objects_refused_by_all", "overlapped_objects", "send_and_overlap", "grow_by_nobody"),
 )
 #: Each takes what the step before it sent.
 RECEIVES = ("recv_obj", "recv_any")
@@ -37,8 +41,12 @@ _MESSAGES = (
     ("send_obj", "recv_any", "barrier"),
     ("send_and_overlap", "recv_obj"),
     ("stream_objects",),
+    ("store_write", "barrier", "store_read"),
+    ("store_relay",),
 )
-OPENERS = ("join", "subgroup", "split", "shrink", "communicator")
+#: Each takes up what was left by the step that is this many before it.
+LOOKS_BACK = {"recv_obj": 1, "recv_any": 1, "store_read": 2}
+OPENERS = ("join", "subgroup", "split", "shrink", "grow", "communicator")
 
 #: A pause is over long before any timeout, a stall outlasts one, and a freeze is for good.
 _RANK_FAULTS = {
@@ -58,7 +66,7 @@ class Op(NamedTuple):
 
     name: str
     #: A backend, or for `subgroup` and `split`, each process's colour and key. For a call that
-    #: moves data, the processes that make it with `async_op=True`.
+    #: moves data, the processes that make it with `async_op=True`. For `grow`, its count.
     detail: object = None
 
 
@@ -70,6 +78,16 @@ class Group(NamedTuple):
     script: tuple[Op, ...]
     #: What the survivors do after an error.
     recovery: tuple[Op, ...]
+    #: The processes that its one `grow` is to admit. They are in no other group.
+    newcomers: tuple[int, ...] = ()
+
+    @property
+    def processes(self):
+        return self.members + self.newcomers
+
+    @property
+    def grows_at(self):
+        return [op.name for op in self.script + self.recovery].index("grow")
 
 
 class Fault(NamedTuple):
@@ -80,7 +98,7 @@ class Fault(NamedTuple):
     group: int
     step: int
     delay: float
-    #: For a pause or a stall.
+    #: For a pause, a stall or a restart.
     seconds: float = 0.0
 
 
@@ -90,6 +108,7 @@ class Plan(NamedTuple):
     #: For each process, the group that its main thread runs. The others get a thread each.
     mains: dict[int, int]
     faults: tuple[Fault, ...]
+    resume_within: float = 0.0
 
     def faults_on(self, number):
         """Those that may make a call of this group fail."""
@@ -97,20 +116,23 @@ class Plan(NamedTuple):
         return [
             fault
             for fault in self.faults
-            if fault.victim in (*group.members, group.server)
-            and fault.kind != "pause"
+            if fault.victim in (*group.processes, group.server)
+            and fault.kind not in ("pause", *RESTARTS)
             and (fault.kind not in ("abort", "interrupt") or fault.group == number)
         ]
 
     def timeout(self, number, call):
         kinds = {fault.kind for fault in self.faults_on(number)}
-        return SHORT if kinds & {"stall", "freeze"} or (kinds and call == "join") else LONG
+        may_lack_one = kinds and call in ("join", "grow", "enlist")
+        return SHORT if kinds & {"stall", "freeze"} or may_lack_one else LONG
 
     def __str__(self):
-        lines = [f"main threads: {self.mains}", *map(str, self.faults)]
+        lines = [f"main threads: {self.mains}, resume within {self.resume_within:g} s"]
+        lines += map(str, self.faults)
         for number, group in enumerate(self.groups):
             steps = enumerate(group.script + group.recovery)
             lines.append(f"group {number}: processes {group.members}, server in {group.server}")
+            lines[-1] += f", newcomers {group.newcomers}" * bool(group.newcomers)
             lines.append("  " + " ".join(f"{i}:{op.name}{op.detail or ''}" for i, op in steps))
         return "\n".join(lines)
 
@@ -118,14 +140,23 @@ class Plan(NamedTuple):
 def draw(seed):
     rng = random.Random(seed)
     processes = range(rng.choice((3, 3, 4, 4, 5)))
-    groups = tuple(_group(rng, processes) for _ in range(rng.choice((2, 2, 3))))
-    seats = {p: [n for n, group in enumerate(groups) if p in group.members] for p in processes}
-    mains = {p: rng.choice(numbers) for p, numbers in seats.items() if numbers}
+    groups = [_group(rng, processes) for _ in range(rng.choice((2, 2, 3)))]
+    restarts = rng.choices((0, 1, 2, 3), (8, 6, 4, 2))[0]
+    if restarts:
+        groups[0] = groups[0]._replace(server=SERVER)
+    if rng.random() < 0.7:
+        groups[0] = _growing(rng, groups[0], len(processes))
+    everyone = sorted({p for group in groups for p in group.processes})
+    seats = {p: [n for n, group in enumerate(groups) if p in group.processes] for p in everyone}
+    mains = {p: rng.choice(numbers) for p, numbers in seats.items()}
     faults = {}
-    for _ in range(rng.choices((0, 1, 2), (1, 13, 6))[0]):
-        fault = _fault(rng, groups, mains)
+    for _ in range(rng.choices((0, 1, 2), (6 if restarts else 1, 13, 6))[0]):
+        fault = _fault(rng, groups, mains, spares_server=restarts)
         faults[fault.victim] = fault
-    plan = Plan(seed, groups, mains, tuple(faults.values()))
+    faults = list(faults.values())
+    faults += [_restart(rng, groups, faults) for _ in range(restarts)]
+    within = WITHIN if restarts or rng.random() < 0.3 else 0.0
+    plan = Plan(seed, tuple(groups), mains, tuple(faults), within)
     return plan._replace(groups=tuple(_fitted(plan, number) for number in range(len(groups))))
 
 
@@ -139,6 +170,10 @@ def _fitted(plan, number):
         instead |= _OVERLAPPING
     if len(faults) > 1:  # two receivers whose senders both leave in order wait for each other
         instead["recv_any"] = "recv_obj"
+    if faults:  # a wait for a key does not end when the rank that was to set it leaves in order
+        instead["store_relay"] = "store_write"
+    if group.newcomers:
+        instead["grow_by_nobody"] = "barrier"
     script, recovery = (
         tuple(Op(instead[op.name]) if op.name in instead else op for op in steps)
         for steps in (group.script, group.recovery)
@@ -156,6 +191,17 @@ def _group(rng, processes):
         (Op("join"), *_steps(rng, members, rng.randint(3, 6), nested=False), Op("close")),
         (*recovery, Op("close")),
     )
+
+
+def _growing(rng, group, first):
+    """It grows near the start or the end of its script, or else once it has been shrunk."""
+    newcomers = tuple(range(first, first + rng.choice((1, 1, 2, 2, 3))))
+    count = rng.choice((None, 1)) if len(newcomers) == 1 else len(newcomers)
+    inner = _steps(rng, group.members + newcomers, rng.randint(1, 3), nested=True)
+    block = Op("grow", count), *inner, Op("close"), Op("all_gather_obj")
+    part, at = rng.choice((("script", 1), ("script", -1), ("recovery", 2)))
+    steps = getattr(group, part)
+    return group._replace(newcomers=newcomers, **{part: steps[:at] + block + steps[at:]})
 
 
 def _steps(rng, members, count, nested):
@@ -191,7 +237,8 @@ def _refusal_by_one(rng):
 
 
 def _call(rng, members, name):
-    if name in (*_OVERLAPPING, "push", "sharded_push") or rng.random() < 0.5:
+    plain = *_OVERLAPPING, "push", "sharded_push", "grow_by_nobody"
+    if name in plain or name.startswith("store_") or rng.random() < 0.5:
         return Op(name)
     return Op(name, tuple(rng.sample(members, rng.randint(1, len(members)))))
 
@@ -203,18 +250,35 @@ def _communicator(rng, members):
     return [Op("communicator", rng.choice(("shm", "gloo"))), *calls, Op("close")]
 
 
-def _fault(rng, groups, mains):
+def _fault(rng, groups, mains, spares_server):
     victim = cue = rng.choice(list(mains))
-    number = rng.choice([n for n, group in enumerate(groups) if cue in group.members])
+    number = rng.choice([n for n, group in enumerate(groups) if cue in group.processes])
     kinds = _RANK_FAULTS
-    if groups[number].server == SERVER and rng.random() < 0.3:
+    if groups[number].server == SERVER and rng.random() < 0.3 and not spares_server:
         victim, kinds = SERVER, _SERVER_FAULTS
     kind = rng.choices(list(kinds), list(kinds.values()))[0]
     if victim != SERVER and kind in ("interrupt", "exit"):
         number = mains[victim]
-    script = groups[number].script
+    step, delay = _moment(rng, groups[number], cue)
+    seconds = {"pause": rng.uniform(0.01, 0.5), "stall": SHORT + rng.uniform(-0.2, 1.5)}
+    return Fault(kind, victim, cue, number, step, delay, round(seconds.get(kind, 0), 2))
+
+
+def _restart(rng, groups, faults):
+    """Often beside another fault, so that the two fall together."""
+    number = rng.choice([n for n, group in enumerate(groups) if group.server == SERVER])
+    cue = rng.choice(groups[number].processes)
+    step, delay = _moment(rng, groups[number], cue)
+    if faults and rng.random() < 0.4:
+        _, _, cue, number, step, _, _ = rng.choice(faults)
+    outage = round(rng.choice((0.001, rng.uniform(0.01, 0.4))), 3)
+    return Fault(rng.choice(RESTARTS), SERVER, cue, number, step, delay, outage)
+
+
+def _moment(rng, group, cue):
+    script = group.script
     weights = [2 if op.name in (*OPENERS, *_OVERLAPPING, "recv_any") else 1 for op in script]
     step = rng.choices(range(len(script)), weights)[0]
-    delay = rng.choice((0, rng.uniform(0, 0.002), rng.uniform(0, 0.02)))
-    seconds = {"pause": rng.uniform(0.01, 0.5), "stall": SHORT + rng.uniform(-0.2, 1.5)}
-    return Fault(kind, victim, cue, number, step, round(delay, 4), round(seconds.get(kind, 0), 2))
+    if cue in group.newcomers:
+        step = group.grows_at + rng.choice((0, 0, 1, 2))
+    return step, round(rng.choice((0, rng.uniform(0, 0.002), rng.uniform(0, 0.02))), 4)

@@ -11,7 +11,7 @@ import time
 
 from stateless_pg import RendezvousServer
 from tests.chaos.seat import Leaving, Seat
-from tests.support import holdings
+from tests.support import HOST, holdings
 from tests.support.groups import status, store_of
 
 #: How long threads and sockets that were told to end may take to do so.
@@ -33,8 +33,12 @@ def main(body, log, *args):
     body(*args)
 
 
-def serve(pipe):
-    with RendezvousServer() as server:
+def serve(pipe, port, resume_within):
+    """It may be a successor, which is forked ahead of its time."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    if pipe.recv() != "start":
+        return
+    with RendezvousServer(HOST, port, resume_within=resume_within) as server:
         store, before = store_of(server), holdings()
 
         def leftovers():
@@ -70,7 +74,7 @@ class Worker:
         self._pipe.send("ready")
         self._pipe.recv()
         for number, group in enumerate(self.plan.groups):
-            if self.number in group.members and number != self.plan.mains[self.number]:
+            if self.number in group.processes and number != self.plan.mains[self.number]:
                 self.start(threading.Thread(target=Seat(self, number).run))
         try:
             self._main_seat = Seat(self, self.plan.mains[self.number])  # keeps its groups open
@@ -94,6 +98,17 @@ class Worker:
 
     def cue(self, fault):
         self._pipe.send(fault)
+
+    def summon_newcomers(self):
+        (self.journal.folder / "summoned").touch()
+
+    def await_summons(self):
+        """False if the members have finished without coming to their `grow`."""
+        while not (self.journal.folder / "dismissed").exists():
+            if (self.journal.folder / "summoned").exists():
+                return True
+            time.sleep(0.005)
+        return False
 
     def stop_if_exiting(self):
         if self._exiting:

@@ -5,12 +5,17 @@ import time
 import traceback
 from typing import NamedTuple
 
-from stateless_pg import PyNcclCommunicator, StatelessError, StatelessProcessGroup
+from stateless_pg import (
+    GroupTimeoutError,
+    PyNcclCommunicator,
+    StatelessError,
+    StatelessProcessGroup,
+)
 from tests.chaos import operations
 from tests.chaos.plan import (
+    LOOKS_BACK,
     OBJECT_COLLECTIVES,
     OPENERS,
-    RECEIVES,
     SERVER,
     TENSOR_COLLECTIVES,
     TRANSFERS,
@@ -19,6 +24,9 @@ from tests.chaos.waiting import Asynchronous
 from tests.support import HOST
 
 _BREAKING = (*OBJECT_COLLECTIVES, *TENSOR_COLLECTIVES, *TRANSFERS, "split", "communicator")
+_GROWS = ("grow", "enlist")
+#: How often, and how many seconds apart, members look for a newcomer that a fault may keep away.
+_LOOKS, _LOOK_SECONDS = 60, 0.025
 
 
 class Leaving(BaseException):
@@ -27,7 +35,8 @@ class Leaving(BaseException):
 
 class Scope(NamedTuple):
     name: str
-    members: list[int]
+    #: None in a group that has grown.
+    members: list[int] | None
     communicator: int | None = None
     handle: StatelessProcessGroup | PyNcclCommunicator | None = None
 
@@ -49,7 +58,10 @@ class Seat:
 
     def run(self):
         try:
-            self._block(Scope(f"g{self._number}", list(self._group.members)), 0)
+            if self._process in self._group.members:
+                self._block(Scope(f"g{self._number}", list(self._group.members)), 0)
+            elif self._worker.await_summons():
+                self._block(Scope(f"g{self._number}+", []), self._group.grows_at)
         except KeyboardInterrupt as error:
             for scope in reversed(self._open):
                 self._leave_by(error, scope)
@@ -66,7 +78,7 @@ class Seat:
         try:
             scope = self._make(parent, self._steps[first])
         except StatelessError:
-            if self._steps[first].name in ("join", "shrink"):
+            if self._steps[first].name in ("join", "shrink") or not parent.handle:
                 return last + 1
             raise
         if scope:
@@ -90,9 +102,12 @@ class Seat:
                 step = self._block(scope, step)
                 continue
             self._reach(step, scope)
-            label = f"{self._plan.seed} {self._number} {step - (op.name in RECEIVES)}"
-            data = operations.Data(label, scope.members, scope.members.index(self._process))
+            label = f"{self._plan.seed} {self._number} {step - LOOKS_BACK.get(op.name, 0)}"
             handle = scope.handle
+            if scope.members:
+                data = operations.Data(label, scope.members, scope.members.index(self._process))
+            else:
+                data = operations.Data(label, range(handle.world_size), handle.rank)
             if self._process in (op.detail or ()):
                 handle = Asynchronous(handle, data.waiter)
             action, is_right = getattr(operations, op.name)(handle, data)
@@ -101,7 +116,10 @@ class Seat:
 
     def _make(self, parent, op):
         """The scope that an opener makes, or None if this rank stays out of it."""
-        group, rank = parent.handle, parent.members.index(self._process)
+        if op.name == "grow":
+            return self._grow(parent, op.detail)
+        group = parent.handle
+        rank = parent.members.index(self._process) if parent.members else group.rank
         name, members, communicator = f"{parent.name}.{self._step}", parent.members, None
         if op.name in ("subgroup", "split"):
             color, key = op.detail[self._process]
@@ -131,11 +149,44 @@ class Seat:
                 [parent.members[r] for r in made.parent_ranks] if op.name == "shrink" else members
             )
             self._open.append(Scope(name, found, communicator, made))
+            if found is None:
+                return (made.rank, made.world_size) == (group.rank, group.world_size)
             return made.world_size == len(found) and found[made.rank] == self._process
 
         forms = None if communicator else name
         made = self._call(parent, op.name, action, is_right, timed=True, forms=forms)
         return made and self._open[-1]
+
+    def _grow(self, parent, count):
+        """A member's side of it or a newcomer's. None if nobody came."""
+        old, name = parent.handle, f"g{self._number}+"
+
+        def enlist(timeout):
+            where = self._worker.addresses[self._number]
+            if self._group.server == SERVER:
+                return StatelessProcessGroup.join(where, f"g{self._number}", timeout=timeout)
+            return StatelessProcessGroup.join(f"{HOST}:{where}", timeout=timeout)
+
+        def grow(timeout):
+            until = time.monotonic() + timeout
+            for _ in range(_LOOKS * (1 if self._plan.faults_on(self._number) else 10)):
+                if (new := old.grow(count, timeout=max(0, until - time.monotonic()))) is not old:
+                    return new
+                time.sleep(_LOOK_SECONDS)
+            return None
+
+        def is_right(made):
+            if made is None:
+                return count is None
+            self._open.append(Scope(name, None, None, made))
+            kept = made.world_size - len(self._group.newcomers)
+            ranks = [*range(kept), *[None] * len(self._group.newcomers)]
+            seated = (made.rank, kept) == (old.rank, old.world_size) if old else made.rank >= kept
+            return seated and made.parent_ranks == ranks
+
+        self._worker.summon_newcomers()
+        call = ("grow", grow) if old else ("enlist", enlist)
+        return self._call(parent, *call, is_right, timed=True, forms=name) and self._open[-1]
 
     def _join(self, rank, timeout):
         size, where = len(self._group.members), self._worker.addresses[self._number]
@@ -189,15 +240,17 @@ class Seat:
         except BaseException as error:
             ours = isinstance(error, StatelessError)
             text = str(error) if ours else traceback.format_exc()
-            journal.end(key, time.monotonic(), type(error).__name__, ours and error.ranks, text)
+            kind = GroupTimeoutError if isinstance(error, GroupTimeoutError) else type(error)
+            journal.end(key, time.monotonic(), kind.__name__, ours and error.ranks, text)
             if returned and is_right:  # Ctrl-C came just too late, and what was made must be closed
                 is_right(returned[0])
             self._failed = name
             self._worker.stop_if_exiting()
             raise
-        ended = time.monotonic()
-        journal.end(key, ended, "ok" if not is_right or is_right(returned[0]) else "wrong")
-        return returned[0]
+        ended, (result,) = time.monotonic(), returned
+        seat = [result.rank, result.parent_ranks] if result is not None and name in _GROWS else None
+        journal.end(key, ended, "ok" if not is_right or is_right(result) else "wrong", seat=seat)
+        return result
 
 
 def _nesting(op):
