@@ -80,6 +80,12 @@ class Keeper:
         if block and self._is_worth_waiting():
             self._await_end()
 
+    def has_yet_to_claim(self, name: str, endpoint: Endpoint, server_id: bytes) -> bool:
+        """Whether that server has yet to hear of seats for which other ranks may ask it again."""
+        line = self._line
+        is_alike = self._joined.membership["name"] == name and self._joined.endpoint == endpoint
+        return is_alike and line.server_id != server_id and line.memory.is_new and not line.lost
+
     def close_at_exit(self) -> None:
         has_failed = abort_reason(sys.exc_info()[1] or getattr(sys, "last_value", None))
         if self._leaving and (has_failed or not self._is_worth_waiting()):

@@ -70,6 +70,11 @@ class Memory:
         assert self.terms
         return int(self.terms["rank"])
 
+    @property
+    def is_new(self) -> bool:
+        """Once a collective has been completed, every rank is known to have its seat."""
+        return not self._answered
+
     def sent(self, message: Message) -> None:
         match message:
             case ["arrive", _, reads, record]:
@@ -150,10 +155,9 @@ class Memory:
                 raise ProtocolError("the store's changes are malformed")
 
     def request(self, elapsed: float) -> Message:
-        """Once a collective has been completed, every rank is known to have its seat."""
         assert self.terms
         names = ["id", "name", "lineage", "seconds", "replaces", "world_size"]
-        names += [] if self._answered else ["tickets", "parent_ranks"]
+        names += ["tickets", "parent_ranks"] * self.is_new
         return ["resume", {name: self.terms.get(name) for name in names}, self.rank, elapsed]
 
     def report(self) -> tuple[list[Piece], list[Message]]:
