@@ -148,6 +148,8 @@ def _attempt(
         is_behind = parent and (parent.server_id != lifeline.server_id or not parent.is_reachable)
         if parent and parent.resume_within and is_behind:
             raise ConnectionError("the group has yet to resume after a restart of its server")
+        if lifeline.resume_within and request[0] == "join":
+            _require_claims(request[1], endpoint, lifeline.server_id)
         # Before joining: once the group has formed, its host is free to stop listening.
         data = open_data(lifeline, endpoint, token, deadline)
         on_failure.callback(data.close)
@@ -183,6 +185,14 @@ def _attempt(
     if lifeline.lost and lifeline.cause is lifeline.lost is not EXITING:
         lifeline.cause = lifeline.lost = lifeline.server_loss("has closed")
     return Joined(lifeline, data, endpoint, membership)
+
+
+def _require_claims(name: str, endpoint: Endpoint, server_id: bytes) -> None:
+    """Otherwise this join could be paired with another rank's repeat of the one before."""
+    for each in lifetime.tracked():
+        is_behind = getattr(each, "has_yet_to_claim", None)
+        if is_behind and is_behind(name, endpoint, server_id):
+            raise ConnectionError("the last group of this name has yet to resume after a restart")
 
 
 def greet(
