@@ -21,6 +21,8 @@ from stateless_pg._group.server.coordinator.storage import OVERHEAD_BYTES, Value
 MOST_BYTES = 256 << 20
 _MOST_WAITS = 1024
 _MOST_DELETIONS_LISTED = 1024
+#: Every rank's copy is sent each change, so values up to this size are not fetched each time.
+_MOST_CACHED_BYTES = 256
 #: Beside values and queues: a queue's items, and each rank's last change with its result.
 _ITEM, _LAST = b"i", b"r"
 #: A queue's value: the numbers of its first item, and of the next to come.
@@ -32,6 +34,7 @@ class UserStore:
         self._peers = peers
         self._out, self._storage, self._copied = shared.out, shared.storage, shared.resumable
         self._values: dict[bytes, Value] = {}
+        self._cached: dict[bytes, bytes] = {}
         self._size = 0
         #: It rises with every change.
         self.version = 0
@@ -164,6 +167,7 @@ class UserStore:
         self._require({name: len(data) + (value.size if value else 0)})
         if value:
             self._storage.extend(value, data)
+            self._cached.pop(name, None)
             self._size += len(data)
             self._note_change(name)
         else:
@@ -210,11 +214,13 @@ class UserStore:
             self._storage.require(more)
 
     def _read(self, name: bytes) -> bytes:
-        return bytes(self._storage.read(self._values[name]))
+        return self._cached.get(name) or bytes(self._storage.read(self._values[name]))
 
     def _write(self, name: bytes, data: bytes) -> None:
         self._delete(name)
         self._values[name] = self._storage.new(data)
+        if self._copied and len(data) <= _MOST_CACHED_BYTES:
+            self._cached[name] = data
         self._size += len(data) + len(name) + OVERHEAD_BYTES
         self._storage.used += len(name)
         self._note_change(name)
@@ -227,6 +233,7 @@ class UserStore:
             self._size -= value.size + len(name) + OVERHEAD_BYTES
             self._storage.used -= len(name)
             self._storage.free(value)
+            self._cached.pop(name, None)
             self._note_change(name)
         return bool(value)
 
