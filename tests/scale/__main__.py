@@ -13,6 +13,7 @@ from tests.scale import endurance, limits, sizes
 #: CPU time may grow as members to this power. Linear is 1, and quadratic 2.
 _STEEPEST = 1.4
 _MUST_BE_LINEAR = ("join", "barrier")
+_RESUME_SECONDS = 10
 #: A virtual machine may hand free memory back to its host, and then the first large run pays
 #: several times over for each page that it touches.
 _RUNS = 3
@@ -37,7 +38,10 @@ def _sizes(measure, kind, counts):
     powers = {p: math.log(rows[-1][p].cpu / rows[0][p].cpu, span) for p in sizes.PHASES}
     print(f"{'power':>8}", *(f"{power:18.2f}" for power in powers.values()))
     steep = [phase for phase in _MUST_BE_LINEAR if powers[phase] > _STEEPEST]
-    return [f"{phase} among {kind} grows as members^{powers[phase]:.2f}" for phase in steep]
+    misses = [f"{phase} among {kind} grows as members^{powers[phase]:.2f}" for phase in steep]
+    if (seconds := rows[-1]["resume"].wall) > _RESUME_SECONDS:
+        misses.append(f"{counts[-1]} {kind} took {seconds:.1f} s to resume")
+    return misses
 
 
 def _endurance(title, run, *args):

@@ -2,19 +2,20 @@
 
 import pytest
 
-from stateless_pg._group.server.coordinator import Coordinator, Peer
+from stateless_pg._group.server.coordinator import Coordinator, Peer, Storage
+from tests.group.simulation.network import DictStore
 from tests.scale import endurance, limits, sizes
 
 pytestmark = pytest.mark.long
 
 
 @pytest.mark.parametrize("measure, size", [(sizes.of_threads, 48), (sizes.of_processes, 6)])
-def test_a_crowd_joins_meets_and_shrinks(measure, size):
+def test_a_crowd_joins_meets_shrinks_and_resumes(measure, size):
     assert tuple(measure(size)) == sizes.PHASES
 
 
 def test_ranks_that_are_threads_of_the_server_get_few_messages_each_as_they_join():
-    coordinator, size = Coordinator(10**6, lambda *_: None), 500
+    coordinator, size = Coordinator(10**6, Storage(DictStore(), 1 << 20)), 500
     for rank in range(size):
         coordinator.receive(Peer("here", 1, "here", hosting=True), ["join", "", size, rank], 0.0)
     assert size <= len(coordinator.out.messages) < 3 * size

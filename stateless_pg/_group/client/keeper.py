@@ -7,6 +7,7 @@ it copies what the server asks it to, and at the end it stays until the others c
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import select
 import sys
@@ -30,7 +31,8 @@ from stateless_pg._os import lifetime
 from stateless_pg._os.address import Endpoint, parse_address, resolve
 from stateless_pg._os.threads import Event, Thread
 
-#: One try at reaching a server. A proxy may accept the connection, and then say nothing.
+#: The first try at reaching a server. A proxy may accept the connection, and then say nothing. Each
+#: try that runs out doubles it, or a crowd that is slow to get in would start again for ever.
 _ATTEMPT_SECONDS = 5.0
 _CONNECT_SECONDS = 1.0
 _NOTHING = framing.pack(["nothing"])
@@ -54,8 +56,7 @@ class Keeper:
         self.data = ResumableDataLine(joined.data, self._line)
         self._joined, self._token, self._address = joined, token, address
         self._patience = max(seconds, GRACE)
-        # A thousand of these in one process must leave the GIL to others.
-        self._pause = SLICE * min(8, 1 + self._line.world_size // 64)
+        self._pause = self._line.pause
         self._leaving: tuple[Cause, str, Deadline] | None = None
         self._is_broken = False
         self._closed = Event()
@@ -108,9 +109,9 @@ class Keeper:
         if self._leaving:
             cause, how, deadline = self._leaving
             line, explained = self._line, Deadline(1.0)
-            if not line.wait(self._may_leave, explained.at) and not line.is_reachable:
+            if not line.wait(self._may_leave, explained.at, self._pause) and not line.is_reachable:
                 _log.warning("closing %s waits for its server to come back", line.label)
-            line.wait(self._may_leave, deadline.at)
+            line.wait(self._may_leave, deadline.at, self._pause)
             self._close(cause, how)
         if self._thread.is_alive():
             self._thread.join(GRACE)
@@ -208,10 +209,10 @@ class Keeper:
         _log.warning(
             "%s: the server %s; waiting up to %g s for it to return", line.label, how, seconds
         )
-        problem, endpoints = "", [self._joined.endpoint]
+        problem, endpoints, longest = "", [self._joined.endpoint], _ATTEMPT_SECONDS
         while not self._may_leave():
             left = since + seconds - monotonic()
-            deadline = Deadline(min(max(left, 0), _ATTEMPT_SECONDS))
+            deadline = Deadline(min(max(left, 0), longest))
             try:
                 with contextlib.suppress(ConnectionError):  # it may return at another address
                     endpoints = resolve(*parse_address(self._address), deadline)
@@ -225,6 +226,7 @@ class Keeper:
             if left <= 0:
                 what = f"the server {how} and did not come back within {seconds:g} s"
                 raise Failure(server_lost(what, line.hosts, f": {problem}"))
+            longest *= 1 + deadline.passed()
             self._closed.wait(min(self._pause, left))
         return None
 
@@ -247,7 +249,8 @@ class Keeper:
                 request = line.memory.request(monotonic() - since)
                 pieces, facts = line.memory.report()
             fresh.send(request)
-            while not fresh.wait(lambda: fresh.has_answer(JOIN_REQUEST), monotonic() + SLICE):
+            is_answered = functools.partial(fresh.has_answer, JOIN_REQUEST)
+            while not fresh.wait(is_answered, monotonic() + self._pause, self._pause):
                 check()
             try:
                 fresh.answer(JOIN_REQUEST, deadline)

@@ -82,6 +82,11 @@ class ResumableLifeline(Lifeline):
     def is_reachable(self) -> bool:
         return self.phase is Phase.UP
 
+    @property
+    def pause(self) -> float:
+        """Between looks. A thousand members in one process must leave the GIL to others."""
+        return SLICE * min(5, 1 + self.world_size // 64)
+
     def await_up(self, check: Check) -> int:
         """Returns how many servers it had lost by then."""
         while True:
@@ -89,7 +94,7 @@ class ResumableLifeline(Lifeline):
                 if self.phase is Phase.UP:
                     return self.losses
             check()
-            self._is_up.wait(SLICE)
+            self._is_up.wait(self.pause)
 
     def move_to(self, greeted: Lifeline, facts: list[Message]) -> None:
         """Take over a new connection, under the old one's descriptor, which C code watches."""
@@ -255,7 +260,9 @@ class ResumableDataLine(DataLine):
             if not is_network_trouble(error):
                 raise
             patience = Deadline(4 * GRACE)  # a proxy may end the two connections some time apart
-            while not line.wait(lambda: line.losses != losses, monotonic() + SLICE):
+            while not line.wait(
+                lambda: line.losses != losses, monotonic() + line.pause, line.pause
+            ):
                 check()
                 if patience.passed():
                     raise self.lose(error) from None

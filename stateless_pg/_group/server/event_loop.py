@@ -21,7 +21,8 @@ from stateless_pg._os import descriptors
 from stateless_pg._os.sockets import Socket
 from stateless_pg._store.private import PrivateStore
 
-MAX_HANDSHAKES = 1024
+#: A member has two under way at once, and after a restart all members come together.
+MAX_HANDSHAKES = 4096
 HANDSHAKE_SECONDS = 10.0
 
 _RETRY_ACCEPT_SECONDS = 0.1
