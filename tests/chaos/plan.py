@@ -44,8 +44,9 @@ _MESSAGES = (
     ("store_write", "barrier", "store_read"),
     ("store_relay",),
 )
-#: Each takes up what was left by the step that is this many before it.
-LOOKS_BACK = {"recv_obj": 1, "recv_any": 1, "store_read": 2}
+#: Each takes up what was left by the last of these steps before it.
+LOOKS_BACK = dict.fromkeys(RECEIVES, ("send_obj", "send_and_overlap"))
+LOOKS_BACK["store_read"] = ("store_write",)
 OPENERS = ("join", "subgroup", "split", "shrink", "grow", "communicator")
 
 #: A pause is over long before any timeout, a stall outlasts one, and a freeze is for good.

@@ -102,7 +102,8 @@ class Seat:
                 step = self._block(scope, step)
                 continue
             self._reach(step, scope)
-            label = f"{self._plan.seed} {self._number} {step - LOOKS_BACK.get(op.name, 0)}"
+            sources = [n for n in range(step) if self._steps[n].name in LOOKS_BACK.get(op.name, ())]
+            label = f"{self._plan.seed} {self._number} {max(sources, default=step)}"
             handle = scope.handle
             if scope.members:
                 data = operations.Data(label, scope.members, scope.members.index(self._process))

@@ -1,292 +1,167 @@
-"""Drives the coordinator through generated orders of join, operation, timeout, death and shrink.
+"""Drives the coordinator through seeded orders of calls, faults, `grow` and restarts."""
 
-Messages wait in a queue for each direction of each connection, so they cross as on a network.
-"""
+import itertools
+from collections import Counter
 
-from collections import Counter, deque
-from dataclasses import dataclass, field
+import pytest
 
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from stateless_pg._group.client.memory import Memory
+from stateless_pg._group.protocol import messages
+from tests.group.simulation.member import COMM, Member
+from tests.group.simulation.world import World
 
-from stateless_pg._group.server.coordinator import Coordinator, Peer
-
-SIZES = {"a": 3, "b": 2}
-
-
-@dataclass(eq=False)
-class Client:
-    """Keeps to the protocol as a member does, and records what it was told."""
-
-    request: list
-    parent: "Client | None"
-    peer: Peer = field(default_factory=lambda: Peer("host", 1, "machine", hosting=False))
-    outbox: deque = field(default_factory=deque)
-    inbox: deque = field(default_factory=deque)
-    #: Unanswered requests by number: ("join",), ("arrive", call), ("send" or "recv", rank).
-    waiting: dict = field(default_factory=lambda: {0: ("join",)})
-    asked: int = 1
-    terms: dict | None = None
-    broken: list | None = None
-    alive: bool = True
-    arrivals: list = field(default_factory=list)
-    completed: int = 0
-    sent: Counter = field(default_factory=Counter)
-    taken: Counter = field(default_factory=Counter)
-
-    def ask(self, kind, detail, *fields):
-        self.asked += 1
-        self.waiting[self.asked] = kind, detail
-        self.outbox.append([kind, self.asked, detail, *fields])
-
-    def arrive(self, call, keys, posted):
-        self.waiting[1] = "arrive", call
-        self.outbox.append(["arrive", call, call == "gather", keys, posted])
-
-    def is_in(self, kind, detail=None):
-        return any(w[0] == kind and detail in (None, w[-1]) for w in self.waiting.values())
+CALLS = "join", "subgroup", "shrink", "grow", "enlist"
+OUTCOMES = {f"broken: {kind}" for kind in ("lost", "timeout", "mismatch", "aborted")}
+OUTCOMES |= {f"{call}: seated by a later server" for call in CALLS}
+OUTCOMES |= {"grow: too few", "handed", "shrunk to fewer", "caught up", "store: rolled back"}
+OUTCOMES |= {"store: ok", "calls: agreed", "retired", "say: clear"}
+for call in (*CALLS, "collective", "send", "recv", "await"):
+    OUTCOMES |= {f"{call}: ok", f"{call}: error"}
+#: Each gives a server whose groups can resume.
+SEEDS = range(1, 60, 5)
+RARE = {"grow: nobody", "store: repeated", "left a message behind"}
 
 
-class World:
-    def __init__(self):
-        self.coordinator = Coordinator(10**6, self.fetch)
-        self.clients = {}
-        self.seats = {}
-        self.shrunk = {}
-        self.keys = set()
-        self.seen = Counter()
-        self.fetches = 0
-
-    def fetch(self, key, size):
-        """Every third time, an arrival has overtaken its write."""
-        self.fetches += 1
-        assert key in self.keys
-        return bytes(size) if self.fetches % 3 else None
-
-    def connect(self, request, parent=None):
-        client = Client(request, parent)
-        client.outbox.append(request)
-        self.clients[client.peer] = client
-
-    def deliver(self, client):
-        """The coordinator takes one of the client's messages. None stands for its socket's end."""
-        if (message := client.outbox.popleft()) is None:
-            self.coordinator.leave(client.peer, "died")
-        else:
-            self.coordinator.receive(client.peer, message, 0.0)
-        out = self.coordinator.out
-        for peer, answer in out.messages:
-            self.clients[peer].inbox.append(answer)
-            if answer[:2] == ["ok", 0]:
-                self.seat(self.clients[peer], answer[2])
-        self.keys -= set(out.spent_keys)
-        self.keys -= {key for key in self.keys if key.startswith(tuple(out.spent_prefixes))}
-        for effects in (out.messages, out.spent_keys, out.spent_prefixes):
-            effects.clear()
-
-    def seat(self, client, terms):
-        seats = self.seats.setdefault(terms["id"], {})
-        assert terms["rank"] not in seats, "a rank was given twice"
-        for _, others in seats.values():
-            assert all(terms[k] == others[k] for k in ("name", "world_size", "parent_ranks"))
-        seats[terms["rank"]] = client, terms
-        kind, *fields = client.request
-        if kind == "join":
-            assert [terms["name"], terms["world_size"]] == fields[:2]
-            assert fields[2] in (None, terms["rank"])
-            return
-        old = terms["parent_ranks"]
-        assert len(old) == terms["world_size"] and old[terms["rank"]] == fields[1]
-        if kind == "subgroup":
-            assert old == fields[2]
-        else:
-            assert old == sorted(old)
-            assert self.shrunk.setdefault(fields[0], terms["id"]) == terms["id"], "two successors"
-            self.seen["shrunk to fewer"] += len(old) < client.parent.terms["world_size"]
-
-    def fellows(self, client):
-        return {rank: each for rank, (each, _) in self.seats[client.terms["id"]].items()}
-
-    def hear(self, client):
-        kind, *fields = client.inbox.popleft()
-        if not client.alive:
-            return
-        if kind == "broken":
-            assert client.broken is None, "told twice that the group broke"
-            client.broken = fields[0]
-            assert all(c.broken in (None, fields[0]) for c in self.fellows(client).values())
-            self.seen[f"broken: {fields[0][0]}"] += 1
-            client.waiting.clear()
-            return
-        assert fields[0] in client.waiting, "a request was answered twice"
-        request = client.waiting.pop(fields[0])
-        self.seen[f"{client.request[0] if fields[0] == 0 else request[0]}: {kind}"] += 1
-        if kind == "ok":
-            self.succeed(client, request, fields[1])
-        elif request == ("join",):
-            self.end(client)
-        else:
-            assert request[0] != "arrive", "a collective failed without breaking its group"
-
-    def succeed(self, client, request, value):
-        if request == ("join",):
-            client.terms = value
-            assert sorted(self.fellows(client)) == list(range(value["world_size"]))
-            return
-        rank, fellows = client.terms["rank"], self.fellows(client)
-        if request[0] == "arrive":
-            for each in fellows.values():
-                assert each.arrivals[client.completed :][:1] == [request[1]], "released too early"
-            if value is False:
-                self.seen["again"] += 1
-                client.arrive(request[1], self.write(client, f"c{client.completed + 1}"), 0)
-                return
-            client.completed += 1
-            self.seen["handed"] += value is not None
-            if request[1] != "barrier" and value is None:
-                assert self.key(client, f"c{client.completed}") in self.keys, "deleted unread"
-                client.outbox.append(["read"])
-        elif request[0] == "recv":
-            src = request[1]
-            client.taken[src] += 1
-            assert client.taken[src] <= fellows[src].sent[rank], "received what was never sent"
-            assert self.key(client, f"m{src}>{rank}#{client.taken[src]}") in self.keys
-            client.outbox.append(["took", src])
-
-    def key(self, client, name):
-        return f"{client.terms['id']}/{name}"
-
-    def write(self, client, name):
-        self.keys.add(self.key(client, name))
-        return [name]
-
-    def end(self, client):
-        client.alive = False
-        client.waiting.clear()
-        client.outbox.append(None)
-
-    def act(self, client, action, number):
-        if action == "die":
-            return self.end(client)
-        if action == "expire":
-            return client.outbox.extend(["expire", n, 1.0] for n in list(client.waiting)[:1])
-        if client.terms is None:
-            return None
-        group, rank, size = (client.terms[name] for name in ("id", "rank", "world_size"))
-        other = number % size
-        if action == "shrink":
-            if not any(c.parent is client and c.request[0] == "shrink" for c in self.joiners()):
-                self.connect(["shrink", group, rank], client)
-        elif client.broken:
-            pass
-        elif action == "subgroup" and rank < 2:
-            self.connect(["subgroup", group, rank, [1, 0][-size:]], client)
-        elif action == "abort":
-            client.outbox.append(["fail", ["aborted", "on purpose", [rank], ""]])
-        elif action in ("barrier", "gather") and not client.is_in("arrive"):
-            client.arrivals.append(action)
-            keys = self.write(client, f"c{len(client.arrivals)}") if action == "gather" else []
-            large = number == 0 or number == rank
-            client.arrive(action, keys, 0 if large or not keys else 100)
-        elif action == "send" and not client.is_in("send", other):
-            client.sent[other] += 1
-            keys = self.write(client, f"m{rank}>{other}#{client.sent[other]}")
-            client.ask("send", other, keys, 4096)
-        elif action == "recv" and not client.is_in("recv", other):
-            client.ask("recv", other, "recv_obj")
-        return None
-
-    def living(self):
-        return [client for client in self.clients.values() if client.alive]
-
-    def joiners(self):
-        return [client for client in self.living() if client.terms is None]
-
-    def moves(self):
-        clients = self.clients.values()
-        moves = [(self.deliver, client) for client in clients if client.outbox]
-        return moves + [(self.hear, client) for client in clients if client.inbox]
-
-    def run(self, random, most):
-        while most and (moves := self.moves()):
-            move, client = random.choice(moves)
-            move(client)
-            most -= 1
-
-    def settle(self, random):
-        self.run(random, 10_000)
-        assert not self.moves()
-        for client in self.living():
-            for request in client.waiting.values():
-                self.check_still_possible(client, request)
-
-    def check_still_possible(self, client, request):
-        """With nothing in flight, a wait may remain only for a living rank that has yet to act."""
-        if request[0] == "arrive":
-            fellows = self.fellows(client).values()
-            assert all(each.alive for each in fellows), "waiting for the dead"
-            assert not all(each.is_in("arrive") for each in fellows), "all came, and still wait"
-        elif request[0] == "recv":
-            sender = self.fellows(client)[request[1]]
-            assert sender.alive and sender.sent[client.terms["rank"]] == client.taken[request[1]]
-        elif client.request[0] == "shrink":
-            came = {each.parent for each in self.joiners() if each.request[0] == "shrink"}
-            assert any(c.alive and c not in came for c in self.fellows(client.parent).values())
-
-    def finish(self, random):
-        self.settle(random)
-        for seats in self.seats.values():
-            living = [client for client, _ in seats.values() if client.alive]
-            assert len({(client.completed, str(client.broken)) for client in living}) <= 1
-        for client in self.living():
-            client.outbox.extend(["expire", number, 1.0] for number in client.waiting)
-        self.settle(random)
-        assert not any(client.waiting for client in self.living()), "a waiter got no answer"
-        for client in self.living():
-            self.end(client)
-        self.settle(random)
-        self.coordinator.receive(Peer("host", 1, "machine", False), ["status"], 0.0)
-        assert [message for _, message in self.coordinator.out.messages] == [["ok", 0, None]]
-        assert not self.keys and not self.coordinator.undelivered()
-
-
-ACTIONS = ["join", "barrier", "gather", "send", "recv", "subgroup", "shrink"] * 3
-ACTIONS += ["expire", "expire", "die", "die", "abort"]
-STEP = st.tuples(
-    st.sampled_from(ACTIONS),
-    st.integers(0, 11),  # who
-    st.booleans(),  # whether its whole group does the same
-    st.integers(0, 5),  # the rank or name that it concerns
-    st.sampled_from([0, 1, 3, None, None]),  # how many messages then move; None for all
+@pytest.mark.parametrize(
+    ("runs", "wanted"), [(300, OUTCOMES), pytest.param(5000, RARE, marks=pytest.mark.long)]
 )
-
-
-def test_every_waiter_gets_exactly_one_answer_and_survivors_agree():
+def test_every_waiter_gets_exactly_one_answer_and_nothing_is_lost(runs, wanted):
     seen = Counter()
+    for seed in range(runs):
+        world = World(seed)
+        try:
+            world.play()
+        except Exception as error:
+            raise AssertionError(f"World({seed}).play() failed") from error
+        seen += world.seen
+    assert not wanted - set(seen), "the generated orders no longer reach every outcome"
 
-    @settings(max_examples=500)
-    @given(st.lists(STEP, min_size=5, max_size=30), st.randoms(use_true_random=True))
-    def check(steps, random):
-        world = World()
-        for action, who, together, number, moves in [("join", 0, True, 0, None), *steps]:
-            if action == "join":
-                name = "ab"[number % 2]
-                ranks = range(SIZES[name]) if together else [[None, 0, 1][who % 3]]
-                for rank in ranks:
-                    world.connect(["join", name, SIZES[name], rank])
-            elif living := world.living():
-                actors = [living[-1 - who % len(living)]]
-                if together and actors[0].terms and action not in ("die", "abort"):
-                    actors = [each for each in world.fellows(actors[0]).values() if each.alive]
-                for actor in actors:
-                    world.act(actor, action, number)
-            world.settle(random) if moves is None else world.run(random, moves)
-        world.finish(random)
-        seen.update(world.seen)
 
-    check()
-    wanted = {f"broken: {kind}" for kind in ("lost", "timeout", "mismatch", "aborted")}
-    wanted |= {"arrive: ok", "again", "handed", "shrunk to fewer"}
-    for call in ("join", "subgroup", "shrink", "send", "recv"):
-        wanted |= {f"{call}: ok", f"{call}: error"}
-    assert wanted <= set(+seen), "the generated orders no longer reach every outcome"
+def formed(size, seed=1):
+    world = World(seed)
+    members = [Member(world, ["join", "job", size, rank]) for rank in range(size)]
+    world.settle()
+    return world, members
+
+
+def killed_before(world, is_fatal, count):
+    """The server dies just before it sends the `count`-th such message."""
+    out, sent = world.server.coordinator.out, 0
+    while True:
+        if out.messages and is_fatal(out.messages[0][1]):
+            if (sent := sent + 1) == count:
+                return world.server.restart(world.random, is_cut=False)
+            world.server.write(None)
+        elif out.messages:
+            world.server.write(None)
+        else:
+            assert not world.run(1), "it sent too few"
+
+
+def is_seat(message):
+    return message[:2] == ["ok", 0]
+
+
+def test_a_grow_that_failed_on_one_member_fails_on_the_rest():
+    for seed in SEEDS:
+        world, members = formed(3, seed)
+        for member in members:
+            member.do("collective", member.grow(1))
+        world.settle()
+        world.expire(members[0].joining)
+        killed_before(world, lambda message: message[:2] == ["error", 0], 2)
+        world.settle()
+        assert world.seen["grow: too few"] == 3
+
+
+@pytest.mark.parametrize("heard", [0, 1])
+def test_a_shrink_forms_whoever_had_heard_of_it(heard):
+    for seed in SEEDS:
+        world, members = formed(3, seed)
+        for member in members:
+            member.do("derive", member.subgroup_or_shrink("shrink"))
+        killed_before(world, is_seat, heard + 1)
+        world.settle()
+        assert world.seen["shrink: ok"] == 3
+
+
+@pytest.mark.parametrize("then", ["closes the parent", "asks for another"])
+def test_a_rank_gets_the_subgroup_that_its_fellow_has_gone_on_from(then):
+    for seed in SEEDS:
+        world, members = formed(2, seed)
+        for member in members:
+            member.do("derive", member.subgroup_or_shrink("subgroup", [0, 1]))
+        killed_before(world, is_seat, 2)
+        first, second = (member.joining for member in members)
+        while members[0].joining:
+            assert not world.run(1)
+        first.process = "a keeper that is slow"
+        world.frozen.add(first.process)
+        again = members[0].subgroup_or_shrink("subgroup", [0, 1])
+        members[0].close() if then == "closes the parent" else members[0].do("derive", again)
+        world.run(1000)
+        world.frozen.clear()
+        world.run(1000)
+        assert second.group is first.group
+
+
+def test_a_survivor_is_not_given_up_while_its_parent_waits_for_a_frozen_rank():
+    world, members = formed(3)
+    world.frozen.add(members[2].process)
+    for member in members[:2]:
+        member.do("derive", member.subgroup_or_shrink("shrink"))
+    world.settle()
+    survivors = [member.joining for member in members[:2]]
+    world.expire(survivors[0])
+    killed_before(world, is_seat, 2)
+    world.settle()
+    assert survivors[0].group and survivors[0].group is survivors[1].group
+
+
+@pytest.mark.parametrize("by", ["barrier", "message"])
+def test_a_store_that_lost_a_dead_ranks_change_says_so(by):
+    world, members = formed(3)
+    reader, _, writer = members
+    for member in members:
+        del member.threads["keeper"]  # so that nobody copies the change
+    writer.do("store", writer.use_store(["add", b"a", 1]))
+    world.run(1000)
+    if by == "barrier":
+        for member in members:
+            member.do("collective", member.meet("barrier"))
+    else:
+        writer.do("send", writer.send_letter(0))
+        reader.do("recv", reader.receive(2))
+    world.run(1000)
+    writer.stop("died", "died")
+    for member in members[:2]:
+        member.start("keeper", member.keep())
+    for _ in range(2):
+        world.server.restart(world.random, is_cut=False)
+        world.settle()
+        reader.do("store", reader.use_store(["get", [b"a"]]))
+        world.settle()
+    assert world.seen["store: error"] == 2
+
+
+def test_no_rank_may_abort_after_a_restart_while_another_is_holding():
+    for seed in SEEDS:
+        world, (hasty, holder) = formed(2, seed)
+        holder.say("holding")
+        world.settle()
+        hasty.say("leaving")
+        hasty.say("impatient")
+        world.server.restart(world.random, is_cut=False)
+        world.settle()
+        assert "clear" not in hasty.news
+
+
+def test_calls_are_reported_again_in_the_same_batches():
+    memory, ends = Memory(), (0, 2, 3, 6)
+    reports = [messages.calls(COMM, -1, a, ["x"] * (b - a)) for a, b in itertools.pairwise(ends)]
+    for report in reports:
+        memory.sent(report)
+    memory.terms = {"rank": 0}
+    memory.heard(["agreed", COMM, -1, 2])
+    again = [message for message in memory.replay() if message[0] == "calls"]
+    assert again == [messages.calls(COMM, -1, 2, []), *reports[1:]]

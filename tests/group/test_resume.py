@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from stateless_pg import PyNcclCommunicator, StatelessProcessGroup
+from stateless_pg._group.client.keeper import Keeper
 from stateless_pg._group.protocol import framing
-from tests.support import DEADLINE, eventually, holdings, results, tell
+from tests.support import DEADLINE, caught, eventually, holdings, results, tell
 from tests.support.groups import await_call, await_waiters, join, status
 from tests.support.restarts import Service, around, dying_at, is_resumed, pause
 
@@ -111,6 +112,35 @@ def test_a_group_that_only_one_rank_had_heard_of_still_forms(crowd, service, cal
     service.await_end()
     service.start()
     assert results(members) == [list(range(len(members)))] * len(members)
+
+
+@pytest.mark.long
+def test_a_join_is_not_paired_with_the_repeat_of_the_one_before(crowd, service, monkeypatch):
+    def member(rank):
+        first, second = (join(service.address, rank, 2) for _ in range(2))
+        return first.all_gather_obj("first"), second.all_gather_obj("second")
+
+    reconnect = Keeper._reconnect
+    monkeypatch.setattr(Keeper, "_reconnect", lambda self: (time.sleep(2), reconnect(self)))
+    service.start(dying_at(lambda data: b"local_rank" in data, 2))
+    members = crowd.ranks(member, 2)
+    service.await_end()
+    service.start()
+    assert results(members) == [(["first"] * 2, ["second"] * 2)] * 2
+
+
+@pytest.mark.long
+def test_a_grow_that_timed_out_on_one_member_does_on_the_other(crowd, service):
+    def member(rank):
+        group = join(service.address, rank, 2)
+        outcome = caught(group.grow, 1, timeout=[1, DEADLINE][rank])
+        return "0 of 1 newcomers came" in str(outcome.error), group.all_gather_obj(rank)
+
+    service.start(dying_at(lambda data: b"newcomers came" in data and b"error" in data, 2))
+    members = crowd.ranks(member, 2)
+    service.await_end()
+    service.start()
+    assert results(members, DEADLINE / 2) == [(True, [0, 1])] * 2
 
 
 def test_all_agree_on_a_grow_whose_newcomer_has_yet_to_come_back(crowd, service):

@@ -1,7 +1,10 @@
 """Small versions of `python -m tests.scale`, with nothing timed."""
 
+from unittest.mock import Mock
+
 import pytest
 
+from stateless_pg._group.protocol import framing
 from stateless_pg._group.server.coordinator import Coordinator, Peer, Storage
 from tests.group.simulation.network import DictStore
 from tests.scale import endurance, limits, sizes
@@ -19,6 +22,18 @@ def test_ranks_that_are_threads_of_the_server_get_few_messages_each_as_they_join
     for rank in range(size):
         coordinator.receive(Peer("here", 1, "here", hosting=True), ["join", "", size, rank], 0.0)
     assert size <= len(coordinator.out.messages) < 3 * size
+
+
+def test_a_change_by_every_rank_costs_the_store_few_reads_each():
+    store, size = DictStore(), 100
+    store.get = Mock(wraps=store.get)
+    coordinator = Coordinator(10**6, Storage(store, 1 << 20), resume_within=1.0)
+    peers = [Peer("here", 1, "here", hosting=False) for _ in range(size)]
+    for rank, peer in enumerate(peers):
+        coordinator.receive(peer, ["join", "", size, rank], 0.0)
+    for peer in peers:
+        coordinator.transfer(peer, ["store", 1, 0], framing.pack(["add", b"count", 1]), 0.0)
+    assert store.get.call_count < 3 * size
 
 
 @pytest.mark.parametrize("backend", ["shm", "gloo"])
