@@ -9,13 +9,15 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from benchmarks import launch, report, schedule
-from benchmarks.targets import NAMES, Target, every_target
+from benchmarks import launch, report, schedule, seal
+from benchmarks.targets import MPIS, NAMES, Target, every_target, is_headline
 from benchmarks.team import BenchmarkError
 from stateless_pg._comm import cuda
 from stateless_pg.cli._bench.flags import at_least, parse_size
 
 _SWITCH = {"yes": True, "no": False, "best": None}
+#: These listen on every interface.
+_ONLY_SEALED = (*MPIS, "vllm", "queue")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,10 +26,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not 0 < options.seconds < float("inf"):
         parser.error("--seconds must be above 0")
     targets = [target for target in every_target() if _is_chosen(target, options)]
+    unsealed = None if options.sealed else seal.obstacle()
+    if not (options.sealed or unsealed):
+        flags = sys.argv[1:] if argv is None else argv
+        return seal.run([sys.executable, "-m", "benchmarks", "--sealed", *flags])
     cells = {cell for target in targets for cell in (target.ours, *target.rivals)}
     cells = {cell for cell in cells if cell.library in (options.libraries or NAMES)}
+    if unsealed and any(cell.case.hosts > 1 for cell in cells):
+        print(f"leaving out the section hosts: {unsealed}", file=sys.stderr)
+        cells = {cell for cell in cells if cell.case.hosts == 1}
     for library in sorted({cell.library for cell in cells}):
-        if reason := launch.missing(library):
+        if reason := launch.missing(library) or (library in _ONLY_SEALED and unsealed):
             if options.libraries:
                 parser.error(f"{library} cannot run: {reason}")
             print(f"leaving out {library}: {reason}", file=sys.stderr)
@@ -42,6 +51,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BenchmarkError as error:
         print(f"benchmarks: {error}", file=sys.stderr)
         return 1
+    if options.add and (earlier := options.out / "results.json").exists():
+        results = report.merged(json.loads(earlier.read_text()), results)
     _write(results, options.out)
     return 0
 
@@ -54,11 +65,14 @@ def _parser() -> argparse.ArgumentParser:
     add("-l", "--libraries", nargs="+", choices=NAMES, metavar="NAME", help=", ".join(NAMES))
     add("--ranks", nargs="+", type=at_least(1), help="only these of the sections' world sizes")
     add("--sizes", nargs="+", type=parse_size, help="only these of their sizes, such as 8 or 64K")
+    add("--headlines", action="store_true", help="only the rows of docs/performance.md")
     add("--rounds", type=at_least(1), default=5, help="turns for each library (%(default)s)")
     add("--seconds", type=float, default=0.04, help="about how long a turn is (%(default)s)")
     add("--in-place", choices=_SWITCH, default="best", help="where a library has both forms")
     add("--bind", choices=_SWITCH, default="best", help="hold each rank on one core")
     add("--out", type=Path, default=Path("build/bench"), help="the results' folder (%(default)s)")
+    add("--add", action="store_true", help="keep that folder's other rows")
+    add("--sealed", action="store_true", help=argparse.SUPPRESS)
     return parser
 
 
@@ -70,6 +84,7 @@ def _is_chosen(target: Target, options: argparse.Namespace) -> bool:
         (case.size, options.sizes),
     )
     wanted = all(not chosen or value in chosen for value, chosen in pairs)
+    wanted &= is_headline(target) or not options.headlines
     return wanted and (case.device == "cpu" or cuda.visible_gpus() > 0)
 
 

@@ -18,6 +18,12 @@ class Case(NamedTuple):
     host_only: bool = False
     #: Confine the ranks to this many cores.
     cores: int | None = None
+    #: The source is written once. Otherwise it is written afresh before every call.
+    unchanged: bool = False
+    #: Rank 0 is the root of every object's broadcast. Otherwise the ranks take turns.
+    one_root: bool = False
+    #: Network namespaces, each with an equal run of the ranks.
+    hosts: int = 1
 
 
 class Cell(NamedTuple):
@@ -45,3 +51,5 @@ class Reply(NamedTuple):
     #: A call's mean time in each burst.
     seconds: list[float]
     wrong: int
+    #: What this rank's host sent to the others and received from them, for each call.
+    link_bytes: float

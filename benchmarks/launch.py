@@ -7,12 +7,14 @@ import multiprocessing
 import os
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks import stock_vllm, worker
 from benchmarks.libraries import on_torch  # noqa: F401 - imported once, for all the forks
 from benchmarks.libraries.base import Seat
 from benchmarks.targets import MPIS
+from tests.support.namespaces import Host
 
 _ROOT = Path(__file__).parents[1]
 
@@ -38,7 +40,9 @@ def missing(library: str) -> str | None:
     """Why it cannot run here, if it cannot."""
     if library in MPIS and not (stock_vllm.FOLDER / library / "bin" / "mpiexec").exists():
         return "it is not installed; run `make bench-peers`"
-    if library == "vllm":
+    if library == "queue" and not (stock_vllm.FOLDER / "queue" / "zmq").exists():
+        return "pyzmq is not installed for it; run `make bench-peers`"
+    if library in ("vllm", "queue"):
         try:
             stock_vllm.wheel()
         except FileNotFoundError as error:
@@ -46,13 +50,15 @@ def missing(library: str) -> str | None:
     return None
 
 
-def start(library: str, seat: Seat, cores: list[int]) -> list[Process]:
+def start(library: str, seat: Seat, cores: list[int], hosts: Sequence[Host]) -> list[Process]:
+    """With no `hosts`, the ranks stay in this process's namespaces."""
+
     def command(python: Path | str, seat: Seat) -> list[str]:
         return [str(python), "-m", "benchmarks.worker", json.dumps([library, seat, cores])]
 
     if library in MPIS:
         folder = stock_vllm.FOLDER / library / "bin"
-        settings = _mpich if library == "mpich" else _open_mpi
+        settings = {"impi": _intel_mpi, "mpich": _mpich, "openmpi": _open_mpi}[library]
         flags, variables = settings(seat.ranks, seat.ranks > len(cores))
         launcher = [str(folder / "mpiexec"), "-n", str(seat.ranks), *flags.split()]
         return [_spawn(launcher + command(folder / "python", seat), variables)]
@@ -60,10 +66,24 @@ def start(library: str, seat: Seat, cores: list[int]) -> list[Process]:
     if seat.device == "cuda":
         return [_spawn(command(sys.executable, one), {}) for one in seats]
     fork = multiprocessing.get_context("fork").Process
-    children = [fork(target=worker.serve, args=(library, s, cores), daemon=True) for s in seats]
-    for child in children:
-        child.start()
+    children = []
+    for one in seats:
+        call = worker.serve, library, one, cores
+        if hosts:
+            call = hosts[one.rank * len(hosts) // seat.ranks].run, *call
+        children.append(fork(target=call[0], args=call[1:], daemon=True))
+        children[-1].start()
     return [Process(child) for child in children]
+
+
+def _intel_mpi(ranks: int, crowded: bool) -> tuple[str, dict[str, str]]:
+    home = stock_vllm.FOLDER / "impi"
+    variables = {"I_MPI_FABRICS": "shm", "I_MPI_PIN": "0", "I_MPI_ROOT": str(home)}
+    variables["LD_LIBRARY_PATH"] = str(home / "lib")
+    variables["PATH"] = f"{home / 'bin'}:{os.environ['PATH']}"
+    if crowded:
+        variables |= {"I_MPI_THREAD_YIELD": "2", "I_MPI_SPIN_COUNT": "1"}
+    return "-launcher fork -hosts 127.0.0.1", variables
 
 
 def _mpich(ranks: int, crowded: bool) -> tuple[str, dict[str, str]]:

@@ -1,4 +1,4 @@
-"""One picture of a comparison: a panel for each operation and world size. Lower is faster."""
+"""One picture of a comparison: our speed over each rival's, in a panel for each kind of work."""
 
 from __future__ import annotations
 
@@ -7,93 +7,95 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchmarks.cases import OBJECT_OPERATIONS, Case
+from benchmarks.cases import Case
 from benchmarks.report import Document
-from benchmarks.targets import NAMES
 from stateless_pg.cli._bench.files import size_name
 
-_COLOURS = {
-    "ours": "#d62728",
-    "mpich": "#0072b2",
-    "openmpi": "#56b4e9",
-    "gloo": "#009e73",
-    "vllm": "#e69f00",
-    "nccl": "#7b3294",
-    "copy": "#888888",
-}
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#7b3294")
 _COLUMNS = 4
 
 
 def draw(results: Document, path: Path) -> None:
     panels: dict[str, list[Document]] = {}
-    for one in sorted(results["figures"], key=_position):
-        if one["case"]["dtype"] == "float32":
-            panels.setdefault(_title(Case(**one["case"])), []).append(one)
-    columns = min(_COLUMNS, len(panels))
-    rows = -(-len(panels) // columns)
-    figure = Figure(figsize=(max(8, 3.7 * columns), 3 * rows + 1), layout="constrained")
+    for one in results["targets"]:
+        if one["ratio"] and not one["ceiling"] and (title := _title(one)):
+            panels.setdefault(title, []).append(one)
+    columns = max(1, min(_COLUMNS, len(panels)))
+    rows = max(1, -(-len(panels) // columns))
+    figure = Figure(figsize=(max(8, 4 * columns), 3.4 * rows + 0.6), layout="constrained")
     for number, (title, members) in enumerate(panels.items(), 1):
-        axes = figure.add_subplot(rows, columns, number, yscale="log")
+        axes = figure.add_subplot(rows, columns, number)
         axes.set_title(title, fontsize="medium")
-        (_lines if members[0]["case"]["size"] else _bars)(axes, members)
-        axes.grid(axis="y", alpha=0.3)
-        axes.set_axisbelow(True)
-        axes.set_ylabel("µs a call" if (number - 1) % columns == 0 else "")
-    keys = {}
-    for axes in figure.axes:
-        handles, labels = axes.get_legend_handles_labels()
-        keys = dict(zip(labels, handles, strict=True)) | keys
-    labels = [name for name in NAMES.values() if name in keys]
-    figure.legend([keys[name] for name in labels], labels, loc="outside lower center", ncols=7)
+        (_lines if members[0]["case"]["size"] else _points)(axes, members)
+        axes.grid(alpha=0.25)
     place = results["hardware"]
     figure.suptitle(
-        f"Median time on the slowest rank; lower is faster\n{place['cpu']}, {place['cores']} cores"
+        "The rival's time over ours: above 1, stateless-pg is faster. Bars span the rounds.\n"
+        f"{place['cpu']}, {place['cores']} cores"
     )
-    figure.savefig(path, dpi=110)
+    figure.savefig(path, dpi=100)
 
 
-def _position(one: Document) -> tuple[object, ...]:
-    case = Case(**one["case"])
-    objects = case.operation in OBJECT_OPERATIONS
-    return case.device, objects, case.operation != "all_reduce", case.operation, case[1:3]
+def _title(one: Document) -> str | None:
+    case, section = Case(**one["case"]), one["section"]
+    if not case.size:
+        return "objects of 200 B" if one["against"] != "vLLM's group" else None
+    if section == "hosts":
+        return f"two hosts of two ranks, against {one['against']}"
+    work = "all_reduce, crowded" if section == "crowded" else case.operation
+    work += ' with backend="gloo"' * (one["library"] == "ours-gloo")
+    work += ", CUDA" * (case.device == "cuda") + ", host side" * case.host_only
+    return None if section == "crowded" else f"{work}, against {one['against']}"
 
 
-def _title(case: Case) -> str:
-    if case.operation in OBJECT_OPERATIONS:
-        return f"objects, {case.ranks} ranks"
-    where = ", host side" if case.host_only else ", CUDA" if case.device == "cuda" else ""
-    return f"{case.operation}, {case.ranks} ranks{where}"
+def _spread(members: list[Document]) -> list[list[float]]:
+    return [
+        [max(0, one["ratio"] - min(one["round_ratios"])) for one in members],
+        [max(0, max(one["round_ratios"]) - one["ratio"]) for one in members],
+    ]
 
 
 def _lines(axes: Axes, members: list[Document]) -> None:
-    for library, colour in _COLOURS.items():
-        if own := [one for one in members if one["library"] == library]:
-            sizes, rounds = [one["case"]["size"] for one in own], [one["rounds_us"] for one in own]
-            axes.plot(
-                sizes,
-                [one["median_us"] for one in own],
-                "--" if library == "copy" else "o-",
-                color=colour,
-                markersize=4,
-                linewidth=2.2 if library == "ours" else 1.3,
-                label=NAMES[library],
-            )
-            low, high = list(map(min, rounds)), list(map(max, rounds))
-            axes.fill_between(sizes, low, high, color=colour, alpha=0.15, linewidth=0)
+    series: dict[tuple[str, bool], list[Document]] = {}
+    for one in sorted(members, key=lambda one: (one["case"]["ranks"], one["case"]["size"])):
+        case = Case(**one["case"])
+        name = case.operation if case.hosts > 1 else f"{case.ranks} ranks"
+        series.setdefault((name, case.unchanged), []).append(one)
+    names = list(dict.fromkeys(name for name, _ in series))
+    for (name, unchanged), own in series.items():
+        axes.errorbar(
+            [one["case"]["size"] for one in own],
+            [one["ratio"] for one in own],
+            _spread(own),
+            fmt="s:" if unchanged else "o-",
+            color=_COLOURS[names.index(name) % len(_COLOURS)],
+            markerfacecolor="white" if unchanged else None,
+            markersize=4,
+            elinewidth=0.7,
+            label=name + ", source unchanged" * unchanged,
+        )
+    axes.axhline(1, color="black", linewidth=1)
     axes.set_xscale("log", base=2)
     sizes = sorted({one["case"]["size"] for one in members})
-    if len(sizes) > 5:
+    if len(sizes) > 4:
         sizes = [size for size in sizes if size in (8, 1 << 10, 1 << 16, 1 << 20, 1 << 26)]
     axes.set_xticks(sizes, list(map(size_name, sizes)), fontsize="small")
     axes.tick_params(axis="x", which="minor", bottom=False)
+    if max(one["ratio"] for one in members) > 20:
+        axes.set_yscale("log")
+    else:
+        axes.set_ylim(bottom=0)
+    axes.legend(fontsize="x-small")
 
 
-def _bars(axes: Axes, members: list[Document]) -> None:
-    operations = list(dict.fromkeys(one["case"]["operation"] for one in members))
-    for one in members:
-        library, median = one["library"], one["median_us"]
-        place = operations.index(one["case"]["operation"]) + (-0.2 if library == "ours" else 0.2)
-        spread = [[median - min(one["rounds_us"])], [max(one["rounds_us"]) - median]]
-        axes.bar(place, median, 0.38, yerr=spread, color=_COLOURS[library], label=NAMES[library])
-    axes.set_xticks(range(len(operations)), operations, fontsize="small")
-    axes.set_ylim(bottom=min(one["median_us"] for one in members) / 10)
+def _points(axes: Axes, members: list[Document]) -> None:
+    labels = [
+        f"{one['case']['operation']}, {one['case']['ranks']} ranks\nagainst {one['against']}"
+        for one in members
+    ]
+    places = range(len(members))
+    axes.errorbar([one["ratio"] for one in members], places, xerr=_spread(members), fmt="o")
+    axes.axvline(1, color="black", linewidth=1)
+    axes.set_xscale("log")
+    axes.set_yticks(places, labels, fontsize="x-small")
+    axes.invert_yaxis()

@@ -1,6 +1,6 @@
-"""vLLM's own group and communicator, unmodified, read straight from its wheel.
+"""vLLM's own group, communicator and message queue, unmodified, read straight from its wheel.
 
-Only three of its modules are run. What they import from the rest of vLLM is stood in for, so that
+Only four of its modules are run. What they import from the rest of vLLM is stood in for, so that
 nothing else of vLLM need be installed.
 """
 
@@ -10,6 +10,7 @@ import functools
 import logging
 import sys
 import types
+import uuid
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -63,6 +64,22 @@ def load(device: torch.device, version: str = "*") -> Any:
         unused = ("ncclCommSuspend", "ncclCommResume")
         library.exported_functions = [f for f in library.exported_functions if f.name not in unused]
     return sys.modules[_MODULES[-1]]
+
+
+def load_queue(folder: str) -> Any:
+    """An object with vLLM's `MessageQueue` and its group. The queue's sockets go in `folder`."""
+    load(torch.device("cpu"))
+    sys.path.append(str(FOLDER / "queue"))  # pyzmq
+    stand_in("vllm.envs", VLLM_USE_SPINLOOP_EXT=False, VLLM_RINGBUFFER_WARNING_INTERVAL=60)
+    stand_in("vllm.utils.cpu_resource_utils", check_cgroup_memory_available=lambda *_, **__: None)
+    stand_in(
+        "vllm.utils.network_utils",
+        get_ip=lambda: "127.0.0.1",  # its own aims a socket at a public address
+        get_open_zmq_inproc_path=lambda: f"inproc://{uuid.uuid4()}",
+        get_open_zmq_ipc_path=lambda: f"ipc://{folder}/{uuid.uuid4()}",
+        is_valid_ipv6_address=lambda address: False,
+    )
+    return run("vllm.distributed.device_communicators.shm_broadcast", "*")
 
 
 def source(name: str, version: str) -> bytes:

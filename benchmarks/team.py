@@ -7,6 +7,7 @@ import os
 import socket
 import tempfile
 import time
+from collections.abc import Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -14,6 +15,7 @@ from benchmarks import launch
 from benchmarks.cases import Case, Request
 from benchmarks.libraries.base import Seat
 from stateless_pg.testing import get_open_port
+from tests.support.namespaces import Host
 
 _PATIENCE_SECONDS = 180
 _EXIT_SECONDS = 5
@@ -24,7 +26,9 @@ class BenchmarkError(RuntimeError):
 
 
 class Team:
-    def __init__(self, library: str, case: Case) -> None:
+    def __init__(self, library: str, case: Case, hosts: Sequence[Host]) -> None:
+        #: In the last measurement, the most that crossed to and from one host, for each call.
+        self.link_bytes = 0.0
         self._library = library
         self._ranks = 1 if library == "copy" else case.ranks
         self._folder = tempfile.TemporaryDirectory(prefix="bench-")
@@ -33,7 +37,10 @@ class Team:
         self._listener.bind(f"{self._folder.name}/driver")
         self._listener.listen(self._ranks)
         seat = Seat(0, self._ranks, case.device, self._folder.name, get_open_port())
-        self._processes = launch.start(library, seat, sorted(os.sched_getaffinity(0))[: case.cores])
+        if hosts:
+            seat = seat._replace(ip=hosts[0].ip, interface=hosts[0].interface)
+        cores = sorted(os.sched_getaffinity(0))[: case.cores]
+        self._processes = launch.start(library, seat, cores, hosts)
 
     def connect(self) -> dict[str, str]:
         """Wait until the ranks are ready, and return the versions that they report."""
@@ -49,6 +56,7 @@ class Team:
             self._tell(None)
         if wrong := sum(reply.wrong for reply in replies):
             raise BenchmarkError(f"{self._library} gave {wrong} wrong values for {request}")
+        self.link_bytes = max(reply.link_bytes for reply in replies)
         return [max(burst) for burst in zip(*(reply.seconds for reply in replies), strict=True)]
 
     def close(self) -> None:

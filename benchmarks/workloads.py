@@ -59,6 +59,7 @@ class Tensors:
         self._span = slice(0, slot * request.calls)
         self._slots = arena.reserve(self._span.stop)[self._span].reshape(request.calls, slot)
         self._source, self._target, self._share = source, target, share
+        self._written = False
 
         def buffer(span: slice, call: int) -> Any:
             moved = slice(span.start + call * slot, span.stop + call * slot)
@@ -76,7 +77,8 @@ class Tensors:
         receives_only = self._case.operation == "broadcast" and library.rank != 0
         if receives_only or not source.start <= target.start < target.stop <= source.stop:
             self._slots[:, target] = _UNWRITTEN
-        if not receives_only:
+        if not (receives_only or (self._case.unchanged and self._written)):
+            self._written = True
             for part, tile in self._tiled(source, (library.rank,)):
                 part[...] = tile
         library.upload(self._span)
@@ -108,20 +110,23 @@ class Tensors:
 
 
 class Objects:
-    """Objects of about 200 bytes. The root of a broadcast moves on by one with each call."""
+    """Objects of about 200 bytes. Unless it has one root, a broadcast's moves on with each call."""
 
     def __init__(self, library: Library, request: Request) -> None:
-        self._operation, rank, ranks = request.case.operation, library.rank, library.ranks
-        self.function: Callable[..., Any] = getattr(library.group, self._operation)
-        roots = [call % ranks for call in range(request.calls)]
-        self.arguments: list[tuple[Any, ...]] = [()] * request.calls
+        case, rank, ranks = request.case, library.rank, library.ranks
+        roots = [0 if case.one_root else call % ranks for call in range(request.calls)]
         self._expected: list[Any] = [None] * request.calls
-        if self._operation == "broadcast_obj":
-            self.arguments = [(_object(root) if root == rank else None, root) for root in roots]
+        values: list[Any] = [_object(rank)] * request.calls
+        if case.operation == "broadcast_obj":
+            values = [_object(root) if root == rank else None for root in roots]
             self._expected = [_object(root) for root in roots]
-        elif self._operation == "all_gather_obj":
-            self.arguments = [(_object(rank),)] * request.calls
+        elif case.operation == "all_gather_obj":
             self._expected = [[_object(other) for other in range(ranks)]] * request.calls
+        calls = [
+            library.object_call(case.operation, *pair) for pair in zip(values, roots, strict=True)
+        ]
+        self.function: Callable[..., Any] = calls[0][0]
+        self.arguments = [arguments for _, arguments in calls]
 
     def prepare(self) -> None:
         pass

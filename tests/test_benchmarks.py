@@ -14,17 +14,20 @@ from benchmarks.targets import every_target
 from benchmarks.workloads import Arena, Tensors
 
 
-def judge(section, case, **rounds):
+def judge(section, case, link_bytes=0, **rounds):
     (target,) = [one for one in every_target() if (one.section, one.case) == (section, case)]
     request = Request(case, Setting(True, False), 1, 1)
-    figures = {Cell(case, name): Figure(request, times) for name, times in rounds.items()}
+    figures = {
+        Cell(case, name): Figure(request, times, link_bytes) for name, times in rounds.items()
+    }
     results = report.document([target], figures, {}, Effort(3, 1))
     return results["targets"][0], report.markdown(results)
 
 
-def test_ours_is_judged_by_medians_against_the_faster_mpi():
+def test_ours_is_judged_by_medians_against_the_fastest_mpi():
     case = Case("all_reduce", 2, 1 << 20)
-    verdict, text = judge("all_reduce", case, ours=[2, 2, 9], mpich=[8, 8, 1], openmpi=[3, 3, 9])
+    rivals = {"impi": [4, 4, 4], "mpich": [8, 8, 1], "openmpi": [3, 3, 9]}
+    verdict, text = judge("all_reduce", case, ours=[2, 2, 9], **rivals)
     assert (verdict["rival"], verdict["ratio"], verdict["met"]) == ("openmpi", 1.5, False)
     assert "| 1.50x its speed | 1.00 to 1.50 | ≥ 2 | **missed** |" in text
 
@@ -32,6 +35,29 @@ def test_ours_is_judged_by_medians_against_the_faster_mpi():
 def test_a_target_is_not_met_while_one_of_its_rivals_is_unmeasured():
     verdict, text = judge("all_reduce", Case("all_reduce", 2, 8), ours=[1], mpich=[8])
     assert (verdict["ratio"], verdict["met"]) == (8, None) and "not measured" in text
+
+
+@pytest.mark.parametrize(("worst", "met"), [(1.9, True), (2.1, False)])
+def test_a_broadcast_must_keep_up_in_its_worst_round_too(worst, met):
+    rivals = dict.fromkeys(("impi", "mpich", "openmpi"), (2, 2, 2))
+    verdict, _ = judge("broadcast", Case("broadcast", 2, 1 << 20), ours=[1, worst, 1], **rivals)
+    assert (verdict["ratio"], verdict["met"]) == (2, met)
+
+
+@pytest.mark.parametrize(("crossings", "met"), [(2.1, True), (2.3, False)])
+def test_across_hosts_speed_does_not_excuse_bytes(crossings, met):
+    case = Case("all_reduce", 4, 1 << 20, hosts=2)
+    assert judge("hosts", case, crossings * case.size, ours=[1], gloo=[9])[0]["met"] is met
+
+
+@pytest.mark.parametrize("unchanged", [False, True])
+def test_only_an_unchanged_source_is_left_alone_between_bursts(unchanged):
+    library, case = Copy(Seat(0, 1, "cpu", "", 0)), Case("all_reduce", 1, 64, unchanged=unchanged)
+    work = Tensors(library, Arena(library), Request(case, Setting(False, False), 1, 1))
+    work.prepare()
+    work.arguments[0][1][:] = 0
+    work.prepare()
+    assert work.arguments[0][1].any() != unchanged
 
 
 @pytest.mark.parametrize(("ours", "met"), [(1.9, True), (2.1, False)])
@@ -63,7 +89,7 @@ def test_a_run_measures_what_was_selected_and_writes_its_three_files(tmp_path):
     assert run.returncode == 0, run.stderr
     results = json.loads((tmp_path / "results.json").read_text())
     assert (results["format"], results["version"]) == ("stateless-pg comparison", 1)
-    assert sorted(one["library"] for one in results["figures"]) == ["copy", "gloo", *["ours"] * 6]
+    assert sorted(one["library"] for one in results["figures"]) == ["copy", "gloo", *["ours"] * 10]
     assert {len(one["rounds_us"]) for one in results["figures"]} == {2}
     assert (tmp_path / "results.md").read_text() == report.markdown(results)
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")

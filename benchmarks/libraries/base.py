@@ -14,9 +14,12 @@ class Seat(NamedTuple):
     rank: int
     ranks: int
     device: str
-    #: A folder that the ranks share, and a port on loopback that is theirs.
+    #: A folder that the ranks share, and a port that is theirs.
     folder: str
     port: int
+    #: Rank 0's address, and the interface that leads to it.
+    ip: str = "127.0.0.1"
+    interface: str = "lo"
 
 
 class Library:
@@ -24,6 +27,8 @@ class Library:
 
     #: Where an in-place reduce_scatter leaves its result: at the rank's own share, or the first.
     scatters_to_front = False
+    #: Whether its ranks wait for each other asleep, on sockets.
+    sleeps = False
     #: For the object operations: has `barrier`, `all_gather_obj` and `broadcast_obj`.
     group: Any
 
@@ -41,6 +46,10 @@ class Library:
 
     def call(self, operation: str, source: Any, target: Any, in_place: bool) -> Call:
         raise NotImplementedError
+
+    def object_call(self, operation: str, value: Any, root: int) -> Call:
+        arguments = {"barrier": (), "all_gather_obj": (value,), "broadcast_obj": (value, root)}
+        return getattr(self.group, operation), arguments[operation]
 
     def line_up(self) -> None:
         """The library's quickest way to have the ranks wait for each other."""

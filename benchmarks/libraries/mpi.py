@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import SimpleNamespace
 from typing import Any
 
 import mpi4py
@@ -16,6 +17,11 @@ class Mpi(Library):
     def __init__(self, seat: Seat) -> None:
         self._world = MPI.COMM_WORLD
         super().__init__(seat._replace(rank=self._world.rank, ranks=self._world.size))
+        self.group = SimpleNamespace(
+            barrier=self._world.Barrier,
+            all_gather_obj=self._world.allgather,
+            broadcast_obj=self._world.bcast,
+        )
         vendor, version = MPI.get_vendor()
         self.about = {vendor: ".".join(map(str, version)), "mpi4py": mpi4py.__version__}
 

@@ -19,7 +19,7 @@ class _OnTorch(Library):
     def __init__(self, seat: Seat) -> None:
         super().__init__(seat)
         torch.set_num_threads(1)
-        os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+        os.environ.update(GLOO_SOCKET_IFNAME=seat.interface, NCCL_SOCKET_IFNAME="lo")
         os.environ.update(NCCL_RAS_ENABLE="0", NCCL_IB_DISABLE="1")
         self._on_gpu = seat.device == "cuda"
         self.device = torch.device("cpu")
@@ -60,10 +60,13 @@ class _OnTorch(Library):
 
 
 class Ours(_OnTorch):
+    backend: str | None = None
+
     def __init__(self, seat: Seat) -> None:
         super().__init__(seat)
-        self.group = StatelessProcessGroup.create("127.0.0.1", seat.port, seat.rank, seat.ranks)
-        self._comm = PyNcclCommunicator(self.group, self.device)
+        self.group = StatelessProcessGroup.create(seat.ip, seat.port, seat.rank, seat.ranks)
+        self._comm = PyNcclCommunicator(self.group, self.device, backend=self.backend)
+        self.sleeps = self._comm.backend == "gloo"
         if self._on_gpu:
             self.about |= machine.versions(with_cuda=True)
 
@@ -79,11 +82,16 @@ class Ours(_OnTorch):
         self.group.close()
 
 
+class OursOnGloo(Ours):
+    backend = "gloo"
+
+
 class TorchBackend(_OnTorch):
     """Gloo on the CPU and NCCL on a GPU. Its all_reduce is always in place."""
 
     def __init__(self, seat: Seat) -> None:
         super().__init__(seat)
+        self.sleeps = not self._on_gpu
         dist.init_process_group(
             "nccl" if self._on_gpu else "gloo",
             store=dist.FileStore(f"{seat.folder}/store", seat.ranks),
@@ -93,6 +101,8 @@ class TorchBackend(_OnTorch):
         )
 
     def call(self, operation: str, source: Any, target: Any, in_place: bool) -> Call:
+        if operation == "broadcast":
+            return dist.broadcast, (target, 0)
         return dist.all_reduce, (target,)
 
     def close(self) -> None:
@@ -120,3 +130,27 @@ class Vllm(_OnTorch):
     def close(self) -> None:
         if self._on_gpu:
             self._comm.destroy()
+
+
+class VllmQueue(_OnTorch):
+    """Its `MessageQueue`, as an engine sets it up: rank 0 writes, and the others read."""
+
+    def __init__(self, seat: Seat) -> None:
+        super().__init__(seat)
+        vllm = stock_vllm.load_queue(seat.folder)
+        self.about["vLLM"] = stock_vllm.wheel().name.split("-")[1]
+        group = vllm.StatelessProcessGroup.create(seat.ip, seat.port, seat.rank, seat.ranks)
+        readers = list(range(1, seat.ranks))
+        if seat.rank == 0:
+            self._queue = vllm.MessageQueue(len(readers), len(readers), readers)
+            group.broadcast_obj(self._queue.export_handle(), 0)
+        else:
+            handle = group.broadcast_obj(None, 0)
+            self._queue = vllm.MessageQueue.create_from_handle(handle, seat.rank)
+        self._queue.wait_until_ready()
+
+    def object_call(self, operation: str, value: Any, root: int) -> Call:
+        return self._queue.broadcast_object, (value,)
+
+    def close(self) -> None:
+        del self._queue  # the writer's then removes its file from /dev/shm
