@@ -25,6 +25,7 @@ endif()
 
 add_library(stateless_kernels STATIC
   csrc/kernels/baseline.cpp
+  csrc/kernels/convert.cpp
   csrc/kernels/reduce.cpp
   csrc/kernels/scalar.cpp
   csrc/kernels/stream.cpp)

@@ -36,7 +36,7 @@ _MOST_AT_GATE = 4
 
 
 class _Gate:
-    """A barrier in a shared file, at which no rank sleeps. Ranks that woke from one are far apart."""
+    """A barrier in a shared file, at which no rank sleeps. Those that wake up are far apart."""
 
     def __init__(self, seat: Seat) -> None:
         self.seat = seat

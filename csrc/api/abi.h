@@ -239,6 +239,13 @@ ncclResult_t statelessCommWake(ncclComm_t comm);
 ncclResult_t statelessReduce(void* output, const void* const* inputs, int n, size_t count,
                              ncclDataType_t type, ncclRedOp_t op);
 
+// For a float reduction in stages, with the bits of one that is made at once. The first converts
+// floats to float32, or leaves them float64, and scales them by 1 / `divisor`. The second rounds
+// float32 to a `type` of 8 or 16 bits. The buffers must not overlap. Both are thread-safe.
+ncclResult_t statelessWiden(void* output, const void* input, size_t count, ncclDataType_t type,
+                            int divisor);
+ncclResult_t statelessNarrow(void* output, const void* input, size_t count, ncclDataType_t type);
+
 // The level that an init would pick.
 ncclResult_t statelessGetSimdLevel(const char** name);
 

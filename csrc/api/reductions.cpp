@@ -3,6 +3,7 @@
 #include <climits>
 
 #include "api/group.h"
+#include "kernels/convert.h"
 
 using namespace stateless;
 using namespace stateless::api;
@@ -13,6 +14,11 @@ namespace {
 ncclRedOp_t next_operator() {
   static std::atomic<uint64_t> made{0};
   return static_cast<ncclRedOp_t>(kReduceOpCount + made++ % (INT_MAX - kReduceOpCount));
+}
+
+void check_buffers(const void* output, const void* input, size_t count) {
+  require(count <= PTRDIFF_MAX / sizeof(double), "the count is larger than any buffer");
+  require(count == 0 || (output && input), "a buffer is NULL");
 }
 
 }  // namespace
@@ -64,6 +70,28 @@ ncclResult_t statelessReduce(void* output, const void* const* inputs, int n, siz
     static const kernels::Level level = kernels::configured_level();
     kernels::reduce(level.find(dtype, static_cast<ReduceOp>(op)), static_cast<std::byte*>(output),
                     sources.data(), n, bytes);
+    return ncclSuccess;
+  });
+}
+
+ncclResult_t statelessWiden(void* output, const void* input, size_t count, ncclDataType_t type,
+                            int divisor) {
+  return guarded(__func__, nullptr, [&] {
+    require(checked(type) >= Dtype::kFloat16, "the type must be a float");
+    require(divisor >= 1, "the divisor must be at least 1");
+    check_buffers(output, input, count);
+    kernels::widen(checked(type), static_cast<std::byte*>(output),
+                   static_cast<const std::byte*>(input), count, divisor);
+    return ncclSuccess;
+  });
+}
+
+ncclResult_t statelessNarrow(void* output, const void* input, size_t count, ncclDataType_t type) {
+  return guarded(__func__, nullptr, [&] {
+    require(is_narrow_float(checked(type)), "the type must be a float of 8 or 16 bits");
+    check_buffers(output, input, count);
+    kernels::narrow(checked(type), static_cast<std::byte*>(output),
+                    static_cast<const std::byte*>(input), count);
     return ncclSuccess;
   });
 }

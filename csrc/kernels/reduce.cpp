@@ -68,13 +68,18 @@ Level choose_level(const char* cap) {
 
 Level configured_level() { return choose_level(std::getenv("STATELESS_PG_SIMD")); }
 
+DefaultFloatMode::DefaultFloatMode() : before_(float_mode()) {
+  if ((before_ & kModeBits) != kDefaultMode) set_float_mode(kDefaultMode);
+}
+
+DefaultFloatMode::~DefaultFloatMode() {
+  if ((before_ & kModeBits) != kDefaultMode) set_float_mode(before_);
+}
+
 void reduce(Kernel kernel, std::byte* out, const std::byte* const* sources, int count, size_t bytes,
             std::byte* copy) {
-  const uint64_t mode = float_mode();
-  const bool unusual = (mode & kModeBits) != kDefaultMode;
-  if (unusual) set_float_mode(kDefaultMode);
+  const DefaultFloatMode mode;
   kernel(out, copy, sources, count, bytes);
-  if (unusual) set_float_mode(mode);
 }
 
 }  // namespace stateless::kernels

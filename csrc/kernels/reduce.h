@@ -21,8 +21,20 @@ Level choose_level(const char* cap);
 // The same for the environment's STATELESS_PG_SIMD.
 Level configured_level();
 
-// Runs `kernel` in the default floating-point mode. A rank that flushes subnormals or rounds
+// Holds this thread in the default floating-point mode. A rank that flushes subnormals or rounds
 // differently would otherwise get other bits than its peers.
+class DefaultFloatMode {
+ public:
+  DefaultFloatMode();
+  DefaultFloatMode(const DefaultFloatMode&) = delete;
+  DefaultFloatMode& operator=(const DefaultFloatMode&) = delete;
+  ~DefaultFloatMode();
+
+ private:
+  const uint64_t before_;
+};
+
+// Runs `kernel` in that mode.
 void reduce(Kernel kernel, std::byte* out, const std::byte* const* sources, int count, size_t bytes,
             std::byte* copy = nullptr);
 

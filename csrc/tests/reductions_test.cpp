@@ -82,6 +82,33 @@ TEST(a_local_reduction_matches_the_reference_into_any_of_its_inputs) {
   CHECK(statelessReduce(&value, inputs, 1, 1, ncclInt8, ncclRedOp_t(5)) == ncclInvalidArgument);
 }
 
+TEST(a_float_reduction_in_stages_has_the_bits_of_one_that_is_made_at_once) {
+  constexpr int kRanks = 3;
+  for (int type = ncclFloat16; type <= ncclFloat8e5m2; ++type) {
+    const auto dtype = ncclDataType_t(type), wide = dtype == ncclFloat64 ? dtype : ncclFloat32;
+    for (const ncclRedOp_t op : {ncclSum, ncclProd, ncclAvg}) {
+      for (const size_t count : {1, 4, 1003}) {
+        const std::vector<Bytes> inputs = inputs_for(kRanks, dtype, count);
+        Bytes total(count * element_size(wide)), next = total, rounded(inputs[0].size());
+        const void* pair[] = {total.data(), next.data()};
+        for (int rank = 0; rank < kRanks; ++rank) {
+          CHECK(statelessWiden((rank ? next : total).data(), inputs[rank].data(), count, dtype,
+                               op == ncclAvg ? kRanks : 1) == ncclSuccess);
+          CHECK(rank == 0 || statelessReduce(total.data(), pair, 2, count, wide,
+                                             op == ncclAvg ? ncclSum : op) == ncclSuccess);
+        }
+        const ncclResult_t result = statelessNarrow(rounded.data(), total.data(), count, dtype);
+        CHECK(result == (dtype == wide ? ncclInvalidArgument : ncclSuccess));
+        CHECK((dtype == wide ? total : rounded) == reference_reduce(dtype, op, inputs));
+      }
+    }
+  }
+  float in = 0, out = 0;
+  CHECK(statelessWiden(&out, &in, 1, ncclInt32, 1) == ncclInvalidArgument);
+  CHECK(statelessWiden(&out, &in, 1, ncclFloat32, 0) == ncclInvalidArgument);
+  CHECK(statelessNarrow(&out, nullptr, 1, ncclFloat16) == ncclInvalidArgument);
+}
+
 TEST(a_premultiplied_sum_scales_each_rank_by_its_own_scalar) {
   for (const int size : {1, 2, 4}) {
     const World world(size);

@@ -139,5 +139,7 @@ EXTENSIONS = {
     "statelessCommEndBatch": Signature((_Comm, POINTER(c_int))),
     "statelessCommWake": Signature((_Comm,)),
     "statelessReduce": Signature((_Buffer, POINTER(_Buffer), c_int, c_size_t, _Type, _Op)),
+    "statelessWiden": Signature((_Buffer, _Buffer, c_size_t, _Type, c_int)),
+    "statelessNarrow": Signature((_Buffer, _Buffer, c_size_t, _Type)),
     "statelessGetSimdLevel": Signature((POINTER(c_char_p),)),
 }

@@ -17,20 +17,20 @@ from stateless_pg import (
     GroupTimeoutError,
     MismatchError,
     PeerLostError,
-    PyNcclCommunicator,
 )
 from stateless_pg.weights import recv_weights_into, send_weights
 from tests.support import await_parent, caught, eventually, holdings, results, tell
-from tests.support.groups import connect, expect, fails
+from tests.support.groups import expect, fails
+from tests.support.mixed import CPU_BACKENDS, communicator, connect
 
-pytestmark = pytest.mark.parametrize("backend", ["shm", "gloo"])
+pytestmark = pytest.mark.parametrize("backend", CPU_BACKENDS)
 on_two_ranks = pytest.mark.ranks(2)
 
 LARGE = 1 << 22
 
 
 def make(group, backend, **options):
-    return PyNcclCommunicator(group, "cpu", backend=backend, **options)
+    return communicator(group, backend, **options)
 
 
 @on_two_ranks

@@ -13,15 +13,14 @@ from stateless_pg import (
     ClosedError,
     GroupTimeoutError,
     PeerLostError,
-    PyNcclCommunicator,
     StatelessProcessGroup,
 )
 from stateless_pg._comm.backends.gloo.backend import GlooBackend
 from stateless_pg._comm.backends.shm import ShmBackend
 from tests.support import HOST, await_parent, caught, eventually, holdings, results, tell
-from tests.support.groups import connect
+from tests.support.mixed import CPU_BACKENDS, communicator, connect
 
-pytestmark = pytest.mark.parametrize("backend", ["shm", "gloo"])
+pytestmark = pytest.mark.parametrize("backend", CPU_BACKENDS)
 
 
 def _stop_before_init(rank, port, backend, victim, number):
@@ -35,7 +34,7 @@ def _stop_before_init(rank, port, backend, victim, number):
         ShmBackend.connect_by_id = GlooBackend.connect = stop
     group.barrier()
     before = holdings()
-    outcome = caught(PyNcclCommunicator, group, "cpu", backend=backend, timeout=2)
+    outcome = caught(communicator, group, backend, timeout=2)
     eventually(lambda: all(count <= before[name] for name, count in holdings().items()))
     return outcome
 
@@ -149,7 +148,7 @@ def test_a_forked_child_neither_harms_its_parent_nor_hides_its_death(crowd, port
 @pytest.mark.parametrize("end", ["destroy", "abort", "close", "drop"])
 def test_nothing_is_left_however_it_ends(group, backend, end):
     def round_trip():
-        comm = PyNcclCommunicator(group.subgroup([0, 1]), "cpu", backend=backend)
+        comm = communicator(group.subgroup([0, 1]), backend)
         assert comm.all_reduce(torch.ones(1 << 18))[-1] == 2  # it alone keeps its group alive
         group.barrier()
         if end != "drop":

@@ -15,12 +15,11 @@ from stateless_pg import (
     GroupTimeoutError,
     MismatchError,
     PeerLostError,
-    PyNcclCommunicator,
 )
 from tests.support import DEADLINE, await_parent, caught, results, tell
-from tests.support.groups import connect
+from tests.support.mixed import CPU_BACKENDS, communicator, connect
 
-pytestmark = pytest.mark.parametrize("backend", ["shm", "gloo"])
+pytestmark = pytest.mark.parametrize("backend", CPU_BACKENDS)
 
 CALLS = {
     "all_reduce": lambda comm, peer: comm.all_reduce(torch.ones(4)),
@@ -133,7 +132,7 @@ def test_ctrl_c_ends_the_wait_and_the_peers_are_told(crowd, port, backend):
 )
 def test_another_thread_can_end_a_pending_call(group, backend, act, kind):
     sub = group.subgroup([0, 1])
-    comm = PyNcclCommunicator(sub, "cpu", backend=backend)
+    comm = communicator(sub, backend)
     if group.rank == 0:
         threading.Timer(0.2, sub.close if act == "close" else getattr(comm, act)).start()
         outcome = caught(comm.all_reduce, torch.ones(1))
@@ -144,7 +143,7 @@ def test_another_thread_can_end_a_pending_call(group, backend, act, kind):
 @pytest.mark.ranks(2)
 def test_a_signal_handler_can_close_the_group_beneath_a_pending_call(group, backend):
     sub = group.subgroup([0, 1])
-    comm = PyNcclCommunicator(sub, "cpu", backend=backend)
+    comm = communicator(sub, backend)
     if group.rank == 0:
         signal.signal(signal.SIGUSR1, lambda *_: sub.close())
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGUSR1)).start()
@@ -154,7 +153,7 @@ def test_a_signal_handler_can_close_the_group_beneath_a_pending_call(group, back
 
 @pytest.mark.ranks(2)
 def test_waiting_for_a_late_peer_uses_no_cpu_and_lets_other_threads_run(group, backend):
-    comm = PyNcclCommunicator(group, "cpu", backend=backend)
+    comm = communicator(group, backend)
     if group.rank:
         time.sleep(1)
         group.recv_obj(0)
@@ -197,7 +196,7 @@ DISAGREEMENTS = {
 @pytest.mark.parametrize("what", DISAGREEMENTS)
 def test_ranks_that_disagree_all_see_both_calls(group, backend, what):
     call, words = DISAGREEMENTS[what]
-    comm = PyNcclCommunicator(group, "cpu", backend=backend)
+    comm = communicator(group, backend)
     tensor = torch.arange(600_000.0) + group.rank
     error = caught(call, comm, tensor, group.rank == 2).error
     assert type(error) is MismatchError and all(word in str(error) for word in words), repr(error)
@@ -208,7 +207,7 @@ def test_ranks_that_disagree_all_see_both_calls(group, backend, what):
 
 @pytest.mark.ranks(2)
 def test_a_recv_of_the_wrong_size_is_a_mismatch(group, backend):
-    comm, tensor = PyNcclCommunicator(group, "cpu", backend=backend), torch.zeros(4)
+    comm, tensor = communicator(group, backend), torch.zeros(4)
     if group.rank:
         error = caught(comm.recv, tensor, 0).error
         assert not tensor.any()
@@ -220,9 +219,7 @@ def test_a_recv_of_the_wrong_size_is_a_mismatch(group, backend):
 @pytest.mark.ranks(2)
 def test_a_broken_group_ends_its_communicators_but_not_its_parents(group, backend):
     sub = group.subgroup([0, 1])
-    outer, first, second = (
-        PyNcclCommunicator(g, "cpu", backend=backend) for g in (group, sub, sub)
-    )
+    outer, first, second = (communicator(g, backend) for g in (group, sub, sub))
     group.barrier()
     if group.rank:
         first.abort("enough")
@@ -235,7 +232,7 @@ def test_a_broken_group_ends_its_communicators_but_not_its_parents(group, backen
 @pytest.mark.ranks(2)
 def test_ctrl_c_in_a_call_too_short_to_wait_tells_the_peers_too(group, backend):
     sub = group.subgroup([0, 1])
-    comm, tensor = PyNcclCommunicator(sub, "cpu", backend=backend), torch.zeros(1 << 22)
+    comm, tensor = communicator(sub, backend), torch.zeros(1 << 22)
 
     def for_ever():
         if group.rank == 0:
@@ -258,7 +255,7 @@ def test_ctrl_c_in_a_call_too_short_to_wait_tells_the_peers_too(group, backend):
 @pytest.mark.ranks(2)
 def test_frequent_signals_do_not_put_a_timeout_off(group, backend):
     sub = group.subgroup([0, 1])
-    comm = PyNcclCommunicator(sub, "cpu", backend=backend)
+    comm = communicator(sub, backend)
     comm._backend.seconds = 0.3
     if group.rank == 0:
         signal.signal(signal.SIGALRM, lambda *_: None)

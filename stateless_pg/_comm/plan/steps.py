@@ -49,6 +49,10 @@ class Step(NamedTuple):
     peer: int = 0
 
     @property
+    def nbytes(self) -> int:
+        return self.numel * self.wire_type.carrier.itemsize
+
+    @property
     def facts(self) -> Facts:
         _, datatype, scale, op, label = self.wire_type
         return self.name, self.numel * scale, datatype, op, self.peer, label

@@ -68,11 +68,13 @@ def parse(told: Sequence[dict[str, Any]]) -> list[RankInfo]:
 
 
 def check_descriptors(infos: Sequence[RankInfo]) -> None:
-    """Gloo aborts the process if it runs out. It connects every pair; `shm`, all to rank 0."""
-    on_gloo = infos[0].backend == "gloo" or len(_by_value(infos, "memory")) > 1
+    """Gloo aborts the process if it runs out. It connects every pair; `shm`, all to the first."""
+    hosts = _by_value(infos, "memory")
+    on_gloo = infos[0].backend == "gloo" or len(hosts) > 1
     wanted: Counter[str] = Counter()
     for rank, info in enumerate(infos):
         peers = len(infos) if on_gloo or rank == 0 else 0
+        peers += on_gloo and not infos[0].backend  # shared memory's, which connects first
         wanted[info.descriptors[0]] += _FIXED_DESCRIPTORS + peers
     for rank, info in enumerate(infos):
         identity, free, limit = info.descriptors

@@ -69,6 +69,8 @@ def start(options: Options, bootstrap: Bootstrap) -> Backend:
     assert library is not None  # or its absence would have been this rank's problem
     backend = kind(bootstrap.monitor, options, library, infos[0].comm_id)
     with _connecting(backend, fp8=all(info.fp8 for info in infos)):
+        if isinstance(backend, GlooBackend) and options.backend is None:
+            backend.share_memory([info.memory for info in infos])
         backend.connect(bootstrap, deadline)
     return backend
 

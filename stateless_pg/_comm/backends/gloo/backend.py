@@ -8,10 +8,16 @@ from typing import Any
 
 from stateless_pg._comm.backends.base import Backend
 from stateless_pg._comm.backends.call_counts import EVERYONE, CallCounts
-from stateless_pg._comm.backends.gloo.algorithms import Algorithms, as_bytes, copy
+from stateless_pg._comm.backends.gloo.algorithms import Algorithms
+from stateless_pg._comm.backends.gloo.arithmetic import Arithmetic
+from stateless_pg._comm.backends.gloo.buffers import as_bytes, copy
+from stateless_pg._comm.backends.gloo.by_hosts import ByHosts
 from stateless_pg._comm.backends.gloo.channel import Channel, sever
 from stateless_pg._comm.backends.gloo.connect import Connector
-from stateless_pg._comm.backends.gloo.worker import TRANSFERS, Worker
+from stateless_pg._comm.backends.gloo.hosts import Hosts
+from stateless_pg._comm.backends.gloo.meeting import TRANSFERS, Meeting, MeetingOfHosts
+from stateless_pg._comm.backends.gloo.neighbours import Neighbours
+from stateless_pg._comm.backends.gloo.worker import Worker
 from stateless_pg._comm.options import Options
 from stateless_pg._comm.plan.steps import Step
 from stateless_pg._core.deadline import PATIENCE, SLICE, Deadline, for_torch
@@ -40,7 +46,9 @@ class GlooBackend(Backend):
         self, monitor: PeerMonitor, options: Options, library: NCCLLibrary, comm_id: int | None
     ) -> None:
         self._connector = Connector(monitor, options.seconds + _MARGIN_SECONDS, threads=1)
-        self._reduce = binding_of(library).bind("statelessReduce")
+        self._arithmetic = Arithmetic(binding_of(library))
+        self._hosts: Hosts | None = None
+        self._neighbours: Neighbours | None = None
         self._call_counts = CallCounts(monitor, comm_id or 0)
         self._gloo: Any = None
         self._workers: dict[_Key, Worker] = {}
@@ -48,11 +56,22 @@ class GlooBackend(Backend):
         self._news = Event()
         super().__init__(monitor, options, library, comm_id)
 
+    def share_memory(self, places: Sequence[str]) -> None:
+        """Before `connect`: ranks whose places are equal need no Gloo for their collectives."""
+        if (hosts := Hosts(self.monitor.rank, places)).are_mixed:
+            self._hosts, self._neighbours = hosts, Neighbours(hosts, self.library)
+
     def connect(self, bootstrap: Bootstrap, deadline: Deadline) -> None:
+        def obstacle() -> Cause | None:
+            return self.closed or self.monitor.failure_or_departure()
+
         def init() -> None:
-            self._gloo = self._connector.connect(
-                bootstrap, deadline, lambda: self.closed or self.monitor.failure_or_departure()
-            )
+            if self._neighbours:  # first, as no rank leaves the other until all have done both
+                try:
+                    self._neighbours.connect(bootstrap, deadline, obstacle)
+                except Failure as failure:
+                    raise Failure(self._explain(failure.cause)) from None
+            self._gloo = self._connector.connect(bootstrap, deadline, obstacle)
             self.host = self._connector.ip
 
         if self.monitor.world_size > 1:
@@ -98,6 +117,13 @@ class GlooBackend(Backend):
 
     def awaited(self) -> list[int]:
         peers = {worker.channel.awaited for worker in self._active.values() if not worker.idle}
+        worker, root = self._active.get(_COLLECTIVES), self.awaited_root
+        if self._neighbours and worker and not worker.idle:
+            peers.update(self._neighbours.awaited)
+            if root is not None and self.monitor.has_coordinator:  # only its leader hears from it
+                peers.discard(root)
+                if not worker.met and self._heard.roots.get(root, 0) < self.roots_so_far():
+                    peers.add(root)
         return sorted(peer for peer in peers if peer is not None)
 
     def overdue(self, call: str, seconds: float) -> Cause:
@@ -106,12 +132,16 @@ class GlooBackend(Backend):
         return self._call_counts.overdue(call, seconds, self._needed())
 
     def release(self, clean: bool) -> None:
+        neighbours = self._neighbours
+        if neighbours:
+            neighbours.stop()
         if self._gloo is not None:
             sever(self._gloo)
         deadline = Deadline(_STOP_SECONDS)
-        for worker in self._workers.values():
-            worker.stop(deadline.remaining())
-        self._gloo, self._workers, self._active = None, {}, {}
+        stopped = {key: each.stop(deadline.remaining()) for key, each in self._workers.items()}
+        if neighbours and stopped.get(_COLLECTIVES, True):  # or it would be freed beneath a call
+            neighbours.release(clean)
+        self._gloo, self._neighbours, self._workers, self._active = None, None, {}, {}
 
     def shut(self, cause: Cause, block: bool) -> None:
         if not self.closed:
@@ -133,8 +163,14 @@ class GlooBackend(Backend):
         (job, peer), rank, size = key, self.monitor.rank, self.monitor.world_size
         channel = Channel(self._gloo, _TAGS[job], for_torch(self.seconds + _MARGIN_SECONDS))
         peers = [other for other in range(size) if other != rank] if peer == EVERYONE else [peer]
-        algorithms = Algorithms(channel, rank, size, self._reduce)
-        return self._workers.setdefault(key, Worker(channel, algorithms, rank, peers, self._news))
+        hosts, neighbours = self._hosts, self._neighbours
+        meeting = Meeting(channel, rank, peers)
+        algorithms = Algorithms(channel, rank, size, self._arithmetic)
+        if peer == EVERYONE and hosts and neighbours:
+            algorithms = ByHosts(channel, hosts, neighbours, self._arithmetic)
+            if self.monitor.has_coordinator:
+                meeting = MeetingOfHosts(channel, hosts, neighbours)
+        return self._workers.setdefault(key, Worker(channel, meeting, algorithms, rank, self._news))
 
     def _finished(self) -> bool:
         workers = self._active.values()

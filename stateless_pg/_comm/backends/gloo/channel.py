@@ -14,7 +14,8 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -28,10 +29,12 @@ Transfer = tuple[int, Tensor]
 
 #: Up to this size, a message fits in one packet with Gloo's preamble, and so arrives whole.
 WHOLE_BYTES = 1024
+#: While a rank sends no more than this in all, one round of whole tensors beats two of shares.
+DIRECT_BYTES = 256 << 10
+NOTHING = torch.empty(0, dtype=torch.uint8, device="cpu")
 
 _UNUSED_TAG = 0
 _FOR_EVER = for_torch(math.inf)
-_NOTHING = torch.empty(0, dtype=torch.uint8, device="cpu")
 
 
 class Disconnected(Exception):
@@ -51,7 +54,8 @@ class Channel:
         self._gloo = gloo
         self._out, self._in = tags
         self._timeout = timeout
-        self._receiving: list[tuple[int, Any, bool]] = []
+        #: By peer, the parts of each message.
+        self._receiving: defaultdict[int, deque[list[Any]]] = defaultdict(deque)
         self._sending: list[Any] = []
         self._farewells: list[Any] = []
 
@@ -59,24 +63,30 @@ class Channel:
         peer = -1
         try:
             for peer, room in receives:
+                self._receiving[peer].append(works := [])
                 for part in _with_trailer(room):
-                    work = self._gloo.recv([part], peer, self._in)
-                    self._receiving.append((peer, work, len(part) <= WHOLE_BYTES))
+                    works.append(self._gloo.recv([part], peer, self._in))
             for peer, data in sends:
                 for part in _with_trailer(data):
                     self._sending.append(self._gloo.send([part], peer, self._out))
         except RuntimeError as error:
             raise Disconnected(peer, str(error)) from None
 
-    def take(self, patient: bool = False) -> None:
-        """Wait for the oldest receive: if `patient`, with no timeout."""
-        del self._receiving[: self._await_oldest(patient)]
+    def take(self, peer: int, patient: bool = False) -> None:
+        """Wait for the oldest receive from `peer`: if `patient`, with no timeout."""
+        self.awaited = peer
+        try:
+            self._receiving[peer][0][-1].wait(_FOR_EVER if patient else self._timeout)
+        except RuntimeError as error:
+            raise Disconnected(peer, str(error)) from None
+        self.awaited = None
+        self._receiving[peer].popleft()
 
-    def swap(self, sends: Iterable[Transfer], receives: Iterable[Transfer]) -> None:
+    def swap(self, sends: Iterable[Transfer], receives: Collection[Transfer]) -> None:
         """Returns once `receives` are filled. The memory of `sends` is in use until `part`."""
         self.post(sends, receives)
-        while self._receiving:
-            self.take()
+        for peer, _ in receives:
+            self.take(peer)
 
     def part(self, peers: Sequence[int], large: bool) -> None:
         """End a step, by telling each peer that this rank has all its data, and hearing the same.
@@ -85,7 +95,7 @@ class Channel:
         is no failure in the last round. After a `large` step that would hide a peer's death in the
         middle of the data, so a round that must succeed comes first.
         """
-        signals = [(peer, _NOTHING) for peer in peers]
+        signals = [(peer, NOTHING) for peer in peers]
         if large:
             self.swap(signals, signals)
         self.parting = True
@@ -93,24 +103,17 @@ class Channel:
         for signal in signals:
             with contextlib.suppress(Disconnected):
                 self.post([signal], [signal])
-        while self._receiving:
-            with contextlib.suppress(Disconnected):
-                self._await_oldest()
-            del self._receiving[0]
+        for peer in peers:
+            if self._receiving[peer][0]:
+                with contextlib.suppress(Disconnected):
+                    self.take(peer)
+            self._receiving[peer].clear()
         self._farewells, self._sending = self._sending[delivered:], []
 
     def clear(self) -> None:
         self._gloo = None
-        self._receiving, self._sending, self._farewells = [], [], []
-
-    def _await_oldest(self, patient: bool = False) -> int:
-        count = 1 if self._receiving[0][2] else 2
-        self.awaited = peer = self._receiving[0][0]
-        try:
-            self._receiving[count - 1][1].wait(_FOR_EVER if patient else self._timeout)
-        except RuntimeError as error:
-            raise Disconnected(peer, str(error)) from None
-        return count
+        self._receiving.clear()
+        self._sending, self._farewells = [], []
 
 
 def sever(gloo: Any) -> None:
@@ -118,8 +121,8 @@ def sever(gloo: Any) -> None:
     for peer in range(gloo.size()):
         if peer != gloo.rank():
             with contextlib.suppress(RuntimeError):  # a closed one refuses, so each is tried
-                gloo.recv([_NOTHING], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+                gloo.recv([NOTHING], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
 
 
 def _with_trailer(data: Tensor) -> tuple[Tensor, ...]:
-    return (data,) if len(data) <= WHOLE_BYTES else (data, _NOTHING)
+    return (data,) if data.numel() <= WHOLE_BYTES else (data, NOTHING)
