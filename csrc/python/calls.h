@@ -19,6 +19,11 @@ struct Call {
   int op;
   int peer;
 
+  // As `Facts` in _comm/plan/steps.py.
+  bool has_facts_of(const Call& other) const {
+    return kind == other.kind && count == other.count && datatype == other.datatype &&
+           op == other.op && peer == other.peer;
+  }
   // As `lane_of` in _comm/plan/steps.py.
   long lane() const { return kind < kSend ? -1 : 2L * peer + (kind == kRecv); }
 };

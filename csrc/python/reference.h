@@ -57,6 +57,52 @@ class Method {
   PyCFunction direct_ = nullptr;
 };
 
+// A tuple. It is null if any part is, as after a call that failed.
+template <class... Objects>
+Reference pack(Objects... parts) {
+  return Reference((parts && ...) ? PyTuple_Pack(sizeof...(parts), parts...) : nullptr);
+}
+
+// An attribute's name, made once.
+class Attribute {
+ public:
+  explicit Attribute(const char* name)
+      : name_(PyErr_Occurred() ? nullptr : PyUnicode_InternFromString(name)) {}
+
+  Reference of(PyObject* owner) const { return Reference(PyObject_GetAttr(owner, name_.get())); }
+  bool set(PyObject* owner, PyObject* value) const {
+    return PyObject_SetAttr(owner, name_.get(), value) == 0;
+  }
+  Reference call(PyObject* owner, PyObject* argument) const {
+    return Reference(PyObject_CallMethodObjArgs(owner, name_.get(), argument, nullptr));
+  }
+  // These two are for counts, and give -1 on failure. The second returns the new value.
+  long long number(PyObject* owner) const {
+    const Reference value = of(owner);
+    return value ? PyLong_AsLongLong(value.get()) : -1;
+  }
+  long long increment(PyObject* owner) const {
+    const long long before = number(owner);
+    const Reference after(before < 0 ? nullptr : PyLong_FromLongLong(before + 1));
+    return after && set(owner, after.get()) ? before + 1 : -1;
+  }
+
+ private:
+  Reference name_;
+};
+
+// Sets the current exception aside, if there is one, so that Python can be called meanwhile.
+class PendingError {
+ public:
+  PendingError() { PyErr_Fetch(&type_, &value_, &trace_); }
+  PendingError(const PendingError&) = delete;
+  PendingError& operator=(const PendingError&) = delete;
+  ~PendingError() { PyErr_Restore(type_, value_, trace_); }
+
+ private:
+  PyObject *type_, *value_, *trace_;
+};
+
 // Reads attributes one after another, and stops calling Python at the first failure.
 class Fields {
  public:
@@ -68,6 +114,10 @@ class Fields {
   long number(const char* name) const {
     const Reference value = object(name);
     return value ? PyLong_AsLong(value.get()) : 0;
+  }
+  void* address(const char* name) const {
+    const Reference value = object(name);
+    return value ? PyLong_AsVoidPtr(value.get()) : nullptr;
   }
 
  private:

@@ -3,10 +3,10 @@
 #include <time.h>
 
 #include <array>
-#include <cstring>
 #include <new>
 
 #include "python/calls.h"
+#include "python/ledger.h"
 #include "python/reference.h"
 #include "python/tensors.h"
 
@@ -23,25 +23,26 @@ class Route {
         rank_(from.number("rank")),
         size_(from.number("world_size")),
         cell_(from.object("cell")),
-        comm_(static_cast<void**>(pointer(from.number("cell_address")))),
+        comm_(static_cast<void**>(from.address("cell_address"))),
         blockers_(from.object("blockers")),
         batches_(from.object("batches")),
         jobs_(from.object("jobs")),
         claims_(from.object("claims")),
         untold_(from.object("untold")),
         counters_(from.object("counters")),
-        thread_(static_cast<unsigned long*>(pointer(from.number("thread_address")))),
-        calls_(static_cast<long*>(pointer(from.number("calls_address")))),
-        lane_(static_cast<long*>(pointer(from.number("lane_address")))),
+        thread_(static_cast<unsigned long*>(from.address("thread_address"))),
+        calls_(static_cast<long*>(from.address("calls_address"))),
+        lane_(static_cast<long*>(from.address("lane_address"))),
         lifeline_(int(from.number("lifeline"))),
         acquire_(from.object("acquire")),
         lock_(from.object("lock")),
         release_(lock_.get(), "release"),
-        enqueue_(from.object("enqueue")),
         finish_(from.object("finish")),
         failed_(from.object("failed")),
         interrupted_(from.object("interrupted")),
         at_once_(PyTuple_Pack(1, Py_False)) {
+    const Reference ledger = from.object("ledger");
+    if (ledger && ledger.get() != Py_None) ledger_.emplace(Fields(ledger.get()));
     const Reference addresses = from.object("functions");
     for (int kind = 0; kind < kKinds && !PyErr_Occurred(); ++kind) {
       PyObject* address = PyTuple_GetItem(addresses.get(), kind);
@@ -58,9 +59,12 @@ class Route {
   }
 
   // True if the call was made, False if it must go by the planner, null if it failed.
-  PyObject* attempt(PyObject* self, Kind kind, PyObject* source, PyObject* target, PyObject* op,
-                    PyObject* peer) {
-    const std::optional<Call> call = accept(kind, source, target, op, peer);
+  PyObject* attempt(Kind kind, PyObject* source, PyObject* target, PyObject* op, PyObject* peer,
+                    PyObject* stream) {
+    std::optional<Call> call = accept(kind, source, target, op, peer);
+    std::optional<OnGpu> on_gpu;
+    if (call && ledger_) on_gpu = place(*call, source, target, stream);
+    if (ledger_ ? !on_gpu : stream != Py_None) call.reset();
     if (PyErr_Occurred()) {
       if (!PyErr_ExceptionMatches(PyExc_Exception)) return hand_over(interrupted_, kind);
       PyErr_Clear();  // the planner will meet it too, and word it
@@ -71,18 +75,40 @@ class Route {
       return PyErr_Occurred() ? nullptr : Py_NewRef(Py_False);
     }
     const bool clear = unblocked(*call);
-    const bool succeeded = clear ? make_in_lane(self, *call) : !PyErr_Occurred();
+    const bool succeeded = clear ? make_in_lane(*call, on_gpu) : !PyErr_Occurred();
     if (!succeeded) return fail(kind);
     if (!release_(lock_.get())) return nullptr;
     // Otherwise a Ctrl-C during a short call would surface in the caller, and no peer be told.
     return PyErr_CheckSignals() ? hand_over(interrupted_, kind) : PyBool_FromLong(clear);
   }
 
-  int launch(const Call& call, void* stream) const {
-    return invoke(functions_[call.kind], call, *comm_, stream);
+ private:
+  struct OnGpu {
+    Reference stream;  // its handle
+    Ledger::Entry entry;
+  };
+
+  std::optional<OnGpu> place(const Call& call, PyObject* source, PyObject* target,
+                             PyObject* stream) {
+    const Streams& streams = ledger_->streams();
+    Reference handle = streams.handle_of(stream);
+    std::optional<Ledger::Entry> entry;
+    if (handle) entry = ledger_->look_up(call, handle.get());
+    if (!entry) return {};
+    // The allocator acts on this only when a tensor is freed, so it can come before the launch.
+    const bool single = is_single(call.kind, source, target, call.peer);
+    if (stream != Py_None &&
+        !(streams.keep(source, stream) && (single || streams.keep(target, stream)))) {
+      return {};
+    }
+    return OnGpu{std::move(handle), std::move(*entry)};
   }
 
- private:
+  // Whether this rank has one tensor in the call.
+  bool is_single(Kind kind, PyObject* source, PyObject* target, long peer) const {
+    return target == source || (kind == kReduce && peer != rank_);
+  }
+
   std::optional<Call> accept(Kind kind, PyObject* source, PyObject* target, PyObject* op,
                              PyObject* peer) const {
     const long reduction = op == Py_None || op == sum_ ? 0 : reduction_of(op);
@@ -95,7 +121,7 @@ class Route {
     }
     const std::optional<Plain> in = tensors_.read(source);
     if (!in || (reduction == kAverage && in->datatype < kFirstFloat)) return {};
-    const bool single = target == source || (kind == kReduce && other != rank_);
+    const bool single = is_single(kind, source, target, other);
     const std::optional<Plain> out = single ? in : tensors_.read(target);
     if (!out) return {};
     const bool shared = kind == kAllGather || kind == kReduceScatter;
@@ -126,7 +152,7 @@ class Route {
     }
     for (size_t at = 0; at < blocker_parts_.size() && blocker_parts_[at]; at += 2) {
       PyObject* value = PyDict_GetItemWithError(blocker_parts_[at], blocker_parts_[at + 1]);
-      if (value != Py_None && value != Py_False) return false;
+      if (value != Py_None && value != Py_False && (!value || PyObject_IsTrue(value))) return false;
     }
     return !has_news();
   }
@@ -144,11 +170,11 @@ class Route {
   }
 
   // A thread that finds its lane taken clears the cell. The GIL orders all access to it.
-  bool make_in_lane(PyObject* self, const Call& call) const {
+  bool make_in_lane(const Call& call, const std::optional<OnGpu>& on_gpu) const {
     ++*calls_;
     *thread_ = PyThread_get_thread_ident();
     *lane_ = call.lane();
-    const bool made = make(self, call);
+    const bool made = make(call, on_gpu);
     const bool alone = std::exchange(*lane_, kNoLane) != kNoLane;
     return made && (alone || finish(call, 0));
   }
@@ -157,25 +183,20 @@ class Route {
     return bool(Reference(PyObject_CallFunction(finish_.get(), "ii", int(call.kind), result)));
   }
 
-  bool make(PyObject* self, const Call& call) const {
-    if (enqueue_.get() != Py_None) {
-      const Reference packed(
-          PyBytes_FromStringAndSize(reinterpret_cast<const char*>(&call), sizeof call));
-      return packed && Reference(PyObject_CallFunction(
-                           enqueue_.get(), "OiniiiO", self, int(call.kind), Py_ssize_t(call.count),
-                           call.datatype, call.op, call.peer, packed.get()));
-    }
-    const int result = launch(call, nullptr);
+  bool make(const Call& call, const std::optional<OnGpu>& on_gpu) const {
+    const auto launch = [&](void* stream) {
+      return invoke(functions_[call.kind], call, *comm_, stream);
+    };
+    if (on_gpu) return ledger_->enqueue(call, on_gpu->entry, on_gpu->stream.get(), launch);
+    const int result = launch(nullptr);
     return result == 0 || finish(call, result);
   }
 
   // Catching it here leaves no gap: a Ctrl-C surfaces on a callback's first line, before any `try`.
   PyObject* fail(Kind kind) const {
     hand_over(failed_, kind);
-    PyObject *type, *value, *trace;
-    PyErr_Fetch(&type, &value, &trace);
+    const PendingError held;
     release_(lock_.get());
-    PyErr_Restore(type, value, trace);
     return nullptr;
   }
 
@@ -205,7 +226,8 @@ class Route {
   timespec looked_{};
   Reference acquire_, lock_;
   Method release_;
-  Reference enqueue_, finish_, failed_, interrupted_, at_once_;
+  std::optional<Ledger> ledger_;  // on a GPU
+  Reference finish_, failed_, interrupted_, at_once_;
   std::array<void*, kKinds> functions_{};
   // Borrowed from `blockers_` and `ops_`. Each blocker is an object's dict and a key.
   std::array<PyObject*, 12> blocker_parts_{};
@@ -235,22 +257,12 @@ void destroy(PyObject* self) {
 }
 
 PyObject* attempt(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
-  const long kind = count == 5 ? PyLong_AsLong(arguments[0]) : -1;
+  const long kind = count == 6 ? PyLong_AsLong(arguments[0]) : -1;
   if (kind < 0 || kind >= kKinds) {
-    return PyErr_Format(PyExc_TypeError, "expected (kind, source, target, op, peer)");
+    return PyErr_Format(PyExc_TypeError, "expected (kind, source, target, op, peer, stream)");
   }
-  return route_of(self).attempt(self, Kind(kind), arguments[1], arguments[2], arguments[3],
-                                arguments[4]);
-}
-
-PyObject* launch(PyObject* self, PyObject* const* arguments, Py_ssize_t count) {
-  if (count != 2 || !PyBytes_Check(arguments[0]) || PyBytes_Size(arguments[0]) != sizeof(Call)) {
-    return PyErr_Format(PyExc_TypeError, "expected (call, stream)");
-  }
-  Call call;
-  std::memcpy(&call, PyBytes_AsString(arguments[0]), sizeof call);
-  void* stream = PyLong_AsVoidPtr(arguments[1]);
-  return PyErr_Occurred() ? nullptr : PyLong_FromLong(route_of(self).launch(call, stream));
+  return route_of(self).attempt(Kind(kind), arguments[1], arguments[2], arguments[3], arguments[4],
+                                arguments[5]);
 }
 
 template <class Function>
@@ -259,7 +271,7 @@ PyMethodDef fast_method(const char* name, Function* function) {
           METH_FASTCALL, nullptr};
 }
 
-PyMethodDef methods[] = {fast_method("attempt", attempt), fast_method("launch", launch), {}};
+PyMethodDef methods[] = {fast_method("attempt", attempt), {}};
 PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(create)},
                        {Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
                        {Py_tp_methods, methods},

@@ -189,11 +189,7 @@ class PyNcclCommunicator:
                 self._calls.refusals.note(transfer=False)
                 raise
         result = tensor if out_tensor is None else out_tensor
-        if (
-            stream is None
-            and not async_op
-            and self._fast_path(ALL_REDUCE, tensor, result, op, None)
-        ):
+        if not async_op and self._fast_path(ALL_REDUCE, tensor, result, op, None, stream):
             return result
         given = tensor, out_tensor, op
         work = self._calls.submit("all_reduce", stream, async_op, self._plan.all_reduce, *given)
@@ -219,11 +215,7 @@ class PyNcclCommunicator:
         self, tensor: Tensor, src: int, stream: Stream | None = None, *, async_op: bool = False
     ) -> Work | Any:
         """Overwrite `tensor` with `src`'s."""
-        if (
-            stream is None
-            and not async_op
-            and self._fast_path(BROADCAST, tensor, tensor, None, src)
-        ):
+        if not async_op and self._fast_path(BROADCAST, tensor, tensor, None, src, stream):
             return None
         return self._calls.submit("broadcast", stream, async_op, self._plan.broadcast, tensor, src)
 
@@ -236,10 +228,8 @@ class PyNcclCommunicator:
         async_op: bool = False,
     ) -> Work | Any:
         """Fill the output with every rank's input, in rank order."""
-        if (
-            stream is None
-            and not async_op
-            and self._fast_path(ALL_GATHER, input_tensor, output_tensor, None, None)
+        if not async_op and self._fast_path(
+            ALL_GATHER, input_tensor, output_tensor, None, None, stream
         ):
             return None
         return self._calls.submit(
@@ -270,10 +260,8 @@ class PyNcclCommunicator:
     ) -> Work | Any:
         """Reduce the inputs, and give each rank its equal share of the result."""
         given = output_tensor, input_tensor, op
-        if (
-            stream is None
-            and not async_op
-            and self._fast_path(REDUCE_SCATTER, input_tensor, output_tensor, op, None)
+        if not async_op and self._fast_path(
+            REDUCE_SCATTER, input_tensor, output_tensor, op, None, stream
         ):
             return None
         return self._calls.submit(
@@ -308,11 +296,7 @@ class PyNcclCommunicator:
     ) -> Work | Any:
         """Reduce the inputs into `root`'s output. The other ranks' output is ignored."""
         given = output_tensor, input_tensor, root, op
-        if (
-            stream is None
-            and not async_op
-            and self._fast_path(REDUCE, input_tensor, output_tensor, op, root)
-        ):
+        if not async_op and self._fast_path(REDUCE, input_tensor, output_tensor, op, root, stream):
             return None
         return self._calls.submit("reduce", stream, async_op, self._plan.reduce, *given)
 
@@ -382,7 +366,7 @@ class PyNcclCommunicator:
         self, tensor: Tensor, dst: int, stream: Stream | None = None, *, async_op: bool = False
     ) -> Work | Any:
         """Send to `dst`'s next `recv`, which it may wait for. Group calls that cross."""
-        if stream is None and not async_op and self._fast_path(SEND, tensor, tensor, None, dst):
+        if not async_op and self._fast_path(SEND, tensor, tensor, None, dst, stream):
             return None
         return self._calls.submit("send", stream, async_op, self._plan.send, tensor, dst)
 
@@ -390,7 +374,7 @@ class PyNcclCommunicator:
         self, tensor: Tensor, src: int, stream: Stream | None = None, *, async_op: bool = False
     ) -> Work | Any:
         """Overwrite `tensor` with `src`'s next `send`."""
-        if stream is None and not async_op and self._fast_path(RECV, tensor, tensor, None, src):
+        if not async_op and self._fast_path(RECV, tensor, tensor, None, src, stream):
             return None
         return self._calls.submit("recv", stream, async_op, self._plan.recv, tensor, src)
 

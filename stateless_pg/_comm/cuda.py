@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,19 +27,34 @@ def _driver() -> ctypes.CDLL:
     return ctypes.CDLL("libcuda.so.1")
 
 
+class Shortcuts(NamedTuple):
+    """For csrc/python/streams.h: what a call needs of a `Gpu`, with no Python in between."""
+
+    device_index: int
+    current_device: Callable[[], int]
+    #: From a device's index to a handle.
+    current_stream: Callable[[int], int]
+    #: Its instances have `device_index` and `cuda_stream`.
+    stream_type: type
+    keep: Callable[[Tensor, Any], object]
+    #: The addresses of cuStreamIsCapturing and cuStreamWriteValue32.
+    is_capturing: int | None
+    write_value: int | None
+
+
 class Counter:
     """A word of host memory that streams write, and that can be read without a call to CUDA."""
 
     def __init__(self) -> None:
         self._memory = torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=True)
-        self._address = self._memory.data_ptr()
-        self._word = ctypes.c_uint32.from_address(self._address)
+        self.address = self._memory.data_ptr()
+        self._word = ctypes.c_uint32.from_address(self.address)
         self._write = _driver()["cuStreamWriteValue32_v2"]
         self._write.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint32, ctypes.c_uint
 
     def write(self, stream: int, value: int) -> None:
         """Takes effect once all that is on `stream` now has finished."""
-        if code := self._write(stream, self._address, value, 0):
+        if code := self._write(stream, self.address, value, 0):
             raise RuntimeError(f"cuStreamWriteValue32 failed with CUDA error {code}")
 
     def read(self) -> int:
@@ -113,6 +129,15 @@ class Gpu:
 
     def is_capturing(self) -> bool:
         return torch._C._cuda_isCurrentStreamCapturing()
+
+    def shortcuts(self) -> Shortcuts:
+        is_capturing, write_value = (
+            ctypes.cast(_driver()[name], ctypes.c_void_p).value
+            for name in ("cuStreamIsCapturing", "cuStreamWriteValue32_v2")
+        )
+        current = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
+        keep = Tensor.record_stream
+        return Shortcuts(self.index, *current, Stream, keep, is_capturing, write_value)
 
     def can_map(self, tensor: Tensor) -> bool:
         """Whether its memory is of the kind that other GPUs can map, from CUDA's VMM calls."""

@@ -25,9 +25,9 @@ from stateless_pg._core.call import public_error
 from stateless_pg._core.failure import Failure
 from stateless_pg._core.reduce_op import NAMES
 
-#: (kind, source, target, op, peer), with None for an op or peer that the kind does not take.
+#: (kind, source, target, op, peer, stream), with None for whatever the call does not have.
 #: Returns whether it made the call.
-Attempt = Callable[[int, object, object, object, object], bool]
+Attempt = Callable[[int, object, object, object, object, object], bool]
 
 ALL_REDUCE, REDUCE, REDUCE_SCATTER, BROADCAST, ALL_GATHER, SEND, RECV = range(len(FUNCTIONS))
 
@@ -47,7 +47,9 @@ except ImportError:  # it is built only where Python's headers are installed
 dlpack = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
 
 
-def decline(kind: int, source: object, target: object, op: object, peer: object) -> bool:
+def decline(
+    kind: int, source: object, target: object, op: object, peer: object, stream: object
+) -> bool:
     return False
 
 
@@ -55,15 +57,9 @@ def route(backend: Backend, calls: Dispatcher, device: torch.device) -> Attempt:
     direct = backend.fast_calls()
     if trampoline is None or direct is None:
         return decline
-    cell, functions, wait_result, on_gpu = direct
+    cell, functions, wait_result, ledger, news = direct
 
-    # The module holds the backend's lock around these three, as `Backend.guard` would.
-    def enqueue(
-        made: Any, kind: int, count: int, datatype: int, op: int, peer: int, call: bytes
-    ) -> None:
-        assert on_gpu
-        on_gpu((_CALLS[kind], count, datatype, op, peer, None), made.launch, call)
-
+    # The module holds the backend's lock around these two, as `Backend.guard` would.
     def finish(kind: int, result: int) -> None:
         wait_result(_CALLS[kind], result, backend.known_failure)
         if backend.overlap:
@@ -83,8 +79,7 @@ def route(backend: Backend, calls: Dispatcher, device: torch.device) -> Attempt:
         raise calls.public(_CALLS[kind], error)
 
     blockers: list[tuple[object, str]] = [(backend, "closed"), (backend, "failure")]
-    blockers += [(calls, "suspended")]
-    blockers += [] if on_gpu else [(backend.monitor, "cause")]
+    blockers += [(calls, "suspended"), (backend.monitor, "cause"), *news]
     fields = SimpleNamespace(
         tensor_type=torch.Tensor,
         parameter_type=torch.nn.Parameter,
@@ -109,10 +104,10 @@ def route(backend: Backend, calls: Dispatcher, device: torch.device) -> Attempt:
         thread_address=ctypes.addressof(backend.last_thread),
         calls_address=ctypes.addressof(backend.calls),
         lane_address=ctypes.addressof(backend.fast_lane),
-        lifeline=-1 if on_gpu else backend.monitor.fileno(),  # on a GPU, the watchdog reads it
+        lifeline=-1 if ledger else backend.monitor.fileno(),  # on a GPU, the watchdog reads it
         acquire=backend.lock.acquire,
         lock=backend.lock,
-        enqueue=enqueue if on_gpu else None,
+        ledger=ledger,
         finish=finish,
         failed=failed,
         interrupted=interrupted,

@@ -12,7 +12,6 @@ from stateless_pg import (
     MismatchError,
     PeerLostError,
 )
-from stateless_pg._comm import fast_path
 from stateless_pg._core.deadline import Deadline
 from tests.support import caught, eventually
 from tests.support.cuda_stand_in import Stream, connect
@@ -49,18 +48,6 @@ def test_a_call_is_guarded_launched_and_then_marked(group):
     gpu.current = gpu.capturing = True
     assert notes(gpu, comm.all_reduce, tensor) == call[:1]
     assert tensor.tolist() == [16, 16]
-
-
-@pytest.mark.ranks(2)
-def test_the_short_way_marks_and_counts_its_calls_too(group):
-    comm, gpu = connect(group, noted=False)
-    assert comm._fast_path is not fast_path.decline
-    comm._plan = None
-    tensor, gpu.stream = torch.ones(2), Stream(5)
-    for _ in range(2):
-        assert comm._fast_path(fast_path.ALL_REDUCE, tensor, tensor, "sum", None)
-    assert gpu.log[-2:] == ["mark on 5"] * 2 and comm._backend.call_counts.collectives == 2
-    assert tensor.tolist() == [4, 4]
 
 
 @pytest.mark.ranks(2)

@@ -2,8 +2,14 @@
 
 import contextlib
 import ctypes
+import functools
+import hashlib
+import operator
+import os
 import secrets
+import subprocess
 import threading
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -11,6 +17,7 @@ import torch
 from stateless_pg import NCCLLibrary, PyNcclCommunicator, host_library_path
 from stateless_pg._comm import fast_path
 from stateless_pg._comm.backends.nccl import backend as nccl
+from stateless_pg._comm.cuda import Shortcuts
 from stateless_pg._comm.options import Options
 from stateless_pg._core.deadline import Deadline
 from stateless_pg._group import GroupBootstrap
@@ -19,7 +26,29 @@ from stateless_pg._nccl.library import binding_of
 _making = threading.Lock()
 _libc = ctypes.CDLL(None)
 _CALLS = ("AllReduce", "Reduce", "ReduceScatter", "Broadcast", "AllGather", "Send", "Recv")
-_ENQUEUE = ctypes.cast(_libc.sched_yield, ctypes.c_void_p).value
+
+
+@functools.cache
+def driver():
+    """cuda_stand_in.c, compiled once. A callback in its place would swallow exceptions."""
+    source = Path(__file__).with_suffix(".c")
+    digest = hashlib.sha256(source.read_bytes()).hexdigest()[:16]
+    built = source.parents[2] / "build" / f"cuda_stand_in-{digest}.so"
+    if not built.exists():
+        built.parent.mkdir(exist_ok=True)
+        draft = built.with_suffix(f".{secrets.token_hex(8)}")
+        compiler = os.environ.get("CC", "cc")
+        subprocess.run([compiler, "-O2", "-shared", "-fPIC", source, "-o", draft], check=True)
+        draft.replace(built)
+    return ctypes.CDLL(str(built))
+
+
+def address_of(name):
+    return ctypes.cast(driver()[name], ctypes.c_void_p).value
+
+
+class Word(ctypes.Structure):
+    _fields_ = (("value", ctypes.c_uint32), ("stream", ctypes.c_size_t))
 
 
 class Event:
@@ -31,6 +60,8 @@ class Event:
 
 
 class Stream:
+    device_index = 0
+
     def __init__(self, handle, gpu=None):
         self.cuda_stream, self.gpu = handle, gpu
 
@@ -47,14 +78,15 @@ class Stream:
 
 class Counter:
     def __init__(self, gpu):
-        self.gpu, self.written, self.arrived = gpu, 0, 0
+        self.gpu, self.written, self.arrived = gpu, Word(), 0
+        self.address = ctypes.addressof(self.written)
 
     def write(self, stream, value):
         self.gpu.log.append(f"mark on {stream}")
-        self.written = value
+        self.written.value, self.written.stream = value, stream
 
     def read(self):
-        self.arrived = self.arrived if self.gpu.stuck else self.written
+        self.arrived = self.arrived if self.gpu.stuck else self.written.value
         return self.arrived
 
     def leak(self):
@@ -131,13 +163,38 @@ class Gpu:
             raise ValueError(f"stream must be a Stream, not {stream!r}")
         return stream
 
+    def shortcuts(self):
+        status = ctypes.c_int.in_dll(driver(), "capture_status")
+
+        def current_device():
+            status.value = self.capturing  # which the fast path asks the driver for next
+            return 0 if self.current else 1
+
+        return Shortcuts(
+            0,
+            current_device,
+            lambda index: self.current_stream_handle(),
+            Stream,
+            lambda tensor, stream: self.keep_until_done([tensor], stream),
+            address_of("is_capturing"),
+            address_of("write_value"),
+        )
+
     def new_counter(self):
         return Counter(self)
 
 
-def connect(group, seconds=30.0, check=False, noted=True, blind=False, version=None):
+class NativeGpu(Gpu):
+    """Its shortcuts are written in C, as a real one's are. It is on stream 0 and notes nothing."""
+
+    def shortcuts(self):
+        natives = {"current_device": int, "current_stream": abs, "keep": operator.is_}
+        return super().shortcuts()._replace(**natives)
+
+
+def connect(group, seconds=30.0, check=False, noted=True, blind=False, version=None, gpu=None):
     """If `blind`, a call returns at once, as NCCL's do: it meets no peer, and moves no data."""
-    gpu, library = Gpu(), NCCLLibrary(host_library_path())
+    gpu, library = gpu or Gpu(), NCCLLibrary(host_library_path())
 
     def note(name, function):
         def call(*arguments):
@@ -152,7 +209,7 @@ def connect(group, seconds=30.0, check=False, noted=True, blind=False, version=N
         real = binding_of(library).bind("nccl" + name)
         binding_of(library).functions["nccl" + name] = ctypes.CFUNCTYPE(
             ctypes.c_int, *real.argtypes
-        )(_ENQUEUE)
+        )(address_of("enqueue_nothing"))
     abort = binding_of(library).bind("ncclCommAbort")
     binding_of(library).functions["ncclCommAbort"] = lambda comm: (gpu.end_kernels(), abort(comm))[
         1

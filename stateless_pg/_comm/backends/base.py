@@ -17,7 +17,7 @@ from torch import Tensor
 from stateless_pg._comm.cuda import Gpu
 from stateless_pg._comm.options import Options
 from stateless_pg._comm.plan import dtypes
-from stateless_pg._comm.plan.steps import COLLECTIVES, Facts, Plan, Step, phases_of
+from stateless_pg._comm.plan.steps import COLLECTIVES, Plan, Step, phases_of
 from stateless_pg._core.deadline import PATIENCE, SLICE, Deadline
 from stateless_pg._core.failure import FORKED, Cause, Failure, aborted, overlapped
 from stateless_pg._core.text import describe_exception
@@ -44,8 +44,10 @@ class FastCalls(NamedTuple):
     cell: ctypes.c_void_p
     functions: Mapping[str, Any]
     wait_result: Callable[[str, int, Callable[[], Cause | None]], None]
-    #: On a GPU, what makes each call in the fast path's place.
-    enqueue: Callable[[Facts, Callable[..., int], bytes], None] | None = None
+    #: On a GPU, where csrc/python/ledger.h notes each call.
+    ledger: object = None
+    #: Objects and their attributes. While any of those is true, every call goes by the planner.
+    news: Sequence[tuple[object, str]] = ()
 
 
 class Overlapping(Protocol):

@@ -22,14 +22,14 @@ class CallCounts:
         self._comm_id = comm_id
         self.collectives = 0
         self._published = 0
-        self._sent = [0] * monitor.world_size
-        self._received = [0] * monitor.world_size
+        self.sent = [0] * monitor.world_size
+        self.received = [0] * monitor.world_size
         self._news = monitor.news_of(comm_id)
 
     def count(self, step: str, peer: int) -> int:
         """Note a step, and return the peer that it needs."""
         if step in ("send", "recv"):
-            (self._sent if step == "send" else self._received)[peer] += 1
+            (self.sent if step == "send" else self.received)[peer] += 1
             return peer
         self.collectives += 1
         return EVERYONE
@@ -40,7 +40,7 @@ class CallCounts:
             self._monitor.mark(self._comm_id, self._published)
 
     def retire(self) -> None:
-        self._monitor.retire(self._comm_id, self.collectives, self._sent, self._received)
+        self._monitor.retire(self._comm_id, self.collectives, self.sent, self.received)
 
     def announce_root(self) -> None:
         self._monitor.announce_root(self._comm_id, self.collectives + 1)
@@ -71,8 +71,8 @@ class CallCounts:
         for rank, (collectives, sent, received) in retired.items():
             if (
                 self.collectives > collectives
-                or self._received[rank] > sent
-                or self._sent[rank] > received
+                or self.received[rank] > sent
+                or self.sent[rank] > received
             ):
                 text = f"rank {rank} destroyed its communicator without making this call"
                 return monitor.departures.get(rank) or Cause("lost", text, (rank,))

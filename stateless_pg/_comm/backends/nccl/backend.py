@@ -5,15 +5,17 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import math
+import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from time import monotonic
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
 
 from stateless_pg._comm.backends.base import FastCalls
 from stateless_pg._comm.backends.call_counts import EVERYONE, CallCounts
-from stateless_pg._comm.backends.library import IN_PROGRESS, LibraryBackend
+from stateless_pg._comm.backends.library import FUNCTIONS, IN_PROGRESS, LibraryBackend
 from stateless_pg._comm.backends.nccl.call_checks import CallChecks
 from stateless_pg._comm.backends.nccl.call_log import CallLog
 from stateless_pg._comm.backends.nccl.handover import Handover
@@ -21,7 +23,7 @@ from stateless_pg._comm.backends.nccl.in_flight import InFlight
 from stateless_pg._comm.backends.nccl.watchdog import LAST_CHANCE_SECONDS, Watchdog, pause
 from stateless_pg._comm.cuda import Gpu
 from stateless_pg._comm.options import Options
-from stateless_pg._comm.plan.steps import COLLECTIVES, Facts, Plan, Step
+from stateless_pg._comm.plan.steps import COLLECTIVES, Plan, Step
 from stateless_pg._core import callers
 from stateless_pg._core.callers import Caller
 from stateless_pg._core.deadline import SLICE, Deadline
@@ -34,6 +36,11 @@ from stateless_pg._os.threads import Event, Thread
 _ALL = frozenset([EVERYONE])
 _ASK_EVERY_SECONDS = 0.25
 _WINDOW_ALIGNMENT = 4096
+
+
+class _Known(threading.local):
+    #: Set once this thread has made a call by the planner.
+    caller: Caller | None = None
 
 
 class NcclBackend(LibraryBackend):
@@ -54,8 +61,9 @@ class NcclBackend(LibraryBackend):
         compared = monitor.world_size > 1 and monitor.has_coordinator
         self.log = CallLog(monitor, number, counts) if compared else None
         self._tried: set[Hashable] = set()
+        self._known = _Known()
         self._began = 0.0
-        self._last_collective: Caller | None = None
+        self.last_collective: Caller | None = None
         parts = monitor, self.in_flight, counts, self.log
         self.handover = Handover(self, *parts, number)
         self._watchdog = Watchdog(self, *parts, self.handover, self._blocking)
@@ -81,9 +89,26 @@ class NcclBackend(LibraryBackend):
     def fast_calls(self) -> FastCalls | None:
         if self.checks or self.monitor.world_size == 1:
             return None
-        return FastCalls(self.handle.cell, self.functions, self.wait_result, self.enqueue_one)
+        ledger = SimpleNamespace(
+            shortcuts=self.gpu.shortcuts(),
+            names=tuple(FUNCTIONS),
+            backend=self,
+            known=self._known,
+            tried=self._tried,
+            needs=(_ALL, *(frozenset([peer]) for peer in range(self.monitor.world_size))),
+            counts=self.call_counts,
+            log=self.log,
+            add_to_log=self.log and self.log.unsent.append,
+            in_flight=self.in_flight,
+            queues=self.in_flight.queues,
+            see_through=self._see_through,
+            conclude=self._conclude,
+        )
+        news = (self.monitor, "departures"), (self._heard, "retired")
+        return FastCalls(self.handle.cell, self.functions, self.wait_result, ledger, news)
 
     def carry_out(self, call: str, plans: Sequence[Plan]) -> None:
+        """csrc/python/ledger.h does the same for the usual call, and must change with it."""
         if self.checks:
             self.checks.compare(plans, Deadline(self.seconds))
         if self.log:
@@ -96,20 +121,7 @@ class NcclBackend(LibraryBackend):
         kinds = {(s.name, (s.numel * s.wire_type.scale).bit_length(), s.peer) for s in steps}
         novel = not kinds <= self._tried
         self._tried |= kinds
-        self._enqueue(call, peers, novel, self.launch, steps)
-
-    def enqueue_one(self, facts: Facts, launch: Callable[..., int], packed: bytes) -> None:
-        """`carry_out` for a step that fast_path.py has checked and packed."""
-        call, count, _, _, peer, _ = facts
-        if self.log:
-            self.log.add(facts)
-        needed = self.call_counts.count(call, peer)
-        kind = call, count.bit_length(), peer
-        if novel := kind not in self._tried:
-            self._tried.add(kind)
-        self._enqueue(
-            call, _ALL if needed == EVERYONE else frozenset([needed]), novel, launch, packed
-        )
+        self._enqueue(call, peers, novel, steps)
 
     def follow_copies(self) -> None:
         self.guard(self._mark, "copying a result into place", frozenset())
@@ -124,9 +136,7 @@ class NcclBackend(LibraryBackend):
             try:
                 counts = self.log.counts() if self.log else {}
                 # With this wait, the thread's last collective is a blocking one, as on the CPU.
-                blocking = (
-                    self._last_collective == callers.current() and self.in_flight.unfinished()
-                )
+                blocking = self.last_collective == callers.current() and self.in_flight.unfinished()
                 with self.claiming([COLLECTIVES] if blocking and not self.claims else []):
                     self._catch_up(self.in_flight.unfinished, locked=False)
                 if self.log:
@@ -255,26 +265,30 @@ class NcclBackend(LibraryBackend):
         super().forget()
 
     def _enqueue(
-        self, call: str, peers: frozenset[int], novel: bool, launch: Callable[..., int], *given: Any
+        self, call: str, peers: frozenset[int], novel: bool, steps: Sequence[Step]
     ) -> None:
         gpu = self.gpu
         if not gpu.is_current():
             with gpu.guard():
-                self._enqueue(call, peers, novel, launch, *given)
+                self._enqueue(call, peers, novel, steps)
             return
         stream = gpu.current_stream_handle()
-        self.in_flight.current = call, peers, (caller := callers.current())
+        self._known.caller = caller = callers.current()
+        self.in_flight.current = call, peers, caller
         if EVERYONE in peers:
-            self._last_collective = caller
+            self.last_collective = caller
         backlog = 0
         try:
-            self._make(call, peers, novel, launch, (*given, stream))
+            self._make(call, peers, novel, self.launch, (steps, stream))
             if gpu.is_capturing():
                 self.in_flight.capturers[caller] = monotonic()
             else:
                 backlog = self.in_flight.add(stream, call, peers, self.call_counts.collectives)
         finally:
             self.in_flight.current = None
+        self._conclude(stream, backlog)
+
+    def _conclude(self, stream: int, backlog: int) -> None:
         if self.failure:  # the handover counts on this, for a thread that it finds in a call
             raise Failure(self.failure)
         if backlog > self.most_ahead:
@@ -340,10 +354,13 @@ class NcclBackend(LibraryBackend):
             raise Failure(cause)
         result = self._by_proxy(call, launch, given) if novel and self._blocking else launch(*given)
         if result:
-            self._began = monotonic()
-            self.wait_result(call, result, lambda: self.failure or counts.peer_failure(peers))
+            self._see_through(call, peers, result)
         if self.failure:  # the watchdog cut it short
             raise Failure(self.failure)
+
+    def _see_through(self, call: str, peers: frozenset[int], result: int) -> None:
+        self._began = monotonic()
+        self.wait_result(call, result, lambda: self.failure or self.call_counts.peer_failure(peers))
 
     def _by_proxy(self, call: str, launch: Callable[..., int], given: tuple[Any, ...]) -> int:
         """A new kind of call may block while NCCL connects to peers."""

@@ -7,6 +7,8 @@ many calls of each lane all ranks have made alike, or breaks the group.
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Mapping
@@ -22,6 +24,7 @@ from stateless_pg._group import PeerMonitor
 
 #: So many descriptions fit in a frame, however long.
 _MOST_AT_ONCE = 2048
+_ALL_BUT_THE_TIME = operator.itemgetter(0, 1, 3)
 _AWAITED_SECONDS = 2.0
 #: Peers that synchronize too have reported their calls within this time.
 _ASK_AFTER_SECONDS = 0.003
@@ -33,10 +36,10 @@ class CallLog:
         self._call_counts = call_counts
         self._comm_id = comm_id
         self._news = monitor.news_of(comm_id)
-        #: Each call's facts, thread and time, and `_exchanges` as it then was.
-        self._unsent: deque[tuple[Facts, Caller, float, int]] = deque()
+        #: Each call's facts, thread and time, and `exchanges` as it then was.
+        self.unsent: deque[tuple[Facts, Caller, float, int]] = deque()
         #: How many collectives that are made of transfers there have been.
-        self._exchanges = 0
+        self.exchanges = 0
         self._awaited = Deadline(0.0)
         self._sending = threading.Lock()
         self._sent: Counter[int] = Counter()
@@ -44,7 +47,7 @@ class CallLog:
         self._latest: dict[tuple[int, Caller], tuple[int, float]] = {}
 
     def add(self, facts: Facts) -> None:
-        self._unsent.append((facts, callers.current(), monotonic(), self._exchanges))
+        self.unsent.append((facts, callers.current(), monotonic(), self.exchanges))
 
     def add_plan(self, plan: Plan) -> None:
         if not plan.composite:
@@ -52,7 +55,7 @@ class CallLog:
             return
         self.add(plan.comparison().facts)
         # These share NCCL's queues with the caller's transfers, so no pair may straddle one.
-        self._exchanges += plan.steps[0].name in ("send", "recv")
+        self.exchanges += plan.steps[0].name in ("send", "recv")
         if plan.uneven:
             for step in plan.steps:
                 self.add(step.facts)
@@ -61,7 +64,7 @@ class CallLog:
         if not self._sending.acquire(timeout=10 * SLICE):
             return
         try:
-            while self._unsent:
+            while self.unsent:
                 self._publish_some()
         finally:
             self._sending.release()
@@ -116,14 +119,15 @@ class CallLog:
 
     def _publish_some(self) -> None:
         lanes: defaultdict[int, list[str]] = defaultdict(list)
-        for _ in range(min(len(self._unsent), _MOST_AT_ONCE)):
-            facts, thread, when, exchanges = self._unsent.popleft()
-            lane = lane_of(facts[0], facts[4])
+        lines = [self.unsent.popleft() for _ in range(min(len(self.unsent), _MOST_AT_ONCE))]
+        # This holds the GIL against the caller, so a run of equal calls is dealt with at once.
+        for (facts, thread, exchanges), alike in itertools.groupby(lines, _ALL_BUT_THE_TIME):
+            run, lane = list(alike), lane_of(facts[0], facts[4])
             if lane != COLLECTIVES and facts[4] == self._monitor.rank:
                 continue
-            lanes[lane].append(_words(facts, exchanges * (lane != COLLECTIVES)))
-            self._sent[lane] += 1
-            self._latest[lane, thread] = self._sent[lane], when
+            lanes[lane] += [_words(facts, exchanges * (lane != COLLECTIVES))] * len(run)
+            self._sent[lane] += len(run)
+            self._latest[lane, thread] = self._sent[lane], run[-1][2]
         for lane, calls in lanes.items():
             self._monitor.report_calls(self._comm_id, lane, calls)
 

@@ -34,7 +34,7 @@ class Unfinished(NamedTuple):
 
 class _StreamCalls:
     def __init__(self, counter: Counter) -> None:
-        self.counter = counter
+        self.counter, self.word = counter, counter.address
         #: As in `Unfinished`, and then the thread that made it, and when.
         self.calls: deque[tuple[str, Set[int], int, Caller, float]] = deque()
         self.enqueued = 0
@@ -55,14 +55,15 @@ class InFlight:
         self.capturers: dict[Caller, float] = {}
         #: The thread that waits for it to close, which `check_outputs` then tells of any failure.
         self.closer: Caller | None = None
-        self._queues: dict[int, _StreamCalls] = {}
+        #: By the stream's handle.
+        self.queues: dict[int, _StreamCalls] = {}
         self._asking = threading.Lock()
 
     def add(self, stream: int, call: str, peers: Set[int], collectives: int) -> int:
         """Returns how many calls on the stream were unfinished at the last look, this included."""
-        queue = self._queues.get(stream)
+        queue = self.queues.get(stream)
         if queue is None:
-            queue = self._queues[stream] = _StreamCalls(self.gpu.new_counter())
+            queue = self.queues[stream] = _StreamCalls(self.gpu.new_counter())
         queue.calls.append((call, peers, collectives, callers.current(), monotonic()))
         queue.enqueued += 1
         queue.counter.write(stream, queue.enqueued & _MASK)
@@ -70,12 +71,12 @@ class InFlight:
 
     def backlog(self, stream: int) -> int:
         self.unfinished()
-        return len(self._queues[stream].calls)
+        return len(self.queues[stream].calls)
 
     def unfinished(self) -> list[Unfinished]:
         oldest = []
         with self._asking:
-            for queue in list(self._queues.values()):
+            for queue in list(self.queues.values()):
                 for _ in range((queue.counter.read() - queue.finished) & _MASK):
                     queue.calls.popleft()
                     queue.finished += 1
@@ -100,10 +101,10 @@ class InFlight:
 
     def _unfinished_calls(self) -> list[tuple[str, Set[int], int, Caller, float]]:
         self.unfinished()
-        return [call for queue in list(self._queues.values()) for call in queue.calls.copy()]
+        return [call for queue in list(self.queues.values()) for call in queue.calls.copy()]
 
     def close(self) -> None:
         self.unfinished()
-        for queue in list(self._queues.values()):
+        for queue in list(self.queues.values()):
             if queue.calls:
                 queue.counter.leak()
