@@ -18,8 +18,8 @@ namespace {
 constexpr size_t kDirectStride = 128 << 10;
 // Up to about this much reading, a step costs more than the reading that a split would save.
 constexpr size_t kDirectTotal = 32 << 10;
-// Short, since the first row has nothing to overlap with.
-constexpr size_t kPairStride = 32 << 10;
+// Short, since the first row has nothing to overlap with, and so that a row stays in the cache.
+constexpr size_t kSplitStride = 32 << 10;
 // From this length on, a piece is worth halving to get a second row. See input_place().
 constexpr size_t kTwoRowsFrom = 32 << 10;
 
@@ -86,9 +86,8 @@ Plan plan_split(size_t bytes, const shm::Lockstep& ranks) {
   const auto share = [&](size_t rows) {
     return pieces_in(bytes, rows * size * shm::kLine) * shm::kLine;
   };
-  const size_t stride = size == 2
-                            ? std::min(share(1), kPairStride)
-                            : std::min(share(share(1) < kTwoRowsFrom ? 1 : 2), share_of(ranks));
+  const size_t rows = size == 2 || share(1) < kTwoRowsFrom ? 1 : 2;
+  const size_t stride = std::min({share(rows), kSplitStride, share_of(ranks)});
   return {stride, pieces_in(bytes, size * stride) + 1, stage_split, consume_split};
 }
 

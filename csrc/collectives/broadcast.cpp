@@ -5,7 +5,7 @@
 namespace stateless::collectives {
 namespace {
 
-constexpr size_t kPairStride = 64 << 10;
+constexpr size_t kPairStride = 128 << 10;
 
 // With two ranks, whole pieces take turns through the buffer. By the time a place is used again it
 // has usually left the reader's cache, so the root need not take it back from there.

@@ -43,10 +43,6 @@ bool worth_streaming(Operation operation, size_t bytes, int size, bool in_place)
   if (in_place && (operation == Operation::kAllReduce || operation == Operation::kReduce)) {
     return false;
   }
-  // These gain more from deliver_and_fetch()'s single pass.
-  if (size == 2 && (operation == Operation::kAllReduce || operation == Operation::kAllGather)) {
-    return false;
-  }
   const bool from_each = operation == Operation::kAllGather || operation == Operation::kGather ||
                          operation == Operation::kAllToAll;
   return bytes * (from_each ? size : 1) >= kernels::kStreamingBytes;
@@ -71,17 +67,20 @@ void Runner::start(const Request& request) {
   if (request.factor) multiplier_.prepare(*request.factor, call.dtype, level_);
   if (call.has_text) text_ = request.text;
   plan_ = plan_for(call, bytes, ranks_);
+  const bool streams =
+      worth_streaming(call.operation, bytes, ranks_.size(), request.input == request.output);
   job_ = {request.input,
           request.output,
           bytes,
           call.root,
           kernel_for(call, level_),
+          level_.relay(streams),
           sources_.data(),
           plan_.stride,
           ranks_.step() + 1,
           request.factor ? &multiplier_ : nullptr,
           !root_only || call.root == ranks_.rank(),
-          worth_streaming(call.operation, bytes, ranks_.size(), request.input == request.output)};
+          streams};
   step_ = 0;
   plan_.stage(job_, ranks_, step_);
   call_ = call;
@@ -100,8 +99,8 @@ bool Runner::step() {
 
 void deliver_and_fetch(const Job& job, Span arriving, const std::byte* from, Span leaving,
                        std::byte* to) {
-  const size_t both = job.streams || job.multiplier ? 0 : std::min(arriving.bytes, leaving.bytes);
-  kernels::relay(job.output + arriving.offset, from, to, job.input + leaving.offset, both);
+  const size_t both = job.multiplier ? 0 : std::min(arriving.bytes, leaving.bytes);
+  job.relay(job.output + arriving.offset, from, to, job.input + leaving.offset, both);
   if (arriving.bytes > both)
     deliver(job, arriving.offset + both, from + both, arriving.bytes - both);
   fetch(job, to + both, leaving.offset + both, leaving.bytes - both);

@@ -23,6 +23,7 @@ struct Job {
   size_t bytes;  // the call's count, in bytes
   int root;
   kernels::Kernel kernel;
+  kernels::Relay relay;
   const std::byte** sources;  // scratch space for one pointer a rank
   size_t stride;              // the length of a piece, from the plan
   uint64_t first_step;        // in the communicator's numbering

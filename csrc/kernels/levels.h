@@ -16,4 +16,13 @@ Kernel baseline_kernel(Dtype dtype, ReduceOp op);  // SSE2 or NEON
 Kernel avx2_kernel(Dtype dtype, ReduceOp op);
 Kernel avx512_kernel(Dtype dtype, ReduceOp op);
 
+// Copies `inbox` to `out` and `in` to `outbox` in one pass, so that the waits for both overlap.
+// `outbox` may be `inbox`. One that `streams` writes `out` as stream_copy() does.
+using Relay = void (*)(std::byte* out, const std::byte* inbox, std::byte* outbox,
+                       const std::byte* in, size_t bytes);
+
+Relay baseline_relay(bool streams);
+Relay avx2_relay(bool streams);
+Relay avx512_relay(bool streams);
+
 }  // namespace stateless::kernels

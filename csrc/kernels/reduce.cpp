@@ -39,13 +39,14 @@ void set_float_mode(uint64_t mode) { asm volatile("msr fpcr, %0" : : "r"(mode) :
 }  // namespace
 
 std::vector<Level> supported_levels() {
-  std::vector<Level> levels = {{"scalar", scalar_kernel}, {"baseline", baseline_kernel}};
+  std::vector<Level> levels = {{"scalar", scalar_kernel, baseline_relay},
+                               {"baseline", baseline_kernel, baseline_relay}};
 #if defined(__x86_64__)
   if (!__builtin_cpu_supports("avx2") || !has_f16c()) return levels;
-  levels.push_back({"avx2", avx2_kernel});
+  levels.push_back({"avx2", avx2_kernel, avx2_relay});
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    levels.push_back({"avx512", avx512_kernel});
+    levels.push_back({"avx512", avx512_kernel, avx512_relay});
   }
 #endif
   return levels;

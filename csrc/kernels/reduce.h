@@ -10,6 +10,7 @@ namespace stateless::kernels {
 struct Level {
   const char* name;
   Kernel (*find)(Dtype, ReduceOp);
+  Relay (*relay)(bool streams);
 };
 
 // The levels that this CPU can run, from scalar upward.

@@ -9,15 +9,6 @@
 #endif
 
 namespace stateless::kernels {
-namespace {
-
-// The address may lie beyond the buffer, where a prefetch is harmless but a pointer is not valid.
-void prefetch(const std::byte* position) {
-  constexpr uintptr_t kAhead = 2048;
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(position) + kAhead));
-}
-
-}  // namespace
 
 void stream_copy(std::byte* to, const std::byte* from, size_t bytes) {
   size_t done = 0;
@@ -33,27 +24,6 @@ void stream_copy(std::byte* to, const std::byte* from, size_t bytes) {
   _mm_sfence();  // streaming stores are not ordered by the caller's later releases
 #endif
   std::memcpy(to + done, from + done, bytes - done);
-}
-
-void relay(std::byte* out, const std::byte* inbox, std::byte* outbox, const std::byte* in,
-           size_t bytes) {
-  typedef char Chunk __attribute__((vector_size(16), aligned(1), may_alias));
-  constexpr size_t kChunks = 4, kRun = kChunks * sizeof(Chunk);
-  size_t done = 0;
-  for (; bytes - done >= kRun; done += kRun) {
-    prefetch(in + done);
-    prefetch(out + done);
-    Chunk arriving[kChunks], leaving[kChunks];
-    for (size_t i = 0; i < kChunks; ++i) {
-      arriving[i] = reinterpret_cast<const Chunk*>(inbox + done)[i];
-      leaving[i] = reinterpret_cast<const Chunk*>(in + done)[i];
-    }
-    for (size_t i = 0; i < kChunks; ++i) reinterpret_cast<Chunk*>(out + done)[i] = arriving[i];
-    for (size_t i = 0; i < kChunks; ++i) reinterpret_cast<Chunk*>(outbox + done)[i] = leaving[i];
-  }
-  if (done == bytes) return;
-  std::memcpy(out + done, inbox + done, bytes - done);
-  std::memcpy(outbox + done, in + done, bytes - done);
 }
 
 }  // namespace stateless::kernels

@@ -11,9 +11,4 @@ constexpr size_t kStreamingBytes = 16 << 20;
 // That pays only for a destination too large to stay in the cache anyway.
 void stream_copy(std::byte* to, const std::byte* from, size_t bytes);
 
-// Copies `inbox` to `out` and `in` to `outbox` in one pass, so that the waits for both overlap.
-// `outbox` may be `inbox`.
-void relay(std::byte* out, const std::byte* inbox, std::byte* outbox, const std::byte* in,
-           size_t bytes);
-
 }  // namespace stateless::kernels

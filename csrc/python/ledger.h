@@ -116,12 +116,13 @@ class Ledger {
   Py_ssize_t follow(const Entry& entry, PyObject* name, void* stream) const {
     PyObject* queue = entry.queue.get();
     const Reference calls = calls_.of(queue);
-    const Reference word = calls ? word_.of(queue) : Reference();
+    const Reference add = calls ? add_.of(queue) : Reference();
+    const Reference word = add ? word_.of(queue) : Reference();
     const Reference collectives = word ? collectives_.of(counts_.get()) : Reference();
     const Reference when = now();
     const Reference line =
         pack(name, entry.peers.get(), collectives.get(), entry.caller.get(), when.get());
-    if (!line || !append_.call(calls.get(), line.get())) return -1;
+    if (!line || !stateless::call(add, line.get())) return -1;
     const long long number = enqueued_.increment(queue);
     if (number < 0) return -1;
     if (const int code = streams_.write(stream, PyLong_AsVoidPtr(word.get()), uint32_t(number))) {
@@ -147,7 +148,7 @@ class Ledger {
   Attribute caller_{"caller"}, failure_{"failure"}, most_ahead_{"most_ahead"};
   Attribute last_collective_{"last_collective"}, exchanges_{"exchanges"}, current_{"current"};
   Attribute collectives_{"collectives"}, sent_{"sent"}, received_{"received"};
-  Attribute calls_{"calls"}, word_{"word"}, enqueued_{"enqueued"}, append_{"append"};
+  Attribute calls_{"calls"}, word_{"word"}, enqueued_{"enqueued"}, add_{"add"};
   Call last_{};
   Reference last_facts_;
 };

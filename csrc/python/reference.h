@@ -73,9 +73,6 @@ class Attribute {
   bool set(PyObject* owner, PyObject* value) const {
     return PyObject_SetAttr(owner, name_.get(), value) == 0;
   }
-  Reference call(PyObject* owner, PyObject* argument) const {
-    return Reference(PyObject_CallMethodObjArgs(owner, name_.get(), argument, nullptr));
-  }
   // These two are for counts, and give -1 on failure. The second returns the new value.
   long long number(PyObject* owner) const {
     const Reference value = of(owner);

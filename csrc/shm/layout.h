@@ -14,7 +14,7 @@
 namespace stateless::shm {
 
 // Raise it with any change to the layout, the init messages or an algorithm's steps.
-constexpr uint32_t kProtocolVersion = 4;
+constexpr uint32_t kProtocolVersion = 5;
 
 // Two cache lines on x86, whose prefetcher fetches pairs, and one on some Arm cores.
 constexpr size_t kLine = 128;

@@ -115,13 +115,14 @@ TEST(two_ranks_are_right_where_they_begin_to_split) {
   }
   check_around(world, 2, kAllReduce, {32 << 10, 64 << 10, 96 << 10, 160 << 10});
   check_around(world, 2, kAllGather, {64 << 10, (64 << 10) + 192, (128 << 10) + 200});
-  check_around(world, 2, kBroadcast, {64 << 10, (64 << 10) + 192, (576 << 10) + 200});
+  check_around(world, 2, kBroadcast, {128 << 10, (128 << 10) + 192, (640 << 10) + 200});
   check(world, 2, kAllReduce, 50'001, ncclInt32, ncclAvg);
 }
 
 TEST(three_ranks_are_right_where_they_take_a_second_row) {
   const World world(3);
-  check_around(world, 3, kAllReduce, {3 * ((32 << 10) - 128), 2 * 3 * (128 << 10)});
+  check_around(world, 3, kAllReduce,
+               {3 * ((32 << 10) - 128), 2 * 3 * (32 << 10), 2 * 3 * (128 << 10)});
 }
 
 #if !defined(__SANITIZE_THREAD__)  // slow there, and only the copy to the private output differs

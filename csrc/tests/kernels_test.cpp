@@ -113,3 +113,20 @@ TEST(a_cap_lowers_the_level_and_never_raises_it) {
   CHECK(kernels::choose_level(" BASELINE\n").name == std::string("baseline"));
   for (const char* cap : {"avx512", "", " "}) CHECK(kernels::choose_level(cap).name == best);
 }
+
+TEST(every_levels_relay_copies_both_ways_at_any_alignment_and_no_further) {
+  const Bytes in = random_elements(ncclInt8, 400, 1), inbox = random_elements(ncclInt8, 400, 2);
+  for (const kernels::Level& level : kernels::supported_levels()) {
+    for (const bool streams : {false, true}) {
+      for (size_t offset = 0; offset < 64; ++offset) {
+        for (const size_t bytes : {0, 1, 64, 127, 300}) {
+          Bytes out(400), box = inbox, expected_out = out, expected_box = box;
+          std::copy_n(&inbox[3], bytes, &expected_out[offset]);
+          std::copy_n(&in[1], bytes, &expected_box[3]);
+          level.relay(streams)(&out[offset], &box[3], &box[3], &in[1], bytes);
+          CHECK(out == expected_out && box == expected_box);
+        }
+      }
+    }
+  }
+}

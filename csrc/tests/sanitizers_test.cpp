@@ -73,8 +73,9 @@ TEST(the_sanitizer_sees_what_the_kernels_read_and_write) {
   }
   context = "copies";
   check_seen([&](std::byte* watched) { kernels::stream_copy(out, watched, kWatchedBytes); });
-  check_seen([&](std::byte* watched) { kernels::relay(out, watched, spare, in, kWatchedBytes); });
-  check_seen([&](std::byte* watched) { kernels::relay(out, in, watched, in, kWatchedBytes); });
+  const kernels::Relay relay = kernels::configured_level().relay(/*streams=*/false);
+  check_seen([&](std::byte* watched) { relay(out, watched, spare, in, kWatchedBytes); });
+  check_seen([&](std::byte* watched) { relay(out, in, watched, in, kWatchedBytes); });
 }
 
 #if defined(__SANITIZE_ADDRESS__)

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -275,3 +276,14 @@ def test_the_interpreter_exits_in_silence_beneath_a_pending_call():
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     said = [line for line in done.stdout.splitlines() if not line.startswith("[Gloo] Rank")]
     assert (done.returncode, said, done.stderr) == (0, [], "")
+
+
+@pytest.mark.ranks(2)
+def test_only_gloos_own_threads_give_way_when_they_wake(group):
+    with PyNcclCommunicator(group, "cpu", backend="gloo") as comm:
+        comm.barrier()
+        policies = {
+            int(task): os.sched_getscheduler(int(task)) for task in os.listdir("/proc/self/task")
+        }
+        assert os.SCHED_BATCH in policies.values()
+        assert {policies[thread.native_id] for thread in threading.enumerate()} == {os.SCHED_OTHER}

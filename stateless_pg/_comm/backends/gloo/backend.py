@@ -45,7 +45,9 @@ class GlooBackend(Backend):
     def __init__(
         self, monitor: PeerMonitor, options: Options, library: NCCLLibrary, comm_id: int | None
     ) -> None:
-        self._connector = Connector(monitor, options.seconds + _MARGIN_SECONDS, threads=1)
+        self._connector = Connector(
+            monitor, options.seconds + _MARGIN_SECONDS, threads=1, polite=True
+        )
         self._arithmetic = Arithmetic(binding_of(library))
         self._hosts: Hosts | None = None
         self._neighbours: Neighbours | None = None

@@ -6,6 +6,7 @@ The caller's thread carries that store's keys to the other ranks, and can give u
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable
@@ -63,14 +64,16 @@ class _Relay(Store):
 
 
 class Connector:
-    """`seconds` and `threads` are for the group's own collectives."""
+    """`seconds` and `threads` are for the group's own collectives. For `polite`, see `_defer`."""
 
-    def __init__(self, monitor: PeerMonitor, seconds: float, threads: int) -> None:
+    def __init__(
+        self, monitor: PeerMonitor, seconds: float, threads: int, polite: bool = False
+    ) -> None:
         #: The address that this rank reaches the others by.
         self.ip: str | None = None
         self._monitor = monitor
         self._seconds = seconds
-        self._threads = threads
+        self._threads, self._polite = threads, polite
         self._relay = _Relay()
         self._done = Event()
         self._made: list[ProcessGroupGloo] = []
@@ -107,6 +110,8 @@ class Connector:
         interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0].strip()
         where = {"interface": interface} if interface else {"hostname": self.ip}
         gloo: Any = ProcessGroupGloo
+        if self._polite:
+            _defer()
         try:
             options = gloo._Options()
             options._devices = [gloo.create_device(**where, lazy_init=False)]
@@ -181,6 +186,17 @@ def connect_gloo(bootstrap: Bootstrap, deadline: Deadline, threads: int) -> Proc
         raise Failure(monitor.fail(failure.cause, 0)) from None
     finally:
         monitor.unwatch()
+
+
+def _defer() -> None:
+    """Have the threads that this one starts take no core from another when they wake.
+
+    Gloo's event loop spins while a sender holds a connection's lock. If it has just taken that
+    sender's core, it spins for a whole time slice, which is longer than most calls.
+    """
+    with contextlib.suppress(OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _require_none(problems: list[str | None]) -> None:

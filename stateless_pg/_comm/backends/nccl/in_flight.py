@@ -33,10 +33,13 @@ class Unfinished(NamedTuple):
 
 
 class _StreamCalls:
+    __slots__ = ("add", "calls", "counter", "enqueued", "finished", "since", "word")
+
     def __init__(self, counter: Counter) -> None:
         self.counter, self.word = counter, counter.address
         #: As in `Unfinished`, and then the thread that made it, and when.
         self.calls: deque[tuple[str, Set[int], int, Caller, float]] = deque()
+        self.add = self.calls.append
         self.enqueued = 0
         self.finished = 0
         self.since: float | None = None
@@ -64,7 +67,7 @@ class InFlight:
         queue = self.queues.get(stream)
         if queue is None:
             queue = self.queues[stream] = _StreamCalls(self.gpu.new_counter())
-        queue.calls.append((call, peers, collectives, callers.current(), monotonic()))
+        queue.add((call, peers, collectives, callers.current(), monotonic()))
         queue.enqueued += 1
         queue.counter.write(stream, queue.enqueued & _MASK)
         return len(queue.calls)
