@@ -67,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--sizes", nargs="+", type=parse_size, help="only these of their sizes, such as 8 or 64K")
     add("--headlines", action="store_true", help="only the rows of docs/performance.md")
     add("--rounds", type=at_least(1), default=5, help="turns for each library (%(default)s)")
-    add("--seconds", type=float, default=0.04, help="about how long a turn is (%(default)s)")
+    add("--seconds", type=float, default=0.02, help="about how long a turn is (%(default)s)")
     add("--in-place", choices=_SWITCH, default="best", help="where a library has both forms")
     add("--bind", choices=_SWITCH, default="best", help="hold each rank on one core")
     add("--out", type=Path, default=Path("build/bench"), help="the results' folder (%(default)s)")

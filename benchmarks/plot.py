@@ -38,14 +38,15 @@ def draw(results: Document, path: Path) -> None:
 
 def _title(one: Document) -> str | None:
     case, section = Case(**one["case"]), one["section"]
+    if section == "crowded":
+        return None
     if not case.size:
         return "objects of 200 B" if one["against"] != "vLLM's group" else None
     if section == "hosts":
         return f"two hosts of two ranks, against {one['against']}"
-    work = "all_reduce, crowded" if section == "crowded" else case.operation
-    work += ' with backend="gloo"' * (one["library"] == "ours-gloo")
+    work = case.operation + ' with backend="gloo"' * (one["library"] == "ours-gloo")
     work += ", CUDA" * (case.device == "cuda") + ", host side" * case.host_only
-    return None if section == "crowded" else f"{work}, against {one['against']}"
+    return f"{work}, against {one['against']}"
 
 
 def _spread(members: list[Document]) -> list[list[float]]:

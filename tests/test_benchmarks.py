@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks import report
+from benchmarks import report, seal
 from benchmarks.cases import Case, Cell, Request, Setting
 from benchmarks.libraries.base import Copy, Seat
 from benchmarks.schedule import Effort, Figure
@@ -114,3 +114,27 @@ def test_the_torch_backends_benchmark_times_each_workload_on_both_backends(tmp_p
     assert [row["target"] for row in rows] == [30, 1.3, None]
     assert {len(row[backend]) for row in rows for backend in ("stateless", "gloo")} == {2}
     assert [row["work"] for row in rows if row["work"] not in run.stdout] == []
+
+
+@pytest.mark.long
+def test_two_hosts_are_measured_with_the_bytes_on_their_link_and_added_to_other_rows(tmp_path):
+    if reason := seal.obstacle():
+        pytest.skip(reason)
+    for chosen in ("-s hosts --sizes 1M", "-s gloo --sizes 8 --add"):
+        flags = f"{chosen} --rounds 1 --seconds 0.001 --bind no --in-place yes --out {tmp_path}"
+        command = [sys.executable, "-m", "benchmarks", *flags.split()]
+        run = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+        assert run.returncode == 0, run.stderr
+    *across, alone = json.loads((tmp_path / "results.json").read_text())["targets"]
+    assert [1 <= one["link_ratio"] <= 1.1 for one in across] == [True] * 2
+    assert alone["ratio"] and alone["link_ratio"] is None
+
+
+@pytest.mark.long
+def test_the_hosts_side_of_a_gpu_call_is_timed_beside_a_bare_one(tmp_path):
+    flags = f"--rounds 2 --bursts 2 --json {tmp_path}/o"
+    command = [sys.executable, "-m", "benchmarks.enqueue", *flags.split()]
+    run = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    times = json.loads((tmp_path / "o").read_text())["rounds_us"]
+    assert [len(rounds) for rounds in times.values()] == [2] * 3 and "| stream= |" in run.stdout

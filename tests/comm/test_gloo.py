@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import threading
 import time
 
 import pytest
@@ -279,11 +278,12 @@ def test_the_interpreter_exits_in_silence_beneath_a_pending_call():
 
 
 @pytest.mark.ranks(2)
-def test_only_gloos_own_threads_give_way_when_they_wake(group):
+def test_gloos_threads_give_way_when_they_wake_and_the_callers_do_not(group):
+    before = set(os.listdir("/proc/self/task"))
     with PyNcclCommunicator(group, "cpu", backend="gloo") as comm:
         comm.barrier()
-        policies = {
-            int(task): os.sched_getscheduler(int(task)) for task in os.listdir("/proc/self/task")
-        }
-        assert os.SCHED_BATCH in policies.values()
-        assert {policies[thread.native_id] for thread in threading.enumerate()} == {os.SCHED_OTHER}
+        policies = [
+            os.sched_getscheduler(int(t)) for t in set(os.listdir("/proc/self/task")) - before
+        ]
+        assert policies.count(os.SCHED_BATCH) >= 2  # the worker, and the event loop
+        assert os.sched_getscheduler(0) == os.SCHED_OTHER

@@ -6,7 +6,6 @@ The caller's thread carries that store's keys to the other ranks, and can give u
 
 from __future__ import annotations
 
-import contextlib
 import os
 import threading
 from collections.abc import Callable
@@ -15,7 +14,7 @@ from typing import Any
 
 from torch._C._distributed_c10d import ProcessGroupGloo
 
-from stateless_pg._comm.backends.gloo import address, listeners
+from stateless_pg._comm.backends.gloo import address, listeners, scheduling
 from stateless_pg._core.deadline import PATIENCE, SLICE, Deadline, for_torch
 from stateless_pg._core.failure import Cause, Failure
 from stateless_pg._core.text import name_ranks
@@ -64,7 +63,7 @@ class _Relay(Store):
 
 
 class Connector:
-    """`seconds` and `threads` are for the group's own collectives. For `polite`, see `_defer`."""
+    """`seconds` and `threads` are for the group's own collectives. `polite` threads give way."""
 
     def __init__(
         self, monitor: PeerMonitor, seconds: float, threads: int, polite: bool = False
@@ -111,7 +110,7 @@ class Connector:
         where = {"interface": interface} if interface else {"hostname": self.ip}
         gloo: Any = ProcessGroupGloo
         if self._polite:
-            _defer()
+            scheduling.give_way()
         try:
             options = gloo._Options()
             options._devices = [gloo.create_device(**where, lazy_init=False)]
@@ -186,17 +185,6 @@ def connect_gloo(bootstrap: Bootstrap, deadline: Deadline, threads: int) -> Proc
         raise Failure(monitor.fail(failure.cause, 0)) from None
     finally:
         monitor.unwatch()
-
-
-def _defer() -> None:
-    """Have the threads that this one starts take no core from another when they wake.
-
-    Gloo's event loop spins while a sender holds a connection's lock. If it has just taken that
-    sender's core, it spins for a whole time slice, which is longer than most calls.
-    """
-    with contextlib.suppress(OSError):
-        if os.sched_getscheduler(0) == os.SCHED_OTHER:
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _require_none(problems: list[str | None]) -> None:

@@ -11,6 +11,7 @@ import threading
 from stateless_pg._comm.backends.gloo.algorithms import Algorithms
 from stateless_pg._comm.backends.gloo.channel import Channel, Disconnected
 from stateless_pg._comm.backends.gloo.meeting import Meeting
+from stateless_pg._comm.backends.gloo.scheduling import give_way
 from stateless_pg._comm.plan.steps import Step
 from stateless_pg._core.failure import Cause, Failure
 from stateless_pg._core.text import describe_exception
@@ -61,6 +62,7 @@ class Worker:
         return self.idle or not self._thread.is_alive()
 
     def _live(self) -> None:
+        give_way()
         while self._orders.get():
             try:
                 while self.steps and self._carry_out(self.steps[0]):
