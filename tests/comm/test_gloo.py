@@ -275,3 +275,15 @@ def test_the_interpreter_exits_in_silence_beneath_a_pending_call():
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     said = [line for line in done.stdout.splitlines() if not line.startswith("[Gloo] Rank")]
     assert (done.returncode, said, done.stderr) == (0, [], "")
+
+
+@pytest.mark.ranks(2)
+def test_gloos_threads_give_way_when_they_wake_and_the_callers_do_not(group):
+    before = set(os.listdir("/proc/self/task"))
+    with PyNcclCommunicator(group, "cpu", backend="gloo") as comm:
+        comm.barrier()
+        policies = [
+            os.sched_getscheduler(int(t)) for t in set(os.listdir("/proc/self/task")) - before
+        ]
+        assert policies.count(os.SCHED_BATCH) >= 2  # the worker, and the event loop
+        assert os.sched_getscheduler(0) == os.SCHED_OTHER

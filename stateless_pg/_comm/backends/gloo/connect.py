@@ -14,7 +14,7 @@ from typing import Any
 
 from torch._C._distributed_c10d import ProcessGroupGloo
 
-from stateless_pg._comm.backends.gloo import address, listeners
+from stateless_pg._comm.backends.gloo import address, listeners, scheduling
 from stateless_pg._core.deadline import PATIENCE, SLICE, Deadline, for_torch
 from stateless_pg._core.failure import Cause, Failure
 from stateless_pg._core.text import name_ranks
@@ -63,14 +63,16 @@ class _Relay(Store):
 
 
 class Connector:
-    """`seconds` and `threads` are for the group's own collectives."""
+    """`seconds` and `threads` are for the group's own collectives. `polite` threads give way."""
 
-    def __init__(self, monitor: PeerMonitor, seconds: float, threads: int) -> None:
+    def __init__(
+        self, monitor: PeerMonitor, seconds: float, threads: int, polite: bool = False
+    ) -> None:
         #: The address that this rank reaches the others by.
         self.ip: str | None = None
         self._monitor = monitor
         self._seconds = seconds
-        self._threads = threads
+        self._threads, self._polite = threads, polite
         self._relay = _Relay()
         self._done = Event()
         self._made: list[ProcessGroupGloo] = []
@@ -107,6 +109,8 @@ class Connector:
         interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0].strip()
         where = {"interface": interface} if interface else {"hostname": self.ip}
         gloo: Any = ProcessGroupGloo
+        if self._polite:
+            scheduling.give_way()
         try:
             options = gloo._Options()
             options._devices = [gloo.create_device(**where, lazy_init=False)]
