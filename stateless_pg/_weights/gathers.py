@@ -42,9 +42,9 @@ def note_receivers(comm: PyNcclCommunicator) -> None:
 class Meter:
     """Finds the collectives that are made inside its `with` blocks, during a push on `comm`."""
 
-    def __init__(self, comm: PyNcclCommunicator) -> None:
+    def __init__(self, comm: PyNcclCommunicator | None) -> None:
         # The receivers may be threads of this process.
-        own = set(filter(live_groups.names_a_group, live_groups.labels_of(comm)))
+        own = set(filter(live_groups.names_a_group, live_groups.labels_of(comm) if comm else ()))
         self._groups = [each for each in live_groups.live() if each.label not in own]
         self.gathered: set[object] = set()
 

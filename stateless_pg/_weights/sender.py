@@ -54,14 +54,33 @@ def send_weights(
     rounds = Rounds(comm, "send_weights", None)
     past = past_of(comm)
     refused, past.refused = past.refused, past.refused + 1  # until it has met its peers
-    settings = check_version(version), *_sizes(comm.backend, bucket_bytes)
+    version = check_version(version)
+    sizes(comm.backend, bucket_bytes)
     source_pass = SourcePass(named_tensors, comm, None, partial, whole=False)
-    listed = source_pass.listed
+    try:
+        summary = send(rounds, source_pass, version, bucket_bytes, progress, refused)
+    except BaseException as error:
+        source_pass.failed(error)
+        raise
+    source_pass.succeeded()
+    return summary
+
+
+def send(
+    rounds: Rounds,
+    source_pass: SourcePass,
+    version: Version,
+    bucket_bytes: int | None,
+    progress: bool,
+    refused: int = 0,
+) -> Summary:
+    """The caller tells `source_pass` how it ended. `refused` is as in `Past`."""
+    comm, listed = rounds.comm, source_pass.listed
     sharded = any(isinstance(value, Sharded) for value in source_pass.known())
     manifest, tensors = (
         (None, []) if listed is None or sharded else _list(listed, source_pass.wrapped)
     )
-    header = Header(*settings, manifest)
+    header = Header(version, *sizes(comm.backend, bucket_bytes), manifest)
     text = encode_header(header)
     sender: _Sender | ShardSender | None = None
     try:
@@ -69,7 +88,7 @@ def send_weights(
             rounds.check()  # so that a group which broke earlier costs the source nothing
             source_pass.look_ahead()
         role, lender = _role(comm, source_pass.known())
-        past.refused = 0
+        past_of(comm).refused = 0
         rounds.open(text, role, listed or ())
         if rounds.planned:
             bucket = SIZES["nccl"][0] if lender and bucket_bytes is None else header.bucket_bytes
@@ -83,13 +102,9 @@ def send_weights(
             sender = _Sender(rounds, header, progress)
             sender.send(source_pass, tensors)
     except BaseException as error:
-        try:
-            _tell(rounds, sender, error, source_pass.refused)
-        finally:
-            source_pass.failed(error)
+        _tell(rounds, sender, error, source_pass.refused)
         raise
     rounds.close()
-    source_pass.succeeded()
     return sender.tracker.close()
 
 
@@ -108,7 +123,7 @@ def _tell(
         rounds.withdraw(f"{error}. {outcome(arrived)}")
     else:
         place = "" if sender is None or sender.last is None else f" after {sender.last!r}"
-        rounds.give_up(f"send_weights failed{place}: {describe_exception(error)}", error)
+        rounds.give_up(f"{rounds.call} failed{place}: {describe_exception(error)}", error)
 
 
 class _Sender:
@@ -225,7 +240,8 @@ def _batches(manifest: Manifest, bucket_bytes: int) -> Iterator[range]:
         yield range(start, len(manifest.metas))
 
 
-def _sizes(backend: str, bucket_bytes: int | None) -> tuple[int, int]:
+def sizes(backend: str, bucket_bytes: int | None) -> tuple[int, int]:
+    """Of a bucket, and of the smallest tensor that goes without one."""
     bucket, direct = SIZES[backend]
     if bucket_bytes is not None:
         bucket = arguments.integer(bucket_bytes, "bucket_bytes")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import math
-from collections.abc import Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any, NoReturn
 
 from torch.nn import Module
@@ -16,6 +16,9 @@ from stateless_pg._weights import extra_state, gathers, iterators, matching, sou
 from stateless_pg._weights.history import History, Shapes
 from stateless_pg._weights.iterators import Wear
 from stateless_pg._weights.shards import Sharded, Value
+
+#: Passes the pairs on, and raises at one that the receivers could not use.
+Vet = Callable[[Iterator[tuple[str, Value]]], Iterator[tuple[str, Value]]]
 
 _EMPTY = "there are no weights to push; was the iterator used before?"
 _AFRESH = "make a new one, and also whatever it draws on"
@@ -30,10 +33,11 @@ class SourcePass:
     def __init__(
         self,
         given: source.Source,
-        comm: PyNcclCommunicator,
+        comm: PyNcclCommunicator | None,
         place: Hashable,
         partial: bool,
         whole: bool = True,
+        vet: Vet = iter,
     ) -> None:
         """`place` is where the push goes. Only pushes to the same one are compared.
 
@@ -42,7 +46,7 @@ class SourcePass:
         if not isinstance(partial, bool):
             raise TypeError(f"partial must be True or False, not {partial!r}")
         self.listed: dict[str, Any] | None = None
-        self._whole = whole
+        self._whole, self._vet = whole, vet
         #: The listed names as a module's `state_dict()` has them, if its wrappers change any.
         self.wrapped: list[str] = []
         #: Whether this has raised because the source is not whole.
@@ -55,7 +59,8 @@ class SourcePass:
         self._ahead: list[tuple[str, Any]] = []
         self._deferred: Exception | None = None
         self._begun = self._ended = False
-        gathers.note_receivers(comm)
+        if comm:
+            gathers.note_receivers(comm)
         if source.is_lazy(given):
             self._items = source.items_of(given)
             self._pairs = self._checked(self._items)
@@ -85,12 +90,12 @@ class SourcePass:
             self._refuse(f"a push that failed has used part of this iterator; {_AFRESH}")
         return pair
 
-    def look_ahead(self) -> None:
-        """Refuse now what the first item shows to be no whole. Any other error waits its turn."""
+    def look_ahead(self, defer: bool = True) -> None:
+        """Refuse now what the first item shows to be no whole. Other errors wait, if `defer`."""
         try:
             self._ahead.append(next(self))
         except Exception as error:
-            if self.refused:
+            if self.refused or not defer:
                 raise
             self._deferred = error
 
@@ -136,7 +141,7 @@ class SourcePass:
 
     def _checked(self, items: Iterator[object]) -> Iterator[tuple[str, Value]]:
         pairs = source.checked(items)
-        return map(_unsharded, pairs) if self._whole else pairs
+        return self._vet(map(_unsharded, pairs) if self._whole else pairs)
 
     def _inspect(self) -> None:
         gathers.refuse_a_lone_retry()
@@ -163,7 +168,8 @@ def _unsharded(pair: tuple[str, Value]) -> tuple[str, Value]:
         raise TypeError(
             f"{pair[0]!r} is a DTensor or a Slice, not a plain tensor; call torch's "
             "get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, "
-            "cpu_offload=True)) on every trainer rank, and send rank 0's result"
+            "cpu_offload=True)) on every trainer rank, and send rank 0's result. Only vLLM with "
+            "this package's plug-in takes shards"
         )
     return pair
 

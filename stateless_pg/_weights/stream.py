@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections import deque
 from typing import NoReturn
 
+import torch
 from torch import Tensor
 
-from stateless_pg._comm import PyNcclCommunicator
+from stateless_pg._comm import Device, PyNcclCommunicator, parse_device
 from stateless_pg._core.deadline import Timeout
 from stateless_pg._core.failure import abort_reason
 from stateless_pg._core.text import describe_exception
 from stateless_pg._weights import memory
 from stateless_pg._weights.receiver import Receiver
-from stateless_pg._weights.rounds import Rounds
+from stateless_pg._weights.rounds import Role, Rounds
+from stateless_pg._weights.sharded import lending
 from stateless_pg._weights.sharded.push import Introduction, Push
 from stateless_pg._weights.sharded.receiving import WholeReceiver
 from stateless_pg._weights.summary import Summary, Version
@@ -23,25 +25,28 @@ def recv_weights(
     comm: PyNcclCommunicator,
     src: int = 0,
     *,
+    device: Device | None = None,
     timeout: Timeout | None = None,
     progress: bool = False,
 ) -> WeightStream:
     """Wait for `src`, and any other senders, and return an iterator over their whole tensors.
 
     Use it as `with recv_weights(comm) as weights:`, so that the senders hear of any exception.
+    The tensors are made on `device`, which is the communicator's by default.
     If no push begins within `timeout`, it raises `GroupTimeoutError` and breaks nothing.
     """
     rounds = Rounds(comm, "recv_weights", src)
+    place = comm.device if device is None else parse_device(device)
+    probe = torch.empty(0, device=place)
+    lender = lending.lender_for([probe]) if comm.backend == "shm" else None
     rounds.await_push(timeout)
     try:
-        message = rounds.open(None)
+        message = rounds.open(None, Role.CAN_LEND * bool(lender))
         if rounds.planned:
-            push = Push(rounds, Introduction(streams=True), None, progress)
-            return WeightStream(rounds, WholeReceiver(push))
-        receiver = Receiver(
-            rounds, message, lambda got, _: memory.too_large(got, comm.device), progress
-        )
-        return WeightStream(rounds, receiver)
+            push = Push(rounds, Introduction(streams=True), lender, progress)
+            return WeightStream(rounds, WholeReceiver(push, place), place)
+        receiver = Receiver(rounds, message, lambda got, _: memory.too_large(got, place), progress)
+        return WeightStream(rounds, receiver, place)
     except BaseException as error:
         rounds.give_up(f"recv_weights failed: {describe_exception(error)}", error)
         raise
@@ -50,12 +55,15 @@ def recv_weights(
 class WeightStream:
     """The `(name, tensor)` pairs of one transfer, in the order sent. `recv_weights` makes it.
 
-    Each tensor has memory of its own, on the communicator's device. Tied names give one tensor.
+    Each tensor has memory of its own. Tied names give one tensor.
     Extra state that is no tensor comes as the object that it was.
     The sender is told of success at the end of the `with` block, or without one, of the iteration.
     """
 
-    def __init__(self, rounds: Rounds, receiver: Receiver | WholeReceiver) -> None:
+    def __init__(
+        self, rounds: Rounds, receiver: Receiver | WholeReceiver, device: torch.device
+    ) -> None:
+        self._device = device
         self._rounds = rounds
         self._receiver = receiver
         self._ready: deque[tuple[str, Tensor]] = deque()
@@ -131,7 +139,7 @@ class WeightStream:
         indices = self._receiver.next_batch()
         if indices is None:
             return False
-        manifest, device = self._receiver.manifest, self._rounds.comm.device
+        manifest, device = self._receiver.manifest, self._device
         rooms, pairs = {}, []
         for index in indices:
             if (first := manifest.ties.get(index)) is not None:

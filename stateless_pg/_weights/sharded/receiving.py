@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from stateless_pg._weights import extra_state, memory
@@ -50,7 +51,8 @@ def decode(push: Push, name: str, data: Tensor) -> Any:
 class WholeReceiver:
     """It takes every tensor whole. To `recv_weights`, it is as a broadcast's `Receiver`."""
 
-    def __init__(self, push: Push) -> None:
+    def __init__(self, push: Push, device: torch.device) -> None:
+        self._device = device
         self.tracker, self.version = push.tracker, push.version
         self._push = push
         self._plans = plans(push, self._choose, lambda plan: [])
@@ -79,7 +81,7 @@ class WholeReceiver:
         return self.tracker.close()
 
     def _choose(self, manifest: Manifest) -> tuple[Sequence[Kind | None], list[str]]:
-        problem = memory.too_large(manifest, self._push.rounds.comm.device)
+        problem = memory.too_large(manifest, self._device)
         return list(_wholes(manifest)), [problem] if problem else []
 
 

@@ -13,10 +13,11 @@ import json
 import socket
 import ssl
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote, urlsplit
 
-from stateless_pg._core.deadline import SLICE, Deadline
+from stateless_pg._core.deadline import Deadline
 from stateless_pg._core.failure import Cause, Failure
 from stateless_pg._core.text import describe_exception, printable
 from stateless_pg._os.address import format_address, parse_host
@@ -24,7 +25,7 @@ from stateless_pg._os.dial import Unreachable, dial
 from stateless_pg._os.threads import Event, Thread
 
 _PORTS = {"http": 80, "https": 443}
-_LONGEST_ANSWER = 1 << 20
+_LONGEST_ANSWER = 16 << 20
 _LONGEST_QUOTE = 2000
 
 #: By URL, how many errors of its own a server has answered any client of this process with.
@@ -34,127 +35,105 @@ _errors: collections.Counter[str] = collections.Counter()
 class Server:
     """Where a server is, and how to speak to it."""
 
-    def __init__(
-        self, url: str, api_key: str | None, advise: Callable[[int, str], str | None]
-    ) -> None:
-        """`advise` says what to do about an answer with that status and text."""
-        self.advise = advise
+    def __init__(self, url: str, alone: bool) -> None:
         scheme, self.host, self.port, self.prefix = _parse_url(url)
         self.url = f"{scheme}://{format_address(self.host, self.port)}{self.prefix}"
-        #: Any thread may set it, to end the waits for this server.
-        self.hindrance: Cause | None = None
         self.tls = ssl.create_default_context() if scheme == "https" else None
-        # A connection for each request: the server closes idle ones when it likes.
-        self.headers = {"Content-Type": "application/json", "Connection": "close"}
-        if api_key is not None:
-            if not isinstance(api_key, str):
-                raise TypeError(f"api_key must be a string, not a {type(api_key).__name__}")
-            if not (api_key and api_key.isascii() and api_key.isprintable()):
-                raise ValueError("api_key must be printable ASCII, with no line break")
-            self.headers["Authorization"] = f"Bearer {api_key}"
+        self._alone = alone
 
     @property
     def errors(self) -> int:
         return _errors[self.url]
 
+    def blame(self, cause: Cause) -> Cause:
+        """The call's own label names a server that is alone."""
+        return cause if self._alone else cause._replace(text=f"at {self.url}, {cause.text}")
+
+
+@dataclass
+class Manners:
+    """What all of a client's requests have in common."""
+
+    #: By method, the bearer token.
+    keys: dict[str, str | None] = field(repr=False)
+    #: Says what to do about an answer with that status and text.
+    advise: Callable[[int, str], str | None]
+    #: Any thread may set it, to end the waits for the servers.
+    hindrance: Cause | None = None
+
     def check(self) -> None:
         if self.hindrance:
             raise Failure(self.hindrance)
 
-    def post(self, route: str, seconds: float, body: object = None) -> dict[str, Any]:
-        return Request(self, "POST", route, seconds, body).answer()
 
-    def ask(self, route: str, seconds: float) -> dict[str, Any]:
-        """Gives nothing if the server will not say."""
-        try:
-            return Request(self, "GET", route, seconds).answer()
-        except Failure as failure:
-            if failure.cause.kind != "aborted":
-                raise
-            return {}
+def check_key(key: str | None, name: str) -> str | None:
+    if key is not None and not isinstance(key, str):
+        raise TypeError(f"{name} must be a string, not a {type(key).__name__}")
+    if key is not None and not (key and key.isascii() and key.isprintable()):
+        raise ValueError(f"{name} must be printable ASCII, with no line break")
+    return key
 
 
 class Request:
-    """It is sent at once, from its own thread, which tells `on_failure` if it goes wrong.
+    """Making it connects. `send` then carries it out on a thread of its own.
 
-    A `patient` one waits for the server to start listening.
+    A `patient` one waits for the server to start listening. A `plain` one takes any text for an
+    answer, where the others want a JSON object.
     """
 
     def __init__(
         self,
         server: Server,
+        manners: Manners,
         method: str,
         route: str,
-        seconds: float,
-        body: object = None,
+        deadline: Deadline,
         *,
-        on_failure: Callable[[Cause], object] = lambda cause: None,
         patient: bool = False,
+        plain: bool = False,
     ) -> None:
-        self._server = server
-        self._name = f"{method} {server.prefix}{route}"
-        self._seconds = seconds
-        self._on_failure = on_failure
-        self._given_up = False
-        self._content: dict[str, Any] = {}
-        self._done = Event()
+        self.server = server
+        self.name = f"{method} {server.prefix}{route}"
+        self.done = Event()
+        self.content: dict[str, Any] = {}
         #: Why it failed, once it has.
         self.cause: Cause | None = None
-        payload = None if body is None else json.dumps(body).encode()
+        self._manners = manners
+        self._method, self._path = method, server.prefix + route
+        self._plain = plain
+        self._given_up = False
+        self._thread: Thread | None = None
         try:
-            self._socket = dial(server.host, server.port, Deadline(seconds), server.check, patient)
+            self._socket = dial(server.host, server.port, deadline, manners.check, patient)
         except Unreachable as error:
-            if patient:
-                text = f"timed out after {seconds:g} s waiting for the server: {error}"
-                raise Failure(Cause("timeout", text)) from None
-            raise Failure(self._loss(str(error))) from None
+            text = f"timed out after {deadline.seconds:g} s waiting for the server: {error}"
+            cause = Cause("timeout", text) if patient else self._loss(str(error))
+            raise Failure(server.blame(cause)) from None
         #: This host's address, as the routing table chose it for that server.
         self.local = self._socket.local
+
+    def send(self, body: object, on_failure: Callable[[Cause], object]) -> None:
+        payload = None if body is None else json.dumps(body).encode()
         # The thread has a descriptor of its own, so ours can shut the connection down beneath it.
         copy = socket.fromfd(self._socket.fileno(), self._socket.family, socket.SOCK_STREAM)
-        given = copy, method, server.prefix + route, payload
-        self._thread = Thread(target=self._run, args=given, name="stateless-pg-http")
-        self._thread.daemon = True
-        try:
-            self._thread.start()
-        except BaseException:
-            self.close()
-            raise
-
-    def answer(self) -> dict[str, Any]:
-        """The clock starts now: until the caller has done its part, the server cannot answer."""
-        deadline = Deadline(self._seconds)
-        try:
-            while not self._done.wait(SLICE):
-                self._server.check()
-                if deadline.passed():
-                    text = (
-                        f"the server did not answer {self._name} in {self._seconds:g} s; it is "
-                        "slow, frozen, or stuck in an earlier transfer, so look at its log"
-                    )
-                    raise Failure(Cause("timeout", text))
-        finally:
-            self.close()
-        if self.cause:
-            raise Failure(self.cause)
-        return self._content
-
-    def failure_within(self, seconds: float) -> Cause | None:
-        self._done.wait(seconds)
-        return self.cause
+        given = copy, payload, on_failure
+        self._thread = Thread(target=self._run, args=given, name="stateless-pg-http", daemon=True)
+        self._thread.start()
 
     def close(self) -> None:
         self._given_up = True
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()
-        if self._thread.is_alive():
+        if self._thread and self._thread.is_alive():
             self._thread.join()
 
-    def _run(self, plain: socket.socket, method: str, path: str, payload: bytes | None) -> None:
+    def _run(
+        self, plain: socket.socket, payload: bytes | None, on_failure: Callable[[Cause], object]
+    ) -> None:
         cause: Cause | None
         try:
-            cause = self._judge(*self._converse(plain, method, path, payload))
+            cause = self._judge(*self._converse(plain, payload))
         except ssl.SSLCertVerificationError as error:
             advice = "SSL_CERT_FILE names the authorities to trust"
             cause = _refusal(f"its certificate is not trusted ({error.verify_message}); {advice}")
@@ -166,20 +145,22 @@ class Request:
         except Exception as error:
             cause = self._loss(describe_exception(error))
         if cause and not self._given_up:
-            self.cause = cause
-            self._on_failure(cause)
-        self._done.set()
+            self.cause = self.server.blame(cause)
+            on_failure(self.cause)
+        self.done.set()
 
-    def _converse(
-        self, plain: socket.socket, method: str, path: str, payload: bytes | None
-    ) -> tuple[int, str, bytes]:
-        server = self._server
+    def _converse(self, plain: socket.socket, payload: bytes | None) -> tuple[int, str, bytes]:
+        server = self.server
+        # A connection for each request: the server closes idle ones when it likes.
+        headers = {"Content-Type": "application/json", "Connection": "close"}
+        if key := self._manners.keys[self._method]:
+            headers["Authorization"] = f"Bearer {key}"
         with plain, contextlib.closing(http.client.HTTPConnection(server.host, server.port)) as web:
             plain.setblocking(True)
             web.sock = plain
             if server.tls:
                 web.sock = server.tls.wrap_socket(plain, server_hostname=server.host)
-            web.request(method, path, payload, server.headers)
+            web.request(self._method, self._path, payload, headers)
             with web.getresponse() as response:
                 content = response.read(_LONGEST_ANSWER)
                 if response.length and len(content) < _LONGEST_ANSWER:
@@ -191,19 +172,19 @@ class Request:
             parsed = json.loads(content)
         except (ValueError, RecursionError):
             parsed = None
-        if status == 200 and isinstance(parsed, dict):
-            self._content = parsed
+        if status == 200 and (self._plain or isinstance(parsed, dict)):
+            self.content = parsed if isinstance(parsed, dict) else {}
             return None
         if status == 500:
-            _errors[self._server.url] += 1
+            _errors[self.server.url] += 1
         said = printable(_message_in(parsed) or content.decode(errors="replace").strip())
         said = said[:_LONGEST_QUOTE] or "no text"
-        text = f"the server answered {self._name} with {status} {printable(reason)}: {said}"
-        advice = self._server.advise(status, said)
+        text = f"the server answered {self.name} with {status} {printable(reason)}: {said}"
+        advice = self._manners.advise(status, said)
         return Cause("aborted", f"{text}; {advice}" if advice else text, (), said)
 
     def _loss(self, how: str) -> Cause:
-        return Cause("lost", f"the server went away during {self._name}: {how}; see its log")
+        return Cause("lost", f"the server went away during {self.name}: {how}; see its log")
 
 
 def _refusal(text: str) -> Cause:
@@ -211,9 +192,11 @@ def _refusal(text: str) -> Cause:
 
 
 def _message_in(parsed: object) -> str | None:
-    """The text in the shapes of error that vLLM and FastAPI give."""
+    """The text in the shapes of error that vLLM, SGLang and FastAPI give."""
     match parsed:
         case {"error": {"message": str(text)}} | {"error": str(text)} | {"detail": str(text)}:
+            return text
+        case {"message": str(text)}:
             return text
     return None
 
@@ -236,4 +219,5 @@ def _parse_url(url: str) -> tuple[str, str, int, str]:
             f"{url!r} is not a server's URL; write 'http://host:8000', 'https://host/prefix', "
             "or 'http://[::1]:8000' for IPv6"
         ) from None
-    return parts.scheme, host, port, quote(parts.path.rstrip("/"), safe="/%:@=+,")
+    prefix = parts.path.rstrip("/").removesuffix("/v1")  # as an OpenAI client is given it
+    return parts.scheme, host, port, quote(prefix, safe="/%:@=+,")

@@ -1,4 +1,4 @@
-"""Groups whose other ranks run stock vLLM. Nothing here imports vLLM or unpickles anything."""
+"""Pushing weights to vLLM, and joining its ranks. A trainer neither imports vLLM nor unpickles."""
 
 from stateless_pg.integrations.vllm._client import WeightClient
 from stateless_pg.integrations.vllm._connect import connect

@@ -6,6 +6,7 @@ tensor is valid only until the next. So tensors are copied into one bucket as th
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -15,18 +16,33 @@ from torch import Tensor
 from stateless_pg._comm.cuda import Gpu
 from stateless_pg._core import tensors
 from stateless_pg._core.text import dtype_name
-from stateless_pg._weights import extra_state, wrappers
 from stateless_pg._weights.copying import as_bytes
 from stateless_pg._weights.manifest import Manifest, meta_of
 from stateless_pg._weights.source import Pairs
 from stateless_pg._weights.source_pass import SourcePass
-from stateless_pg.integrations.vllm._layout import ALIGNMENT, Layout
+
+ALIGNMENT = 16
 
 #: Those that vLLM's communicator can broadcast as they are.
 _UNPACKED_DTYPES = {
     *(torch.int8, torch.uint8, torch.int32, torch.int64),
     *(torch.float8_e4m3fn, torch.float16, torch.bfloat16, torch.float32, torch.float64),
 }
+
+
+class Layout(enum.Enum):
+    """How a server reads the tensors of one request."""
+
+    #: A broadcast for each. With any other layout, a batch is one broadcast of bytes.
+    UNPACKED = enum.auto()
+    #: Each starts at a multiple of `ALIGNMENT`.
+    PADDED = enum.auto()
+    #: End to end, so a batch ends before a tensor that would not start at a multiple of its items.
+    FLAT = enum.auto()
+    #: A batch ends where padding would be needed, so it is both `PADDED` and `FLAT`.
+    EITHER = enum.auto()
+    #: A batch is one tensor, which leaves a layout no offset to choose.
+    SINGLY = enum.auto()
 
 
 @dataclass
@@ -46,18 +62,10 @@ class Batch:
         self.shapes.append(list(tensor.shape))
         self.nbytes += tensor.nbytes
 
-    def update_info(self) -> dict[str, object]:
-        return {"names": self.names, "dtype_names": self.dtype_names, "shapes": self.shapes}
 
-
-def checked(
-    source_pass: SourcePass, layout: Layout, of_a_module: bool
-) -> tuple[Pairs, Manifest | None]:
+def checked(source_pass: SourcePass, layout: Layout) -> tuple[Pairs, Manifest | None]:
     """Unless it is lazy, all of it is listed now, so a bad tensor is refused before any is sent."""
     pairs: Pairs = source_pass if source_pass.listed is None else iter(source_pass.listed.items())
-    pairs = map(_not_an_object, pairs)
-    if not of_a_module:
-        pairs = _without_wrappers(pairs)
     if layout is Layout.UNPACKED:
         pairs = map(_receivable_unpacked, pairs)
     if source_pass.listed is None:
@@ -97,6 +105,10 @@ class _Bucket:
         self._gpu = Gpu(memory.device.index) if memory.is_cuda else None
         self._stream = self._gpu.current_stream() if self._gpu else None
 
+    @property
+    def _start(self) -> int:
+        return self._end if self._layout is Layout.FLAT else _aligned(self._end)
+
     def follow_stream(self) -> None:
         """A lazy source may change the current stream, which must then wait for earlier copies."""
         if self._gpu and self._stream and (stream := self._gpu.current_stream()) != self._stream:
@@ -105,15 +117,17 @@ class _Bucket:
             self._stream = stream
 
     def takes(self, tensor: Tensor) -> bool:
-        start = _aligned(self._end)
+        start = self._start
         if self._layout is Layout.EITHER and start != self._end:
+            return False
+        if start % tensor.itemsize:
             return False
         if self._layout is Layout.SINGLY and self.batch.names:
             return False
         return start + tensor.nbytes <= len(self._memory)
 
     def add(self, name: str, tensor: Tensor) -> None:
-        start = _aligned(self._end)
+        start = self._start
         place = self._memory[start : start + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
         if tensor.nbytes:  # an empty one is not padded for
             tensors.copy(place, tensor)
@@ -141,30 +155,6 @@ def _alone(name: str, tensor: Tensor, layout: Layout, device: torch.device) -> I
     batch.announce(name, tensor)
     yield batch
     batch.broadcasts.clear()  # the caller still has the batch while the source makes the next
-
-
-def _without_wrappers(pairs: Pairs) -> Pairs:
-    """No checkpoint has such names, and a server may skip what it does not know in silence."""
-    complaint = f"a wrapper's prefix, which the server does not know; {wrappers.ADVICE}"
-    roots = set()
-    for name, tensor in pairs:
-        parts = name.split(".")[:-1]
-        if wrappers.PREFIXES.intersection(parts) - {"module"}:
-            raise ValueError(f"{name!r} has {complaint}")
-        roots.update(parts[:1] or [""])
-        yield name, tensor
-        del tensor
-    if roots == {"module"}:  # with others beside it, it is a child's own name
-        raise ValueError(f"every name begins with 'module.', {complaint}")
-
-
-def _not_an_object(pair: tuple[str, Tensor]) -> tuple[str, Tensor]:
-    if type(pair[1]) is extra_state.Encoded:
-        raise TypeError(
-            f"{pair[0]!r} is extra state that is no tensor, which vLLM cannot receive; "
-            "push the state_dict() without it"
-        )
-    return pair
 
 
 def _receivable_unpacked(pair: tuple[str, Tensor]) -> tuple[str, Tensor]:

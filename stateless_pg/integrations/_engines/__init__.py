@@ -1,0 +1,1 @@
+"""What the clients that push weights to vLLM and SGLang share, above HTTP."""

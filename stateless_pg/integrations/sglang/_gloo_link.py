@@ -1,0 +1,108 @@
+"""torch's Gloo backend, by itself, among workers that run it in a process group."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C._distributed_c10d import ProcessGroupGloo
+
+from stateless_pg._core.deadline import Deadline, for_torch
+from stateless_pg._core.failure import Cause, Failure
+from stateless_pg._core.text import printable
+from stateless_pg._os import lifetime, threads
+from stateless_pg._os.sockets import close_inherited
+from stateless_pg._store.hosted import HostedStore, Under
+from stateless_pg.integrations.sglang._link import SglangLink
+
+#: Gloo's own timeouts come after ours.
+_MARGIN_SECONDS = 5.0
+_ADVICE = (
+    "the workers and this process must reach each other on any port, and GLOO_SOCKET_IFNAME picks "
+    "the interface on each side"
+)
+
+
+class GlooLink(SglangLink):
+    backend = "gloo"
+    _gloo: Any = None
+    _keys: Under | None = None
+
+    def _join(self, store: HostedStore, ip: str) -> None:
+        keys = self._keys = Under(self._prefix("cpu"), store)
+        size, seconds = self._monitor.world_size, self._options.seconds
+        interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0].strip()
+        where = {"interface": interface} if interface else {"hostname": ip}
+
+        def construct() -> Any:
+            gloo: Any = ProcessGroupGloo
+            options = gloo._Options()
+            options._devices = [gloo.create_device(**where, lazy_init=False)]
+            options._timeout = for_torch(seconds + _MARGIN_SECONDS)  # noqa: SLF001
+            return gloo(keys, 0, size, options)
+
+        with lifetime.fork_lock:
+            lifetime.track_socket(self)
+        try:
+            self._gloo = self._wait(construct, f"for the workers to connect; {_ADVICE}")
+        except RuntimeError as error:
+            text = f"Gloo could not connect ({_first_line(error)}); {_ADVICE}"
+            raise Failure(Cause("rendezvous", text)) from None
+
+    def _broadcast(self, tensors: Sequence[Tensor]) -> None:
+        try:
+            for tensor in tensors:
+                self._wait(self._gloo.broadcast(tensor, 0).wait, "for the workers to receive")
+        except RuntimeError as error:
+            text = f"a worker has exited, or has left the group ({_first_line(error)})"
+            raise Failure(Cause("lost", text)) from None
+
+    def _wait(self, work: Callable[[], Any], what: str) -> Any:
+        """Gloo's waits cannot be interrupted. If this one is given up, `close` ends it."""
+        deadline = Deadline(self._options.seconds)
+
+        def check() -> None:
+            if self._monitor.cause:
+                raise Failure(self._monitor.cause)
+            if deadline.passed():
+                raise Failure(Cause("timeout", f"timed out after {deadline.seconds:g} s {what}"))
+
+        return threads.run_interruptibly("gloo", work, check)
+
+    def close(self) -> None:
+        gloo, self._gloo = self._gloo, None
+        try:
+            # Gloo has no call to hang up, but does so when a receive times out.
+            for peer in range(1, gloo.size() if gloo else 0):
+                with contextlib.suppress(RuntimeError):
+                    room = torch.empty(0, device="cpu")
+                    gloo.recv([room], peer, 0).wait(timedelta(milliseconds=1))
+        finally:
+            super().close()
+
+    def disown(self) -> None:
+        """A forked child would keep the workers waiting for a trainer that has died."""
+        if self._gloo and self._keys:
+            lifetime.leak(self._gloo)  # its destructor would join threads that the child lacks
+            ends = b"".join(self._keys.seen)  # where each rank listens
+            close_inherited(
+                lambda s: _raw(s.getsockname()) in ends or _raw(s.getpeername()) in ends
+            )
+
+
+def _raw(address: tuple[Any, ...]) -> bytes:
+    """The port and the IP address, as a sockaddr holds them."""
+    ip, port = address[0].partition("%")[0], int(address[1]).to_bytes(2, "big")
+    if ":" in ip:
+        return port + bytes(4) + socket.inet_pton(socket.AF_INET6, ip)
+    return port + socket.inet_aton(ip)
+
+
+def _first_line(error: RuntimeError) -> str:
+    return printable(str(error).partition("\n")[0])

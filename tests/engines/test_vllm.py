@@ -1,0 +1,111 @@
+"""vLLM servers with our plug-in, on the CPU. Its own backends need a GPU."""
+
+import functools
+from datetime import timedelta
+
+import pytest
+import torch
+import transformers
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+from stateless_pg import AbortedError, RendezvousError
+from stateless_pg.integrations.vllm import WeightClient
+from stateless_pg.testing import get_open_port
+from tests.engines.servers import (
+    PYTHIA,
+    SECONDS,
+    SMOLLM,
+    START_SECONDS,
+    Vllm,
+    random_weights,
+    true_weights,
+)
+from tests.engines.trainers import garble_and_restore, kill_one_in_mid_push
+from tests.support import HOST, results
+
+pytestmark = pytest.mark.timeout(2 * START_SECONDS)
+client_of = functools.partial(WeightClient, device="cpu", timeout=SECONDS)
+
+
+def _push_shards(rank, port, urls):
+    place = {"rank": rank, "world_size": 2, "timeout": timedelta(seconds=SECONDS)}
+    torch.distributed.init_process_group("gloo", init_method=f"tcp://{HOST}:{port}", **place)
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.bfloat16)
+    mesh = init_device_mesh("cpu", (2,))
+    for part in (*model.model.layers, model):
+        fully_shard(part, mesh=mesh)
+    with client_of(urls, group=torch.distributed.group.WORLD) as client:
+        return client.push(model, version="sharded").tensors
+
+
+class TestTwoServers:
+    @pytest.fixture(scope="class")
+    def servers(self):
+        with Vllm(SMOLLM) as one, Vllm(SMOLLM) as two:
+            yield one.wait(), two.wait()
+
+    def test_random_weights_garble_them_and_the_true_ones_restore_them(self, servers):
+        with client_of([f"{server.url}/v1/" for server in servers]) as client:
+            assert garble_and_restore(client, servers, SMOLLM).startswith(" Paris")
+
+    def test_a_new_trainer_follows_one_that_was_killed_in_mid_push(self, crowd, servers):
+        before, urls = servers[0].generate(), [server.url for server in servers]
+        kill_one_in_mid_push(crowd, functools.partial(client_of, urls), SMOLLM, "k_proj")
+        assert servers[0].ask("/is_paused") == {"is_paused": True}
+        assert servers[0].version() != "lost"
+        with client_of(urls) as client:
+            client.push(true_weights(SMOLLM))
+        assert [server.generate() for server in servers] == [before] * 2
+
+    def test_the_shards_of_an_fsdp2_trainer_restore_them(self, crowd, port, servers):
+        before, urls = servers[0].generate(), [server.url for server in servers]
+        with client_of(urls) as client:
+            client.push(random_weights(SMOLLM))
+        assert servers[1].generate() != before
+        assert results(crowd.ranks(_push_shards, 2, port, urls), SECONDS) == [273] * 2
+        assert [(each.generate(), each.version()) for each in servers] == [(before, "sharded")] * 2
+
+    def test_a_replaced_client_is_told_and_leaves_the_server_running(self, servers):
+        server, before = servers[0], servers[0].generate()
+        with client_of(server.url) as old, client_of(server.url) as new:
+            with pytest.raises(AbortedError, match="another client has connected"):
+                old.push(random_weights(SMOLLM))
+            old.close()
+            assert server.generate() == before
+            new.push(true_weights(SMOLLM))
+
+
+class TestTwoWorkers:
+    @pytest.fixture(scope="class")
+    def server(self):
+        with Vllm(PYTHIA, "--tensor-parallel-size", "2") as started:
+            yield started.wait()
+
+    def test_random_weights_garble_it_and_the_true_ones_restore_it(self, server):
+        with client_of(server.url) as client:
+            garble_and_restore(client, [server], PYTHIA)
+
+    def test_it_needs_no_restart_after_a_death_or_a_workers_error(self, crowd, server):
+        before = server.generate()
+        kill_one_in_mid_push(crowd, functools.partial(client_of, server.url), PYTHIA, "norm")
+        with client_of(server.url) as client:
+            client.push(true_weights(PYTHIA))
+            assert server.generate() == before
+            with pytest.raises(AbortedError, match="no_such"):
+                client.push({"no_such.weight": torch.ones(1)})
+            garbled = random_weights(PYTHIA)
+            client.push(garbled)
+            assert server.generate() != before
+            client.push(true_weights(PYTHIA))
+        assert server.generate() == before
+
+
+def test_replicas_behind_an_outside_load_balancer_need_all_their_urls():
+    shared = "--data-parallel-size", "2", "--data-parallel-rpc-port", str(get_open_port())
+    one, two = (Vllm(SMOLLM, *shared, "--data-parallel-rank", rank) for rank in "01")
+    with one, two:
+        with pytest.raises(RendezvousError, match="no URL reaches replica 0"):
+            client_of(two.wait().url)
+        with client_of([two.url, one.wait().url]) as client:
+            garble_and_restore(client, [one, two], SMOLLM)
