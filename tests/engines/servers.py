@@ -68,7 +68,9 @@ class Server(contextlib.ExitStack):
     def ask(self, route, body=None):
         headers = {"Content-Type": "application/json"} | self.headers
         with contextlib.closing(http.client.HTTPConnection(HOST, self.port, SECONDS)) as web:
-            web.request("GET" if body is None else "POST", route, body and json.dumps(body), headers)
+            web.request(
+                "GET" if body is None else "POST", route, body and json.dumps(body), headers
+            )
             response = web.getresponse()
             assert response.status == 200, response.read()
             return json.load(response)

@@ -5,27 +5,20 @@ tests/peers checks the client against vLLM's own code. This one needs none of it
 
 import base64
 import functools
-import json
 import math
-import os
 import pickletools
-import socket
-import ssl
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import torch
 
 from stateless_pg import PyNcclCommunicator
 from stateless_pg.integrations.vllm import WeightClient
-from tests.support import DEADLINE, HOST, await_parent, eventually, holdings, tell
+from tests.support import DEADLINE, eventually, holdings
+from tests.support.engine_stand_in import Server, Workers
 from tests.support.vllm_weights import fingerprints
 
 INIT, SHUTDOWN = "/init_weight_transfer_engine", "/shutdown_weight_transfer_engine"
+SERVER_INFO = "/server_info?config_format=json"
 START, UPDATE, FINISH = "/start_weight_update", "/update_weights", "/finish_weight_update"
-
-_used_ports = set()
 
 
 class SmallBuckets(WeightClient):
@@ -37,13 +30,16 @@ def assert_holds_no_more_than(before):
     eventually(lambda: all(count <= before[kind] for kind, count in holdings().items()))
 
 
-class Engine:
-    def __init__(self, workers, version, device):
-        self.workers, self.version, self.device = workers, version, device
-        self.comms, self.info, self.active = [], None, False
-        self.loaded = [[] for _ in range(workers)]
-        self.required, self.named = set(), set()
-        self.paused = False
+class Engine(Workers):
+    def __init__(self, workers, version, config=None, find_device=None):
+        super().__init__(workers)
+        self.version, self.config = version, config or {}
+        self.device = find_device() if find_device else "cpu"
+        self.comms, self.info, self.active, self.named = [], None, False, set()
+        parallel = self.config.get("parallel_config", {})
+        self.per_replica = workers // parallel.get("data_parallel_size_local", 1)
+        self.first = self.per_replica * parallel.get("data_parallel_rank", 0)
+        self.total = self.per_replica * parallel.get("data_parallel_size", 1)
 
     def handle(self, route, body):
         if route == "/is_paused":
@@ -51,9 +47,14 @@ class Engine:
         if route.startswith(("/pause", "/resume")):
             self.paused = route != "/resume"
         if route == "/get_world_size":
-            return {"world_size": self.workers}
+            return {"world_size": self.total}
+        if route == SERVER_INFO:
+            return {"vllm_config": self.config}
         if route == "/version":
             return {"version": self.version}
+        return self.transfer(route, body) or {}
+
+    def transfer(self, route, body):
         if route == INIT:
             self.info = body["init_info"]
             self.comms = self.on_workers(self.join)
@@ -72,11 +73,6 @@ class Engine:
             assert self.active, "called without a matching start"
             self.active = False
             assert self.named >= self.required, "the update did not load every parameter"
-        return {}
-
-    def on_workers(self, work):
-        with ThreadPoolExecutor(self.workers) as pool:
-            return list(pool.map(work, range(self.workers)))
 
     def join(self, worker):
         info = self.info
@@ -84,13 +80,15 @@ class Engine:
             unique_id = base64.b64decode(info["nccl_unique_id_b64"], validate=True)
         else:
             unique_id = read_id(info["master_address"], info["master_port"], info["world_size"])
-        return stock_rank(unique_id, info["rank_offset"] + worker, info["world_size"], self.device)
+        assert info["rank_offset"] > 0, "the sender's rank must be below the offset"
+        rank = info["rank_offset"] + self.first + worker
+        return stock_rank(unique_id, rank, info["world_size"], self.device)
 
     def receive(self, worker, names, dtype_names, shapes):
         comm, dtypes = self.comms[worker], [getattr(torch, name) for name in dtype_names]
         specs = list(zip(shapes, dtypes, strict=True))
         if self.info["packed"]:
-            pads, spans, end = self.version.startswith("0.35.0"), [], 0
+            pads, spans, end = self.version.startswith(("0.35.0", "0.36.0")), [], 0
             for shape, dtype in specs:
                 size = math.prod(shape) * dtype.itemsize
                 start = end + -end % 16 if pads else end
@@ -126,149 +124,21 @@ def stock_rank(unique_id, rank, world_size, device="cpu"):
     return comm
 
 
-class Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        server, raw = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        body, route = json.loads(raw or "null"), self.path.removeprefix(server.prefix)
-        server.requests.append((route, body))
-        fault = server.faults.pop(route, None)
-        if not self.path.startswith(server.prefix):
-            fault = 404, '{"detail": "Not Found"}'
-        elif self.headers["Authorization"] != (server.key and f"Bearer {server.key}"):
-            fault = 401, '{"error": "Unauthorized"}'
-        if fault == "die":
-            os._exit(1)
-        if fault == "hang":
-            threading.Event().wait()
-        if fault == "hang up":
-            return
-        if isinstance(fault, bytes):
-            self.wfile.write(fault)
-            return
-        try:
-            status, text = fault or (200, json.dumps(server.engine.handle(route, body)))
-        except Exception as error:
-            status, text = 500, json.dumps({"error": {"message": str(error)}})
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(text.encode())))
-        self.end_headers()
-        self.wfile.write(text.encode())
-
-    do_GET = do_POST
-
-    def log_message(self, *args):
-        """Keep the tests' output clean."""
-
-
-def _serve(listener, workers, version, prefix, key, certificate, late, find_device):
-    if late:
-        await_parent()
-    listener.listen()
-    server = ThreadingHTTPServer(None, Handler, bind_and_activate=False)
-    server.socket = listener
-    if certificate:
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(*certificate)
-        server.socket = context.wrap_socket(listener, server_side=True)
-    server.engine = Engine(workers, version, find_device() if find_device else "cpu")
-    server.prefix, server.key = prefix, key
-    server.requests, server.faults = [], {}
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    while True:
-        match await_parent():
-            case "requests":
-                requests, server.requests = server.requests, []
-                tell(requests)
-            case "pause":
-                tell(server.engine.handle("/pause", None))
-            case "loaded":
-                loaded = server.engine.loaded
-                server.engine.loaded = [[] for _ in range(workers)]
-                tell(loaded)
-            case set(names):
-                tell(server.engine.required.update(names))
-            case faults:
-                tell(server.faults.update(faults))
-
-
-def _new_socket(family, machine):
-    """A socket stays in the network namespace of the thread that made it."""
-    with ThreadPoolExecutor(1, initializer=machine and machine._namespace.enter) as pool:
-        return pool.submit(socket.socket, family).result()
-
-
-def _bound(host, port, machine):
-    """The process remembers its pushes by URL, so no test may get an earlier one's by chance."""
-    while True:
-        listener = _new_socket(socket.AF_INET6 if ":" in host else socket.AF_INET, machine)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.bind((host, port))
-        if port or listener.getsockname()[1] not in _used_ports:
-            _used_ports.add(listener.getsockname()[1])
-            return listener
-        listener.close()
-
-
-class StandIn:
-    """A `late` one refuses connections until `process.resume()`.
-
-    `machine` is a host of namespaces.py to listen on.
-    """
-
+class StandIn(Server):
     def __init__(
-        self,
-        crowd,
-        workers=2,
-        version="0.35.0",
-        *,
-        host=HOST,
-        port=0,
-        prefix="",
-        key=None,
-        certificate=None,
-        late=False,
-        faults=None,
-        find_device=None,
-        machine=None,
+        self, crowd, workers=2, version="0.35.0", *, config=None, find_device=None, **options
     ):
-        host = machine.ip if machine else host
-        with _bound(host, port, machine) as listener:
-            self.port, self.workers = listener.getsockname()[1], workers
-            given = listener, workers, version, prefix, key, certificate, late, find_device
-            start_method = "spawn" if find_device else "fork"
-            self.process = crowd.start(_serve, *given, start_method=start_method)
-        self.url = f"http://{host}:{self.port}"
-        if not late:
-            self.fail(faults or {})
+        make = functools.partial(Engine, workers, version, config, find_device)
+        start_method = "spawn" if find_device else "fork"
+        super().__init__(crowd, make, workers, start_method=start_method, **options)
 
-    def fail(self, faults):
-        """Once for each route: 'die', 'hang', 'hang up', raw bytes, or (status, text)."""
-        self._ask(faults)
 
-    def pause(self):
-        self._ask("pause")
-
-    def require(self, names):
-        """As vLLM 0.35 does, refuse to finish an update that lacks one, but end it."""
-        self._ask(set(names))
-
-    def requests(self):
-        """(route, body) since the last look."""
-        return self._ask("requests")
-
-    def routes(self):
-        return [route for route, _ in self.requests()]
-
-    def loaded(self):
-        """Each worker's fingerprints since the last look."""
-        return self._ask("loaded")
-
-    def assert_loaded(self, weights):
-        assert self.loaded() == [fingerprints(weights.items())] * self.workers
-
-    def _ask(self, what):
-        self.process.resume(what)
-        return self.process.hear()
+def behind_a_balancer(first, count, of, kind="external"):
+    """The `config` of a server that reaches `count` replicas."""
+    places = {"data_parallel_rank": first, "data_parallel_size_local": count}
+    return {
+        "parallel_config": places | {"data_parallel_size": of, f"data_parallel_{kind}_lb": True}
+    }
 
 
 ONE = {"w": torch.arange(5.0)}

@@ -13,7 +13,7 @@ from stateless_pg import PeerLostError, PyNcclCommunicator
 from stateless_pg._comm import cuda
 from stateless_pg._weights.sharded import lending, mover, sending
 from stateless_pg.testing import run_ranks
-from stateless_pg.weights import recv_weights_into, send_weights
+from stateless_pg.weights import recv_weights, recv_weights_into, send_weights
 from tests.support import cuda_stand_in, holdings
 from tests.support.groups import fails
 from tests.support.layouts import Job
@@ -85,6 +85,23 @@ def test_weights_go_by_the_lent_buffer_only_to_the_receiver_on_the_same_gpu(grou
             assert_same(got, zoo(1))
     assert comm.rank or sent[1] < 200 < total <= sent[2]
     assert holdings() == before
+
+
+@pytest.mark.ranks(2)
+def test_a_stream_of_whole_tensors_borrows_too(group):
+    comm = connect(group, "shm")
+    put_on("one")
+    sent = count_sends(comm)
+    broadcast, comm.broadcast = (
+        comm.broadcast,
+        lambda t, src: sent.append(t.nbytes) or broadcast(t, src),
+    )
+    for form in (dict, lazily):
+        if comm.rank == 0:
+            assert send_weights(comm, form(zoo(1)), bucket_bytes=50_000).bytes > 50_000
+        else:
+            assert_same(dict(recv_weights(comm, device="cpu")), zoo(1))
+    assert sum(sent) < 200
 
 
 @pytest.mark.ranks(4)

@@ -10,10 +10,12 @@ import collections
 import contextlib
 import http.client
 import json
+import math
 import socket
 import ssl
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from time import monotonic
 from typing import Any
 from urllib.parse import quote, urlsplit
 
@@ -98,6 +100,7 @@ class Request:
         self.content: dict[str, Any] = {}
         #: Why it failed, once it has.
         self.cause: Cause | None = None
+        self.ended = math.inf
         self._manners = manners
         self._method, self._path = method, server.prefix + route
         self._plain = plain
@@ -145,7 +148,7 @@ class Request:
         except Exception as error:
             cause = self._loss(describe_exception(error))
         if cause and not self._given_up:
-            self.cause = self.server.blame(cause)
+            self.ended, self.cause = monotonic(), self.server.blame(cause)
             on_failure(self.cause)
         self.done.set()
 

@@ -102,7 +102,7 @@ class Requests:
         return self.each
 
     def failure_within(self, seconds: float, excuse: str | None = None) -> Cause | None:
-        """A server that has gone comes first, as the others then fail for want of it."""
+        """That of a server which has gone, or else the first, as the others follow from it."""
         deadline = Deadline(seconds)
         while (late := self._late()) and not deadline.passed():
             late.done.wait(deadline.remaining())
@@ -120,7 +120,7 @@ class Requests:
         return next((each for each in self.each if not each.done.is_set()), None)
 
     def _causes(self, excuse: str | None) -> list[Cause]:
-        causes = [each.cause for each in self.each if each.cause]
+        causes = [each.cause for each in sorted(self.each, key=lambda r: r.ended) if each.cause]
         if excuse is None:
             return causes
         return [cause for cause in causes if cause.kind != "aborted" or excuse not in cause.reason]

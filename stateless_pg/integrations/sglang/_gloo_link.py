@@ -49,23 +49,28 @@ class GlooLink(SglangLink):
 
         with lifetime.fork_lock:
             lifetime.track_socket(self)
-        try:
-            self._gloo = self._wait(construct, f"for the workers to connect; {_ADVICE}")
-        except RuntimeError as error:
-            text = f"Gloo could not connect ({_first_line(error)}); {_ADVICE}"
-            raise Failure(Cause("rendezvous", text)) from None
+        made = self._wait(construct, f"waiting for the workers to connect; {_ADVICE}")
+        if isinstance(made, str):
+            raise Failure(Cause("rendezvous", f"Gloo could not connect ({made}); {_ADVICE}"))
+        self._gloo = made
 
     def _broadcast(self, tensors: Sequence[Tensor]) -> None:
-        try:
+        def send() -> None:
             for tensor in tensors:
-                self._wait(self._gloo.broadcast(tensor, 0).wait, "for the workers to receive")
-        except RuntimeError as error:
-            text = f"a worker has exited, or has left the group ({_first_line(error)})"
-            raise Failure(Cause("lost", text)) from None
+                self._gloo.broadcast(tensor, 0).wait()
+
+        if problem := self._wait(send, "sending to the workers"):
+            raise Failure(Cause("lost", f"a worker has exited or has left the group ({problem})"))
 
     def _wait(self, work: Callable[[], Any], what: str) -> Any:
-        """Gloo's waits cannot be interrupted. If this one is given up, `close` ends it."""
+        """Its result, or its error's text. If the wait is given up, `close` ends the work."""
         deadline = Deadline(self._options.seconds)
+
+        def attempt() -> Any:
+            try:
+                return work()
+            except RuntimeError as error:  # whose traceback would keep Gloo's sockets open
+                return printable(str(error).partition("\n")[0])
 
         def check() -> None:
             if self._monitor.cause:
@@ -73,7 +78,7 @@ class GlooLink(SglangLink):
             if deadline.passed():
                 raise Failure(Cause("timeout", f"timed out after {deadline.seconds:g} s {what}"))
 
-        return threads.run_interruptibly("gloo", work, check)
+        return threads.run_interruptibly("gloo", attempt, check)
 
     def close(self) -> None:
         gloo, self._gloo = self._gloo, None
@@ -102,7 +107,3 @@ def _raw(address: tuple[Any, ...]) -> bytes:
     if ":" in ip:
         return port + bytes(4) + socket.inet_pton(socket.AF_INET6, ip)
     return port + socket.inet_aton(ip)
-
-
-def _first_line(error: RuntimeError) -> str:
-    return printable(str(error).partition("\n")[0])

@@ -22,6 +22,7 @@ from tests.support.vllm_stand_in import (
     FINISH,
     INIT,
     ONE,
+    SERVER_INFO,
     SHUTDOWN,
     START,
     UPDATE,
@@ -60,9 +61,11 @@ def test_every_kind_of_tensor_arrives_bit_for_bit(crowd, packed, version, rendez
         ("0.33.0", None, True, 3),
         ("0.35.0+fork", None, False, 1),
         ("0.35.0rc1.dev4", None, False, 1),
-        ("0.36.0", None, False, 1),
+        ("0.36.0", None, True, 1),
+        ("0.36.1", None, True, 3),
+        ("0.37.0", None, False, 1),
         (None, None, False, 1),
-        ("0.36.0", True, True, 3),
+        ("0.37.0", True, True, 3),
     ],
 )
 def test_a_layout_is_never_guessed(crowd, shown, asked, packed, requests):
@@ -76,7 +79,7 @@ def test_a_layout_is_never_guessed(crowd, shown, asked, packed, requests):
 
 
 def test_an_unknown_layout_gets_one_tensor_in_each_packed_request(crowd):
-    server, weights = StandIn(crowd, 1, "0.36.0"), {name: torch.ones(4).bool() for name in "ab"}
+    server, weights = StandIn(crowd, 1, "0.37.0"), {name: torch.ones(4).bool() for name in "ab"}
     weights = {"aligned": torch.ones(4)} | weights
     with client_of(server.url, packed=True) as client:
         client.push(weights)
@@ -132,7 +135,7 @@ def test_a_push_is_framed_by_a_pause_and_carries_its_version(crowd):
     server = StandIn(crowd, 1)
     model = torch.nn.BatchNorm1d(3)
     with client_of(server.url) as client:
-        assert server.routes() == ["/get_world_size", "/version", INIT]
+        assert server.routes() == ["/get_world_size", SERVER_INFO, "/version", INIT]
         client.push(model, version=7)
     requests = dict(server.requests())
     assert list(requests) == ["/pause?mode=keep", START, UPDATE, FINISH, "/resume", SHUTDOWN]
@@ -165,7 +168,8 @@ def test_a_lazy_sources_tensors_are_not_kept(crowd):
 
 
 @pytest.mark.parametrize(
-    "url", ["127.0.0.1:{}/a/b", " HTTP://localhost:{}/a/b/ ", "0.0.0.0:{}/a/b"]
+    "url",
+    ["127.0.0.1:{}/a/b", " HTTP://localhost:{}/a/b/ ", "0.0.0.0:{}/a/b", "0.0.0.0:{}/a/b/v1/"],
 )
 def test_urls_work_as_people_type_them_and_proxies_are_ignored(crowd, port, monkeypatch, url):
     for name in ("http_proxy", "HTTP_PROXY", "all_proxy"):
@@ -309,6 +313,11 @@ def test_bad_weights_are_refused_before_the_server_hears_of_them(crowd):
         ({"url": "127.0.0.1:70000"}, ValueError, "not a server's URL"),
         ({"url": "127.0.0.1:1/?a=b"}, ValueError, "not a server's URL"),
         ({"url": "http://me:s3cret@127.0.0.1:1"}, ValueError, "pass api_key"),
+        ({"url": []}, ValueError, "list of URLs is empty"),
+        ({"url": ["127.0.0.1:1", None]}, TypeError, "url must be a string"),
+        ({"url": ["127.0.0.1:1", "http://127.0.0.1:1/v1"]}, ValueError, "listed twice"),
+        ({"backend": "ipc"}, ValueError, "backend must be"),
+        ({"group": 2}, TypeError, "group must be"),
         ({"api_key": "s3cret\n"}, ValueError, "no line break"),
         ({"pause": True}, ValueError, "pause must be"),
         ({"packed": "no"}, TypeError, "True, False or None"),

@@ -92,6 +92,16 @@ def test_a_worker_that_refuses_the_last_tensor_fails_the_push(crowd):
     assert FINISH not in server.routes()
 
 
+def test_layers_that_a_workers_error_left_half_loaded_are_finished_before_the_next_push(crowd):
+    server = StandIn(crowd, 1)
+    with client_of(server.url) as client:
+        with pytest.raises(AbortedError):
+            client.push({"unknown": torch.ones(1)})
+        for expected in ([START, FINISH, START, UPDATE], ["/pause?mode=keep", START, UPDATE]):
+            client.push(ONE)
+            assert server.routes()[-2 - len(expected) : -2] == expected
+
+
 def test_a_server_that_died_is_the_cause_and_its_replacement_gets_the_next_push(crowd):
     server = StandIn(crowd, faults={UPDATE: "die"})
     with client_of(server.url) as client:
