@@ -98,4 +98,4 @@ clean:
 	rm -rf $(VENV) build dist
 
 include benchmarks/bench.mk csrc/tests/checks.mk tests/fuzz/fuzz.mk tests/torch_suite/suite.mk
-include tests/engines/engines.mk
+include tests/engines/engines.mk tests/peers/peers.mk

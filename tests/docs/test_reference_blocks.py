@@ -28,6 +28,7 @@ SIGNATURES = [
 SHELL = [each for each in BLOCKS if each.language == "sh"]
 #: Commands that install something or start another project's program.
 NOT_OURS = ("pip install", "cmake ", "ctest ", "VLLM_SERVER_DEV_MODE=1 vllm serve", "export ")
+NOT_OURS += ("python -m sglang.launch_server",)
 
 
 def shape(function):

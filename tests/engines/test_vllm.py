@@ -41,7 +41,8 @@ def _push_shards(rank, port, urls):
 
 class TestTwoServers:
     @pytest.fixture(scope="class")
-    def servers(self):
+    @classmethod
+    def servers(cls):
         with Vllm(SMOLLM) as one, Vllm(SMOLLM) as two:
             yield one.wait(), two.wait()
 
@@ -78,7 +79,8 @@ class TestTwoServers:
 
 class TestTwoWorkers:
     @pytest.fixture(scope="class")
-    def server(self):
+    @classmethod
+    def server(cls):
         with Vllm(PYTHIA, "--tensor-parallel-size", "2") as started:
             yield started.wait()
 
@@ -103,7 +105,8 @@ class TestTwoWorkers:
 
 def test_replicas_behind_an_outside_load_balancer_need_all_their_urls():
     shared = "--data-parallel-size", "2", "--data-parallel-rpc-port", str(get_open_port())
-    one, two = (Vllm(SMOLLM, *shared, "--data-parallel-rank", rank) for rank in "01")
+    shared += "--data-parallel-size-local", "1"  # a dense model is refused --data-parallel-rank
+    one, two = (Vllm(SMOLLM, *shared, "--data-parallel-start-rank", rank) for rank in "01")
     with one, two:
         with pytest.raises(RendezvousError, match="no URL reaches replica 0"):
             client_of(two.wait().url)

@@ -8,6 +8,7 @@ import torch
 from stateless_pg import AbortedError, PeerLostError
 from tests.gpu.support import SECONDS, take_gpu
 from tests.support import await_parent, caught, tell
+from tests.support.vllm_plugin_stand_in import PluginStandIn
 from tests.support.vllm_stand_in import UPDATE, SmallBuckets, StandIn
 from tests.support.vllm_weights import awkward, through_one_buffer
 
@@ -72,3 +73,18 @@ def test_an_http_error_or_a_death_ends_the_wait_in_nccl(crowd):
         assert kind is expected and seconds < SECONDS / 10
     trainer.resume(None)
     trainer.result()
+
+
+def _push_from_the_gpu(url, shares_it):
+    device = take_gpu(0, 1 if shares_it else 2)
+    weights = {name: tensor.detach().to(device) for name, tensor in awkward(True).items()}
+    with SmallBuckets(url, "cpu" if shares_it else device, timeout=SECONDS) as client:
+        client.push(weights)
+
+
+@pytest.mark.parametrize("shares_it", [False, True], ids=["nccl", "ipc"])
+def test_the_plugin_receives_on_its_gpu(crowd, shares_it):
+    find_device = functools.partial(take_gpu, *((0, 1) if shares_it else (1, 2)))
+    server = PluginStandIn(crowd, 1, find_device=find_device, start_method="spawn")
+    crowd.start(_push_from_the_gpu, server.url, shares_it, start_method="spawn").result(SECONDS)
+    server.assert_loaded(awkward(True))

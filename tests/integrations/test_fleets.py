@@ -1,10 +1,15 @@
 """One client for several servers, against stand-ins."""
 
+import json
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 
 from stateless_pg import AbortedError, GroupTimeoutError, PeerLostError, RendezvousError
-from tests.support import DEADLINE, HOST, caught, sglang_stand_in
+from tests.support import DEADLINE, HOST, caught, eventually, sglang_stand_in
 from tests.support.vllm_plugin_stand_in import PluginStandIn
 from tests.support.vllm_stand_in import INIT, ONE, UPDATE, StandIn, behind_a_balancer, client_of
 from tests.support.vllm_weights import awkward
@@ -67,6 +72,27 @@ def test_no_server_is_asked_to_join_until_all_listen(crowd, port, make, connect,
     with pytest.raises(GroupTimeoutError, match=f"at http://{HOST}:{port}, .*refused"):
         connect([server.url, f"{HOST}:{port}"], timeout=0.2)
     assert server.routes() == []
+
+
+@pytest.mark.long
+def test_workers_that_waited_for_a_server_that_died_need_no_restart(crowd):
+    healthy, failing = PluginStandIn(crowd, 2), PluginStandIn(crowd, 1, faults={INIT: "hang"})
+    trainer = crowd.start(caught, client_of, [healthy.url, failing.url])
+    eventually(lambda: INIT in failing.routes())
+    (info,) = eventually(lambda: [b["init_info"] for r, b in healthy.requests() if r == INIT])
+    status = [sys.executable, "-m", "stateless_pg", "status", "--json", info["address"]]
+    variables = os.environ | {"STATELESS_PG_TOKEN": info["token"]}
+
+    def missing():
+        groups = json.loads(subprocess.check_output(status, env=variables))["groups"]
+        return [group["missing"] for group in groups]
+
+    eventually(lambda: missing() == [[3]], DEADLINE)
+    failing.process.kill()
+    assert failing.url in str(trainer.result().error)
+    with client_of(healthy.url) as client:
+        client.push(ONE)
+    healthy.assert_loaded(ONE)
 
 
 def test_servers_of_two_releases_get_a_layout_that_both_read(crowd):

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 import torch
 
-from stateless_pg import AbortedError, PeerLostError, get_unique_id
+from stateless_pg import AbortedError, PeerLostError, PyNcclCommunicator, get_unique_id
 from stateless_pg.integrations.vllm import WeightClient, connect
 from tests.peers.vllm_server import CPU, VERSIONS, StockServer, load_transfer
 from tests.support import DEADLINE, HOST, await_parent, results, tell
@@ -14,6 +14,7 @@ from tests.support.vllm_stand_in import SmallBuckets
 from tests.support.vllm_weights import awkward, noise, through_one_buffer
 
 pytestmark = pytest.mark.parametrize("version", VERSIONS)
+each_backend = pytest.mark.parametrize("backend", ["nccl", "stateless_pg"])
 
 
 @pytest.mark.parametrize("rendezvous", ["id", "store"])
@@ -34,7 +35,7 @@ def test_its_workers_receive_our_weights_bit_for_bit(crowd, version, packed, ren
 
 @pytest.mark.parametrize("packed", [None, True])
 def test_a_build_of_unknown_version_receives_them_too(crowd, version, packed):
-    server = StockServer(crowd, version, shown_version="0.36.0")
+    server = StockServer(crowd, version, shown_version="0.37.0")
     # On the host library, unlike NCCL, the two layouts differ on a batch that has no bytes.
     weights = {name: each for name, each in awkward(packed).items() if each.numel()}
     with SmallBuckets(server.url, CPU, packed=packed, timeout=DEADLINE) as client:
@@ -42,8 +43,33 @@ def test_a_build_of_unknown_version_receives_them_too(crowd, version, packed):
     server.assert_loaded(weights)
 
 
-def test_data_parallel_replicas_all_receive_a_module(crowd, version):
-    server = StockServer(crowd, version, replicas=2, per_replica=2)
+def test_a_known_release_gets_one_packed_broadcast_for_a_bucket(crowd, version, monkeypatch):
+    def counting(comm, tensor, src):
+        sent.append(tensor.nbytes)
+        broadcast(comm, tensor, src)
+
+    server, sent, broadcast = StockServer(crowd, version), [], PyNcclCommunicator.broadcast
+    monkeypatch.setattr(PyNcclCommunicator, "broadcast", counting)
+    weights = {name: noise(seed, torch.bfloat16, 3) for seed, name in enumerate("abc")}
+    with WeightClient(server.url, CPU, timeout=DEADLINE) as client:
+        client.push(weights)
+    assert sent == ([6, 6, 6] if version == "0.33.0" else [16 + 16 + 6])
+    server.assert_loaded(weights)
+
+
+@each_backend
+def test_a_fleet_receives_our_weights_bit_for_bit(crowd, version, backend):
+    servers = [StockServer(crowd, version, 1, count, backend=backend) for count in (2, 1)]
+    with SmallBuckets([server.url for server in servers], CPU, timeout=DEADLINE) as client:
+        client.push(awkward(True), version=1)
+    for server in servers:
+        server.assert_loaded(awkward(True))
+        assert server.get("/weight_info") == {"weight_version": "1"}
+
+
+@each_backend
+def test_data_parallel_replicas_all_receive_a_module(crowd, version, backend):
+    server = StockServer(crowd, version, replicas=2, per_replica=2, backend=backend)
     model = torch.nn.Sequential(torch.nn.Linear(1500, 1100), torch.nn.BatchNorm1d(1100))
     with WeightClient(server.url, CPU, timeout=DEADLINE) as client:
         client.push(model)
@@ -69,13 +95,15 @@ def test_a_push_that_is_not_to_pause_is_refused_until_the_server_is_paused(crowd
     with WeightClient(server.url, CPU, pause=None, timeout=DEADLINE) as client:
         with pytest.raises(ValueError, match="not paused"):
             client.push(weights)
-        client._post("/pause")
+        server.get("/pause", "POST")
         client.push(weights)
     server.assert_loaded(weights)
 
 
-def test_only_the_later_release_refuses_an_incomplete_update(crowd, version):
-    server, checks = StockServer(crowd, version, required={"a", "b"}), version != "0.33.0"
+@each_backend
+def test_only_the_later_releases_refuse_an_incomplete_update(crowd, version, backend):
+    server = StockServer(crowd, version, required={"a", "b"}, backend=backend)
+    checks = version != "0.33.0"
     refusal = pytest.raises(AbortedError, match="did not load 1 parameters")
     client = WeightClient(server.url, CPU, timeout=DEADLINE)
     with client, refusal if checks else contextlib.nullcontext():
@@ -116,6 +144,25 @@ def test_a_new_trainer_takes_over_from_one_that_was_killed_in_an_update(crowd, v
     trainer.kill()
     with WeightClient(server.url, CPU, timeout=DEADLINE) as client:
         client.push(awkward(True, seed=3))
+    server.assert_loaded(awkward(True, seed=3))
+    assert server.get("/is_paused") == {"is_paused": False}
+
+
+def test_with_the_plugin_a_death_a_workers_error_and_a_takeover_need_no_restart(crowd, version):
+    server = StockServer(crowd, version, 1, 2, required=set(awkward(True)), backend="stateless_pg")
+    trainer = crowd.start(_stall_in_an_update, server.url)
+    trainer.hear()
+    trainer.kill()
+    with WeightClient(server.url, CPU, timeout=DEADLINE) as old:
+        with pytest.raises(AbortedError, match="no parameter named 'unknown'"):
+            old.push({"unknown": torch.ones(1)})
+        server.get("/report")
+        old.push(awkward(True))
+        server.assert_loaded(awkward(True))
+        with WeightClient(server.url, CPU, timeout=DEADLINE) as new:
+            with pytest.raises(AbortedError, match="another client has connected"):
+                old.push(awkward(True))
+            new.push(awkward(True, seed=3))
     server.assert_loaded(awkward(True, seed=3))
     assert server.get("/is_paused") == {"is_paused": False}
 

@@ -1,10 +1,10 @@
 """A vLLM server without a model or a GPU, made of vLLM's own code as far as that will run.
 
 Unmodified, from the wheel: the HTTP routes, the request classes, the weight-update methods of
-`AsyncLLM` and of the GPU worker, the NCCL transfer engine, the unpacking, 0.35's check that an
-update is complete, the group and the communicator. Ours: the pipes from the front end to the
-workers, a model that records what it is given, and CUDA's streams and events, which have nothing to
-do on the host library.
+`AsyncLLM` and of the GPU worker, the factory that finds our plug-in, the NCCL transfer engine, the
+unpacking, the later releases' check that an update is complete, the group and the communicator.
+Ours: the pipes from the front end to the workers, a model that records what it is given, and CUDA's
+streams and events, which have nothing to do on the host library.
 """
 
 import ast
@@ -22,13 +22,16 @@ from unittest import mock
 
 import torch
 
+import stateless_pg_vllm
+from benchmarks import stock_vllm
 from benchmarks.stock_vllm import FOLDER, load, run, source, stand_in
 from stateless_pg import host_library_path
 from tests.support import DEADLINE, HOST
 from tests.support.vllm_weights import fingerprints
 
 CPU = torch.device("cpu")
-VERSIONS = ("0.33.0", "0.35.0")
+VERSIONS = ("0.33.0", "0.35.0", "0.36.0")
+WHEELS = FOLDER / "engines"
 TRANSFER = "vllm.distributed.weight_transfer"
 
 
@@ -43,9 +46,12 @@ def no_context(*args, **kwargs):
 def load_transfer(version):
     """vLLM's communicator module, with its transfer modules imported beside it."""
     sys.path.insert(0, str(FOLDER / "server"))
+    if version == "0.36.0":
+        stock_vllm.FOLDER = WHEELS
     pynccl = load(CPU, version)
     sys.modules[f"{pynccl.__name__}_wrapper"].find_nccl_library = host_library_path
     _without_cuda()
+    pynccl.current_stream = torch.cuda.current_stream
     stand_in("vllm.utils.nccl", unpinned_nccl_env=no_context)
     stand_in("vllm.config.parallel", ParallelConfig=object)
     stand_in("vllm.config.weight_transfer", WeightTransferConfig=object)
@@ -54,10 +60,12 @@ def load_transfer(version):
     reloading = "start_reload finish_reload plan_loads load_planned check_plannable"
     reloading += " initialize_layerwise_reload finalize_layerwise_reload"
     reload = stand_in(f"{loader}.reload", **dict.fromkeys(reloading.split(), nothing))
-    if version != "0.33.0":
+    if version == "0.33.0":
+        del reload.start_reload, reload.finish_reload
+    else:
         reload.start_reload, reload.finish_reload = _completeness_check(loader, version)
     run("vllm.utils.math_utils", version)
-    for name in ("base", "packed_tensor", "nccl_common", "nccl_engine"):
+    for name in ("base", "packed_tensor", "nccl_common", "nccl_engine", "factory"):
         run(f"{TRANSFER}.{name}", version)
     return pynccl
 
@@ -75,8 +83,10 @@ def _completeness_check(loader, version):
 
 def _without_cuda():
     waits = "synchronize wait_stream wait_event record"
-    idle = SimpleNamespace(cuda_stream=0, **dict.fromkeys(waits.split(), nothing))
-    torch.cuda.Stream = torch.Event = type("Idle", (), {"__new__": lambda *a, **k: idle})
+    members = dict.fromkeys(["__init__", *waits.split()], nothing)
+    members |= {"cuda_stream": 0, "native_handle": 0, "device": CPU}
+    torch.cuda.Stream = torch.Stream = torch.Event = type("Idle", (), members)
+    idle = torch.cuda.Stream()
     torch.cuda.current_stream = torch.accelerator.current_stream = lambda *a: idle
     torch.cuda.stream = no_context
     torch.accelerator.current_device_index = lambda: "cpu"
@@ -108,7 +118,7 @@ class Recorder(torch.nn.Module):
         return {name for name, _ in pairs}
 
 
-def work(pipe, version, replica, rank, per_replica, required):
+def work(pipe, version, replica, rank, per_replica, required, backend):
     """One worker's process."""
     load_transfer(version)
     contexts = ("set_current_vllm_config", "kv_cache_lent_for_weight_update")
@@ -118,10 +128,13 @@ def work(pipe, version, replica, rank, per_replica, required):
     parallel = SimpleNamespace(data_parallel_index=replica, world_size=per_replica, rank=rank)
     config = SimpleNamespace(parallel_config=parallel, model_config=None, speculative_config=None)
     model = Recorder(required)
-    engine = sys.modules[f"{TRANSFER}.nccl_engine"].NCCLWeightTransferEngine
+    stateless_pg_vllm.register()
+    factory = sys.modules[f"{TRANSFER}.factory"].WeightTransferEngineFactory
     vars(worker).update(
         vllm_config=config,
-        weight_transfer_engine=engine(None, config, CPU, model),
+        weight_transfer_engine=factory.create_engine(
+            SimpleNamespace(backend=backend), config, CPU, model
+        ),
         model_runner=mock.Mock(),
         _weight_update_active=False,
         _weight_update_is_draft=False,
@@ -143,7 +156,7 @@ def work(pipe, version, replica, rank, per_replica, required):
             pipe.send((repr(error), None))
 
 
-def serve(listener, version, shown_version, pipes, per_replica):
+def serve(listener, version, shown_version, pipes, per_replica, backend):
     """The front end's process."""
     load_transfer(version)
     import fastapi
@@ -202,6 +215,10 @@ def serve(listener, version, shown_version, pipes, per_replica):
     def show_version():
         return {"version": shown_version or version}
 
+    @app.get("/server_info")
+    def show_config():
+        return {"vllm_config": {"weight_transfer_config": {"backend": backend}}}
+
     @app.get("/report")
     async def report():
         return [list(map(digest, each)) for each in await Engine().collective_rpc("report")]
@@ -214,31 +231,43 @@ def digest(fingerprint):
     return [name, str(dtype), list(shape), raw.hex()]
 
 
-class StockServer:
-    """Starts the processes, which end with `crowd`."""
-
-    def __init__(
-        self, crowd, version, replicas=1, per_replica=1, shown_version=None, required=None
-    ):
-        self.workers, pipes = [], []
-        for replica in range(replicas):
-            for rank in range(per_replica):
-                ours, theirs = multiprocessing.Pipe()
-                place = replica, rank, per_replica
-                self.workers.append(crowd.start(work, theirs, version, *place, required))
-                theirs.close()
-                pipes.append(crowd.enter_context(ours))
+class Front:
+    def listen(self, crowd, serve, *arguments):
         with socket.create_server((HOST, 0)) as listener:
             self.port = listener.getsockname()[1]
-            self.front = crowd.start(serve, listener, version, shown_version, pipes, per_replica)
+            self.front = crowd.start(serve, listener, *arguments)
         self.url = f"http://{HOST}:{self.port}"
 
-    def get(self, route):
+    def get(self, route, method="GET"):
         with contextlib.closing(http.client.HTTPConnection(HOST, self.port, DEADLINE)) as web:
-            web.request("GET", route)
+            web.request(method, route)
             return json.load(web.getresponse())
 
     def assert_loaded(self, weights):
         """Each worker got just these since the last look, in order and bit for bit."""
         expected = list(map(digest, fingerprints(weights.items())))
         assert self.get("/report") == [expected] * len(self.workers)
+
+
+class StockServer(Front):
+    """Starts the processes, which end with `crowd`."""
+
+    def __init__(
+        self,
+        crowd,
+        version,
+        replicas=1,
+        per_replica=1,
+        shown_version=None,
+        required=None,
+        backend="nccl",
+    ):
+        self.workers, pipes = [], []
+        for replica in range(replicas):
+            for rank in range(per_replica):
+                ours, theirs = multiprocessing.Pipe()
+                place = replica, rank, per_replica
+                self.workers.append(crowd.start(work, theirs, version, *place, required, backend))
+                theirs.close()
+                pipes.append(crowd.enter_context(ours))
+        self.listen(crowd, serve, version, shown_version, pipes, per_replica, backend)

@@ -1,7 +1,7 @@
 """The weight-transfer backend "stateless_pg". vLLM imports this in its workers, once it is chosen.
 
-A worker that has joined tells of its errors through the group, and does not raise them. Before
-0.36, an error in one of several workers would leave vLLM reading stale replies until a restart.
+A worker that has reached the trainer tells of its errors through the group, and does not raise
+them. Before 0.36, that would leave a server of several workers reading stale replies for good.
 """
 
 from __future__ import annotations
@@ -12,20 +12,26 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.distributed.weight_transfer.base import WeightTransferEngine
 from vllm.logger import init_logger
 from vllm.model_executor.model_loader import reload
 
 from stateless_pg._comm import PyNcclCommunicator
-from stateless_pg._comm.cuda import Gpu
 from stateless_pg._core.deadline import Deadline
 from stateless_pg._core.text import describe_exception, printable
 from stateless_pg._group import StatelessProcessGroup
 from stateless_pg._os.address import parse_address
 from stateless_pg._os.dial import Unreachable, dial
 from stateless_pg._weights.stream import recv_weights
-from stateless_pg.errors import RendezvousError, StatelessError
+from stateless_pg.errors import (
+    AbortedError,
+    GroupTimeoutError,
+    PeerLostError,
+    RendezvousError,
+    StatelessError,
+)
 from stateless_pg.integrations.vllm._invitation import GROUP, REPLACED, Invitation, Summons
 
 try:
@@ -67,7 +73,11 @@ class StatelessEngine(WeightTransferEngine):  # type: ignore[misc]
         parallel = self.parallel_config
         index = parallel.data_parallel_index * parallel.world_size + parallel.rank
         place = init_info.address, GROUP, init_info.world_size, init_info.rank_offset + index
-        group = StatelessProcessGroup.join(*place, timeout=seconds, token=init_info.token)
+        try:
+            group = StatelessProcessGroup.join(*place, timeout=seconds, token=init_info.token)
+        except (AbortedError, GroupTimeoutError, PeerLostError) as error:
+            _log.error("%s", error)  # the trainer has the same error, or has gone
+            return
         self._group, self._link, self._seconds = group, init_info.link, seconds
         with self._telling("connecting"):
             self._comm = PyNcclCommunicator(
@@ -97,6 +107,8 @@ class StatelessEngine(WeightTransferEngine):  # type: ignore[misc]
             for part in _parts(weights):
                 self.model.load_weights(part)
                 del part
+        if self.device.type != "cpu":  # vLLM may want the memory for its cache, outside torch
+            torch.accelerator.empty_cache()
 
     def finish_weight_update(self) -> None:
         if self._failure:
@@ -132,8 +144,8 @@ class StatelessEngine(WeightTransferEngine):  # type: ignore[misc]
                 finish()
             raise
         finish()
-        if self.device.type == "cuda":
-            Gpu(self.device.index).current_stream().synchronize()
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
 
     @contextlib.contextmanager
     def _telling(self, what: str) -> Iterator[None]:
