@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 
-GROUP = "weights"
+from stateless_pg._core.deadline import Deadline
+from stateless_pg._group import StatelessProcessGroup, join_running_server
+
 #: The reason with which the workers abort a client's group when another has connected.
 REPLACED = "another client has connected to the server"
 
@@ -23,6 +26,15 @@ class Invitation:
     device: str
     #: In seconds. JSON has no infinity, so that is None.
     timeout: float | None
+
+    @property
+    def seconds(self) -> float:
+        return math.inf if self.timeout is None else self.timeout
+
+    def join(self, rank: int) -> StatelessProcessGroup:
+        """The server started before this was written, so nobody waits for one that has gone."""
+        where, place = (self.address, self.token.encode()), ("weights", self.world_size, rank)
+        return join_running_server(where, place, Deadline(self.seconds), self.seconds, hosts=[0])
 
 
 @dataclass

@@ -32,7 +32,7 @@ from stateless_pg.errors import (
     RendezvousError,
     StatelessError,
 )
-from stateless_pg.integrations.vllm._invitation import GROUP, REPLACED, Invitation, Summons
+from stateless_pg.integrations.vllm._invitation import REPLACED, Invitation, Summons
 
 try:
     from vllm.model_executor.model_loader.mtp_validation import (
@@ -67,14 +67,13 @@ class StatelessEngine(WeightTransferEngine):  # type: ignore[misc]
     def init_transfer_engine(self, init_info: Invitation) -> None:
         if init_info.device not in ("cpu", self.device.type):
             raise ValueError(f"this worker is on {self.device}, so give the client device='cpu'")
-        seconds = math.inf if init_info.timeout is None else init_info.timeout
+        seconds = init_info.seconds
         _reach(init_info.address, seconds)
         self._leave(REPLACED)
         parallel = self.parallel_config
         index = parallel.data_parallel_index * parallel.world_size + parallel.rank
-        place = init_info.address, GROUP, init_info.world_size, init_info.rank_offset + index
         try:
-            group = StatelessProcessGroup.join(*place, timeout=seconds, token=init_info.token)
+            group = init_info.join(init_info.rank_offset + index)
         except (AbortedError, GroupTimeoutError, PeerLostError) as error:
             _log.error("%s", error)  # the trainer has the same error, or has gone
             return
@@ -166,7 +165,7 @@ class StatelessEngine(WeightTransferEngine):  # type: ignore[misc]
 
 
 def _reach(address: str, seconds: float) -> None:
-    """A join would wait for a trainer that has died, and this worker serves nobody meanwhile."""
+    """Only the answer to its request can tell the trainer that it cannot be reached."""
     try:
         dial(*parse_address(address), Deadline(seconds), lambda: None, patient=False).close()
     except Unreachable as error:

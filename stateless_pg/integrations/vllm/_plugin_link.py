@@ -30,7 +30,7 @@ from stateless_pg.integrations._engines.link import Link, Settings
 from stateless_pg.integrations._engines.place import Place
 from stateless_pg.integrations._http.fleet import Fleet
 from stateless_pg.integrations.vllm._crew import Crew
-from stateless_pg.integrations.vllm._invitation import GROUP, REPLACED, Invitation, Summons
+from stateless_pg.integrations.vllm._invitation import REPLACED, Invitation, Summons
 from stateless_pg.integrations.vllm._routes import INIT, SHUTDOWN, UPDATE
 from stateless_pg.integrations.vllm._survey import Survey
 
@@ -180,14 +180,12 @@ class PluginLink(Link):
 
     def _join(self, invitation: Invitation) -> StatelessProcessGroup:
         """A join has no handle to end it by. If it is given up, closing the server ends it."""
-        place = invitation.address, GROUP, invitation.world_size, self._crew.rank
-        options: dict[str, Any] = {"timeout": self._options.seconds, "token": invitation.token}
 
         def check() -> None:
             self.check()
             self._crew.check()
 
-        join = functools.partial(StatelessProcessGroup.join, *place, **options)
+        join = functools.partial(invitation.join, self._crew.rank)
         return threads.run_interruptibly("join", join, check)
 
     @contextlib.contextmanager
