@@ -51,11 +51,11 @@ def test_a_wrong_shape_is_the_cause_and_the_next_push_succeeds(servers):
 def test_a_running_request_outlives_a_push(servers):
     server = servers[0]
     with client_of(server.url) as client, ThreadPoolExecutor(1) as pool:
-        weights, running = true_weights(SMOLLM), pool.submit(server.generate, 300)
+        weights, running = true_weights(SMOLLM), pool.submit(server.generate, 100)
         eventually(lambda: server.ask("/v1/loads")["loads"][0]["num_running_reqs"], SECONDS)
         client.push(weights)
         assert not running.done()
-        assert len(running.result(SECONDS)[1]) == 300
+        assert len(running.result(SECONDS)[1]) == 100
 
 
 def test_a_push_that_is_not_to_pause_is_refused_by_a_running_server(servers):

@@ -1,6 +1,7 @@
 """vLLM servers with our plug-in, on the CPU. Its own backends need a GPU."""
 
 import functools
+import shutil
 from datetime import timedelta
 
 import pytest
@@ -11,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 
 from stateless_pg import AbortedError, RendezvousError
 from stateless_pg.integrations.vllm import WeightClient
+from stateless_pg.integrations.vllm._routes import VllmRoutes
 from stateless_pg.testing import get_open_port
 from tests.engines.servers import (
     PYTHIA,
@@ -103,12 +105,36 @@ class TestTwoWorkers:
         assert server.generate() == before
 
 
-def test_replicas_behind_an_outside_load_balancer_need_all_their_urls():
+def _save_a_mixture_of_experts(folder):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 4, "num_local_experts": 4}
+    config = transformers.MixtralConfig(vocab_size=49152, initializer_range=0.1, **sizes)
+    transformers.MixtralForCausalLM(config).bfloat16().save_pretrained(folder)
+    for path in SMOLLM.glob("tokenizer*"):
+        shutil.copy(path, folder)
+
+
+def test_replicas_behind_an_outside_load_balancer_need_all_their_urls(tmp_path, monkeypatch):
+    """vLLM allows that only for a mixture of experts, so this one is tiny and untrained.
+
+    On the CPU such replicas cannot run a step, which even a pause takes, so checksums must do.
+    """
+
+    def checksums():
+        asked = "/weight_checker", {"action": "checksum"}
+        return one.ask(*asked)["checksums"] | two.ask(*asked)["checksums"]
+
+    monkeypatch.setattr(VllmRoutes, "running", lambda routes: [])
+    _save_a_mixture_of_experts(tmp_path)
     shared = "--data-parallel-size", "2", "--data-parallel-rpc-port", str(get_open_port())
-    shared += "--data-parallel-size-local", "1"  # a dense model is refused --data-parallel-rank
-    one, two = (Vllm(SMOLLM, *shared, "--data-parallel-start-rank", rank) for rank in "01")
+    one, two = (Vllm(tmp_path, *shared, "--data-parallel-rank", rank) for rank in "01")
     with one, two:
         with pytest.raises(RendezvousError, match="no URL reaches replica 0"):
             client_of(two.wait().url)
-        with client_of([two.url, one.wait().url]) as client:
-            garble_and_restore(client, [one, two], SMOLLM)
+        with client_of([two.url, one.wait().url], pause=None) as client:
+            before = checksums()
+            client.push(random_weights(tmp_path))
+            assert before and before.items().isdisjoint(checksums().items())
+            client.push(true_weights(tmp_path))
+            assert checksums() == before
