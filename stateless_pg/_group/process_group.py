@@ -444,13 +444,13 @@ class StatelessProcessGroup(StoreTensors):
             return self
         with self._call(call):
             try:
-                return self._derive("grow", deadline.overtime(), member.rounds, count)
+                return self._derive("grow", deadline.overtime(), member.lifeline.rounds, count)
             except Failure as failure:
                 cause = failure.cause
                 if cause != NOBODY and not cause.text.endswith(STILL_USABLE):
                     # Other members may have another outcome, so none can go on as if all agreed.
                     raise Failure(member.lifeline.fail(cause)) from None
-                self._overhear(["not_grown", member.collectives, cause.to_wire()])
+                self._overhear(["not_grown", member.lifeline.rounds, cause.to_wire()])
                 if cause != NOBODY:
                     raise
                 return self

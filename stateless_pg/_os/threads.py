@@ -31,6 +31,8 @@ from stateless_pg._core.deadline import SLICE, Deadline
 #: The longest that either waits for the other. An exit takes microseconds of CPU.
 _PATIENCE_SECONDS = 2.0
 _NAP_SECONDS = 0.0005
+#: Threads that make no call of a group's or a communicator's.
+_SERVANTS = ("stateless-pg-server", "stateless-pg-keeper")
 
 #: An item for each fork under way.
 _forks: list[None] = []
@@ -51,6 +53,14 @@ class Thread(threading.Thread):  # noqa: TID251
         finally:
             _forget_old_exits()
             _begin_exit()
+
+
+def is_only_caller() -> bool:
+    """Whether no other thread could make a call while this one waits."""
+    own = threading.current_thread()
+    return not isinstance(own, Thread) and all(
+        each is own or each.name in _SERVANTS for each in threading.enumerate()
+    )
 
 
 def _forget_old_exits() -> None:

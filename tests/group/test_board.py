@@ -4,16 +4,19 @@ import os
 import random
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 
-from stateless_pg import RendezvousServer
+from stateless_pg import PyNcclCommunicator, RendezvousServer
 from stateless_pg._group.client import board
 from stateless_pg.errors import AbortedError, GroupTimeoutError, MismatchError, PeerLostError
 from stateless_pg.testing import run_ranks
 from tests.support import await_parent, caught, holdings, results, tell
-from tests.support.groups import await_call, expect, fails, in_threads, join, serve, status
+from tests.support.groups import await_call, create, expect, fails, in_threads, join, serve, status
 from tests.support.namespaces import Network
+from tests.support.restarts import Service
 
 pytestmark = pytest.mark.chooses_its_path
 
@@ -44,7 +47,7 @@ def test_every_collective_is_right_whichever_way_each_round_goes(size):
             assert group.scatter_obj([(step, r, rank) for r in ranks], root) == (step, rank, root)
             assert group.scatter_obj([value(r, root) for r in ranks], root) == value(rank, root)
             assert gathered.wait() == ([step + r for r in ranks] if rank == root else None)
-        return group._member.collectives, group._member.rounds
+        return group._member.collectives, group._member.lifeline.rounds
 
     [(calls, by_server)] = set(run_ranks(member, size))
     assert calls == 300 and board.FIRST_CALL + 5 < by_server < 250
@@ -147,3 +150,43 @@ def test_calls_that_differ_or_follow_a_refusal_are_a_mismatch():
         for roots, refusal in in_threads(member, 2):
             expect(roots, MismatchError, [0, 1], "src=0", "src=1")
             expect(refusal, MismatchError, [0, 1], "after 1 refused call")
+
+
+@pytest.mark.parametrize("busy", [False, True])
+def test_a_tensor_call_against_an_object_call_is_a_mismatch(crowd, port, busy):
+    def member(rank):
+        group = create(port, rank, 3)
+        comm = PyNcclCommunicator(warm(group) if busy else group, "cpu")
+        return caught(comm.all_reduce, torch.ones(1)) if rank == 1 else caught(group.barrier)
+
+    for outcome in results(crowd.ranks(member, 3)):
+        expect(outcome, MismatchError, [0, 1], "rank 1 called all_reduce", "rank 0 called barrier")
+
+
+@pytest.mark.parametrize("helped", [0, 1])
+def test_they_are_no_mismatch_while_another_thread_can_make_the_other_call(crowd, port, helped):
+    def member(rank):
+        group = create(port, rank, 2)
+        comm = PyNcclCommunicator(group, "cpu")
+        calls = [group.barrier, lambda: comm.all_reduce(torch.ones(1)).item()]
+        first, second = calls[rank], calls[1 - rank]
+        if rank != helped:
+            return {first(), second()}
+        with ThreadPoolExecutor(1) as pool:
+            later = pool.submit(lambda: time.sleep(0.6) or second())
+            return {first(), later.result()}
+
+    assert results(crowd.ranks(member, 2)) == [{None, 2}] * 2
+
+
+def test_a_rank_that_resumes_forgets_its_last_large_object(crowd):
+    def member(rank):
+        group = warm(join(service.address, rank, 2))
+        group.all_gather_obj(bytes(1 << 20))
+        kept = len(group._member.lifeline.memory.report()[0])
+        while any(group.all_gather_obj(bool(group._member.lifeline.memory.report()[0]))):
+            time.sleep(0.005)
+        return kept
+
+    service = Service(crowd).start()
+    assert results(crowd.ranks(member, 2)) == [2, 2]

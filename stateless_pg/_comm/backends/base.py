@@ -24,6 +24,7 @@ from stateless_pg._core.text import describe_exception
 from stateless_pg._group import Bootstrap, PeerMonitor
 from stateless_pg._nccl.library import NCCLLibrary
 from stateless_pg._os import lifetime
+from stateless_pg._os.threads import is_only_caller
 from stateless_pg._work import Task
 
 DESTROYED = Cause("closed", "the communicator was destroyed in this process; make a new one")
@@ -337,12 +338,28 @@ class Backend(abc.ABC):
                     if finished():
                         return
                     raise Failure(cause or (overdue or self.overdue)(call, deadline.seconds))
+                # Word of a stuck rank must be older than the look that finds it still missing.
+                if (stuck := self.monitor.stuck_without_us()) and is_only_caller():
+                    if finished():
+                        return
+                    self._refuse_deadlock(call, stuck)
                 if not reported and now - started >= REPORT_AFTER_SECONDS:
                     reported = True
                     self.monitor.waiting(self.doing or call, now - started, self.awaited())
         finally:
             if reported:
                 self.monitor.waited()
+
+    def _refuse_deadlock(self, call: str, stuck: dict[int, str]) -> None:
+        own = self.monitor.rank
+        if others := stuck.keys() & self.awaited():
+            other = min(others)
+            text = (
+                f"rank {own} called {self.doing or call} on a communicator but rank {other} called "
+                f"{stuck[other]} on the group, so each waits for the other; every rank must make "
+                "the same collective calls in the same order"
+            )
+            raise Failure(Cause("mismatch", text, sorted((own, other))))
 
     def awaited(self) -> list[int]:
         """The ranks that hold up the pending call, where this rank can tell."""

@@ -87,6 +87,10 @@ class Keeper:
         is_alike = self._joined.membership["name"] == name and self._joined.endpoint == endpoint
         return is_alike and line.server_id != server_id and line.memory.is_new and not line.lost
 
+    def forget_collectives(self) -> None:
+        with self._line.lock:
+            self._line.memory.forget_collectives()
+
     def close_at_exit(self) -> None:
         has_failed = abort_reason(sys.exc_info()[1] or getattr(sys, "last_value", None))
         if self._leaving and (has_failed or not self._is_worth_waiting()):

@@ -24,6 +24,7 @@ from stateless_pg._group.protocol import framing
 from stateless_pg._group.protocol.framing import Message, ProtocolError
 from stateless_pg._group.protocol.messages import COLLECTIVE, GO, GO_FRAME, JOIN_REQUEST
 from stateless_pg._os.sockets import AT_ONCE, WITH_THE_NEXT, Socket, is_network_trouble
+from stateless_pg._os.threads import is_only_caller
 
 #: To an arrival: the collective's value, None to go on, or for a `grow`, True if newcomers wait.
 Answer = bytes | Literal[True] | None
@@ -33,6 +34,7 @@ _OK = GO[:2]
 #: Only the main thread has Ctrl-C to look for, and all else that ends such a wait wakes it.
 #: A thousand threads that woke every `SLICE` would leave the GIL to nobody else.
 _THREADS_SLICE = 8 * SLICE
+_STUCK_SECONDS = 0.2
 
 
 def answer_slice() -> float:
@@ -159,6 +161,11 @@ class Lifeline(PeerMonitor):
             return self._answers[number] is not None or self.cause is not None
 
         try:
+            if number == COLLECTIVE and self.dependents:
+                # A peer may be in a tensor call that needs this rank.
+                patience = min(deadline.at, monotonic() + _STUCK_SECONDS)
+                if not self.wait(answered, patience) and is_only_caller():
+                    self.send(["stuck"])
             if isinstance(deadline, MovableDeadline):
                 self.wait(lambda: answered() or deadline.passed(), deadline.at, deadline.stretch)
             else:

@@ -97,10 +97,9 @@ class Member:
         self.collectives = 0
         self.refused = 0
         self.last_thread = 0
-        #: How many collectives it has made through the server.
-        self.rounds = 0
         self._board: boards.Board | None = None
         self._may_have_board = boards.is_allowed()
+        self._met_on_board = False
         self._look_at = 0.0
         #: Whether the last collective, if it began a `grow`, found newcomers waiting.
         self.found_newcomers = False
@@ -184,6 +183,8 @@ class Member:
                     self._look_at = now + _LOOK_SECONDS
                     if cause := line.poll():
                         raise Failure(cause)
+                    if self._keeper and self._met_on_board:  # so all have read the last round
+                        self._keeper.forget_collectives()
                 payload: Any = None if by_server else b""
                 if messages:
                     parts = messages.get(ANY, ())
@@ -195,6 +196,7 @@ class Member:
                 received = board.meet(call, payload, min(patience, SLICE), first, end)
                 if received and dst != ANY:
                     received[first] = boards.share_of(received[first], dst)
+            self._met_on_board = received is not None
             if received is None:
                 received = self._through_server(call, deadline, messages, writers, dst)
             if self._overlap:
@@ -214,7 +216,7 @@ class Member:
         dst: int = ANY,
     ) -> dict[int, Buffer]:
         line = self.lifeline
-        number = self.rounds = self.rounds + 1
+        number = line.rounds = line.rounds + 1
         record = self._write(number, messages, deadline) if messages else b""
         value = line.meet(call, bool(writers), record, deadline)
         if self._overlap:
@@ -237,19 +239,20 @@ class Member:
 
         Returns the deadline for the call itself, which ranks that came in time must not miss.
         """
-        later, first = deadline.overtime(), self.rounds
+        line = self.lifeline
+        later, first = deadline.overtime(), line.rounds
 
         def exchange(
             messages: Mapping[int, Sequence[Buffer]], writers: Sequence[int]
         ) -> dict[int, Buffer]:
-            limit = deadline if self.rounds == first else later
+            limit = deadline if line.rounds == first else later
             return self._through_server(call, limit, messages, writers)
 
         place = self.rank, self._joined.membership["local_rank"], self.world_size
         self._board = boards.set_up(*place, self._may_have_board, exchange)
         if self.lifeline.cause:  # it may have been closed meanwhile
             self._board = None
-        return deadline if self.rounds == first else later
+        return deadline if line.rounds == first else later
 
     def begin_collective(self, call: str) -> tuple[int, str]:
         """Its number, and what the ranks compare."""

@@ -137,6 +137,10 @@ class Memory:
         kept = self._kept.get((slot[0], slot[2]), {}).get(slot[1])
         return bool(kept and kept.weight_and_serial)
 
+    def forget_collectives(self) -> None:
+        """Every rank is known to have read the last."""
+        self._forget(COLLECTIVES, ANY, self._answered)
+
     def discard(self, slot: Slot) -> None:
         """A message that was not sent after all."""
         self._kept.get((slot[0], slot[2]), {}).pop(slot[1], None)

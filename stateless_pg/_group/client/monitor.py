@@ -59,6 +59,10 @@ class PeerMonitor:
         self.hosts: list[int] = []
         #: By rank. They are announced once somebody has called `watch`.
         self.departures: dict[int, Cause] = {}
+        #: How many collectives of the group this rank has begun at the server.
+        self.rounds = 0
+        #: For each rank whose only thread was found waiting in one: its number, and the call.
+        self._stuck: dict[int, tuple[int, str]] = {}
         self.dependents: set[Dependent] = set()
         self.told = Told()
         self._by_comm_id: dict[int, News] = {}
@@ -91,6 +95,10 @@ class PeerMonitor:
     def failure_or_departure(self) -> Cause | None:
         """Why something that needs every rank, such as connecting, cannot finish."""
         return self.cause or next(iter(self.departures.values()), None)
+
+    def stuck_without_us(self) -> dict[int, str]:
+        """Ranks that can do nothing until this one makes a collective of the group, and that call."""
+        return {rank: call for rank, (number, call) in self._stuck.items() if number > self.rounds}
 
     def news_of(self, comm_id: int) -> News:
         """It is kept up to date until `forget`."""
@@ -147,6 +155,8 @@ class PeerMonitor:
                     news.retired = news.retired | {rank: counts}
                 elif news := self._by_comm_id.get(~comm_id):
                     news.roots[rank] = counts[0]
+            case ["stuck", int(rank), int(number), str(call)]:
+                self._stuck = self._stuck | {rank: (number, call)}
             case ["agreed", int(comm_id), int(lane), int(count)]:
                 self._by_comm_id.get(comm_id, News()).agreed[lane] = count
             case ["asked" | "hurry" | "clear" as word, int(comm_id)]:

@@ -35,6 +35,7 @@ from stateless_pg._group.server.coordinator.state import Peer, Shared, Terms, Wa
 from stateless_pg._group.server.coordinator.storage import OVERHEAD_BYTES, Parcels
 from stateless_pg._group.server.coordinator.user_store import UserStore, names_of
 
+_MOST_STUCK_TOLD = 8
 _log = logging.getLogger("stateless_pg.server")
 
 
@@ -45,13 +46,15 @@ class _TensorWait(NamedTuple):
 
 
 class _Collective:
-    __slots__ = ("arrived", "call", "readers")
+    __slots__ = ("arrived", "call", "readers", "stuck")
 
     def __init__(self, call: str) -> None:
         self.call = call
         #: When each rank came.
         self.arrived: dict[int, float] = {}
         self.readers: set[int] = set()
+        #: How many ranks have said that they can do nothing else.
+        self.stuck = 0
 
 
 class Group:
@@ -103,6 +106,8 @@ class Group:
             ):  # class patterns would cost as much as the rest of this, the commonest message
                 self._arrive(rank, call, reads, record, now)
                 return
+            case ["stuck"]:
+                self._pass_on_stuck(rank)
             case ["read"]:
                 self._has_read(rank)
             case ["room", int(request), int(dst), int(weight)] if self._is_rank(dst):
@@ -377,6 +382,14 @@ class Group:
         self._out.messages += [
             (peers[rank], to_readers if rank in readers else to_others) for rank in self._order
         ]
+
+    def _pass_on_stuck(self, rank: int) -> None:
+        """Only a rank that is in a tensor call can see whether that waits for this one."""
+        collective = self._gathering
+        if collective and rank in collective.arrived and collective.stuck < _MOST_STUCK_TOLD:
+            collective.stuck += 1
+            notice = ["stuck", rank, self.completed + 1, clip(collective.call)]
+            self.announce(notice, self._absent(collective))
 
     def _has_read(self, rank: int) -> None:
         if rank in self._readers:
