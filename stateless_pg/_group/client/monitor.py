@@ -97,7 +97,7 @@ class PeerMonitor:
         return self.cause or next(iter(self.departures.values()), None)
 
     def stuck_without_us(self) -> dict[int, str]:
-        """Ranks that can do nothing until this one makes a collective of the group, and that call."""
+        """Ranks that can do nothing until this one makes a group collective, and that call."""
         return {rank: call for rank, (number, call) in self._stuck.items() if number > self.rounds}
 
     def news_of(self, comm_id: int) -> News:
