@@ -1,6 +1,7 @@
 """vLLM servers with our plug-in, on the CPU. Its own backends need a GPU."""
 
 import functools
+import hashlib
 import shutil
 from datetime import timedelta
 
@@ -123,7 +124,9 @@ def test_replicas_behind_an_outside_load_balancer_need_all_their_urls(tmp_path, 
 
     def checksums():
         asked = "/weight_checker", {"action": "checksum"}
-        return one.ask(*asked)["checksums"] | two.ask(*asked)["checksums"]
+        found = one.ask(*asked)["checksums"] | two.ask(*asked)["checksums"]
+        emptied = hashlib.sha256().hexdigest()  # a linear layer's, which a CPU kernel has taken
+        return {name: digest for name, digest in found.items() if digest != emptied}
 
     monkeypatch.setattr(VllmRoutes, "running", lambda routes: [])
     _save_a_mixture_of_experts(tmp_path)
@@ -135,6 +138,14 @@ def test_replicas_behind_an_outside_load_balancer_need_all_their_urls(tmp_path, 
         with client_of([two.url, one.wait().url], pause=None) as client:
             before = checksums()
             client.push(random_weights(tmp_path))
-            assert before and before.items().isdisjoint(checksums().items())
+            assert {name[:3] for name in before if "experts" in name} == {"dp0", "dp1"}
+            assert [name for name, digest in checksums().items() if before[name] == digest] == []
             client.push(true_weights(tmp_path))
-            assert checksums() == before
+            after = checksums()
+    # vLLM repacks experts for the CPU only when it starts, so they are compared with the file.
+    assert all(after[name] == before[name] for name in before if "experts" not in name)
+    weights, block = true_weights(tmp_path), "model.layers.1.block_sparse_moe.experts"
+    experts = torch.stack([weights[f"{block}.{index}.w2.weight"] for index in range(4)])
+    for replica, half in enumerate(experts.chunk(2, dim=-1)):
+        digest = hashlib.sha256(half.contiguous().view(torch.uint8).numpy()).hexdigest()
+        assert after[f"dp{replica}:pp0:pcp0:tp0:{block}.routed_experts.w2_weight"] == digest

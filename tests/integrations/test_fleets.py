@@ -67,6 +67,7 @@ def test_a_frozen_server_is_named(crowd, make, connect, update):
 
 
 @each_engine
+@pytest.mark.long
 def test_no_server_is_asked_to_join_until_all_listen(crowd, port, make, connect, update):
     server = make(crowd, 1)
     with pytest.raises(GroupTimeoutError, match=f"at http://{HOST}:{port}, .*refused"):

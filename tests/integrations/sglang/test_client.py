@@ -142,6 +142,7 @@ def test_a_failed_push_sets_no_version_and_the_next_succeeds(crowd, route, fault
     server.assert_loaded(ONE)
 
 
+@pytest.mark.long
 def test_a_server_that_dies_is_the_cause_and_its_replacement_gets_the_next_push(crowd, backend):
     server = StandIn(crowd, faults={UPDATE: "die"})
     with client_of(server.url) as client:
@@ -199,6 +200,7 @@ def _interrupted(url, healthy_url):
 
 
 @pytest.mark.parametrize("route", [INIT, UPDATE])
+@pytest.mark.long
 def test_ctrl_c_ends_any_wait_and_like_dropping_the_client_leaves_nothing(crowd, route):
     server = StandIn(crowd, 1, faults={route: "hang"})
     trainer = crowd.start(_interrupted, server.url, StandIn(crowd, 1).url)
@@ -209,6 +211,7 @@ def test_ctrl_c_ends_any_wait_and_like_dropping_the_client_leaves_nothing(crowd,
     assert kind is KeyboardInterrupt and ended - sent < PROMPTLY
 
 
+@pytest.mark.long
 def test_close_ends_another_threads_push(crowd):
     server = StandIn(crowd, 1, faults={UPDATE: "hang"})
     client = client_of(server.url)
@@ -247,6 +250,7 @@ def _fork_and_report(url):
         client.push(ONE)
 
 
+@pytest.mark.long
 def test_a_forked_child_holds_no_connection_that_would_hide_the_trainers_death(crowd):
     server = StandIn(crowd, 1)
     trainer = crowd.start(_fork_and_report, server.url)

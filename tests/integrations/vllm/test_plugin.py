@@ -239,6 +239,7 @@ def _interrupted(url, healthy_url):
 
 
 @pytest.mark.parametrize("route", [INIT, UPDATE])
+@pytest.mark.long
 def test_ctrl_c_ends_any_wait_and_like_dropping_the_client_leaves_nothing(crowd, route):
     server = PluginStandIn(crowd, 1, faults={route: "hang"})
     trainer = crowd.start(_interrupted, server.url, PluginStandIn(crowd, 1).url)
@@ -249,6 +250,7 @@ def test_ctrl_c_ends_any_wait_and_like_dropping_the_client_leaves_nothing(crowd,
     assert kind is KeyboardInterrupt and ended - sent < PROMPTLY
 
 
+@pytest.mark.long
 def test_close_ends_another_threads_push(crowd):
     server = PluginStandIn(crowd, 1, faults={UPDATE: "hang"})
     client = client_of(server.url)
@@ -294,6 +296,7 @@ def _fsdp_rank(rank, port, url):
             client.push(model, version=1)
 
 
+@pytest.mark.long
 def test_every_rank_of_an_fsdp2_trainer_pushes_its_shards(crowd, port):
     server = PluginStandIn(crowd)
     results(crowd.ranks(_fsdp_rank, 2, port, server.url))
@@ -360,6 +363,7 @@ def test_a_trainers_rank_that_dies_is_named_and_a_new_trainer_follows(crowd, por
     server.assert_loaded(ONE)
 
 
+@pytest.mark.long
 def test_a_stock_server_is_refused_on_every_rank_of_a_sharded_trainer(crowd, port):
     def train(rank):
         group = StatelessProcessGroup.create(HOST, port, rank, 2, timeout=DEADLINE)
