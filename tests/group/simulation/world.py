@@ -119,7 +119,7 @@ class World:
             member.do("recv", member.receive(member.waits_for))
         elif action == "await":
             member.do("await", member.await_key(b"a"))
-        elif action == "calls":
+        elif action == "calls" and "safe" not in member.words:
             member.report_calls(self.random.randint(1, 3), self.random.random() < 0.02)
 
     def expire(self, member, most=1):
@@ -131,12 +131,12 @@ class World:
             member.send("expire", number, 1.0)
 
     def run(self, most):
+        """True if it ran out of moves."""
         for _ in range(most):
-            moves = self.server.moves()
-            for member in self.members:
-                if not member.end and member.process not in self.frozen:
-                    moves += member.moves()
-            if not moves:
+            awake = list(filter(self._is_awake, self.members))
+            actors = [*awake, *[self.server] * (1 + len(awake) // 2)]
+            self.random.shuffle(actors)
+            if not (moves := next(filter(None, (each.moves() for each in actors)), None)):
                 return True
             move, argument = self.random.choice(moves)
             move(argument)
