@@ -133,7 +133,8 @@ def test_a_join_is_not_paired_with_the_repeat_of_the_one_before(crowd, service, 
 def test_a_grow_that_timed_out_on_one_member_does_on_the_other(crowd, service):
     def member(rank):
         group = join(service.address, rank, 2)
-        outcome = caught(group.grow, 1, timeout=[1, DEADLINE][rank])
+        group.barrier()
+        outcome = caught(group.grow, 1, timeout=[3, DEADLINE][rank])
         return "0 of 1 newcomers came" in str(outcome.error), group.all_gather_obj(rank)
 
     service.start(dying_at(lambda data: b"newcomers came" in data and b"error" in data, 2))

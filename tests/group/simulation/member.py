@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from stateless_pg._core.failure import Failure
+from stateless_pg._core.failure import Cause, Failure
 from stateless_pg._group.client.data import Piece
 from stateless_pg._group.protocol import messages
 from stateless_pg._group.protocol.messages import ANY, COLLECTIVE, COLLECTIVES, NOBODY, RECORD
@@ -74,7 +74,7 @@ class Member(Client):
         self.known, self.waits_for = set(), None
         self.calls, self.report_ends, self.agreed = [], [], 0
         self.words, self.news, self.holders = set(), set(), set()
-        self.has_expired = self.has_aborted = False
+        self.has_expired = self.has_aborted = self.has_given_up = False
         world.members.append(self)
 
     @property
@@ -105,7 +105,9 @@ class Member(Client):
     def check_cause(self, cause):
         named = [self.fellow(rank) for rank in cause.ranks]
         if cause.kind == "lost":
-            assert named and all(not each or self.is_gone(each) for each in named), cause
+            assert named and all(
+                not each or self.is_gone(each) or each.has_given_up for each in named
+            ), cause
         elif cause.kind == "aborted":
             assert all(each.has_aborted for each in named), cause
         elif cause.kind == "timeout":
@@ -132,7 +134,8 @@ class Member(Client):
 
     def has_vanished(self, other):
         """Whether it may have taken with it what only it and a lost server knew."""
-        return self.server.life and self.is_gone(other) and not other.is_released
+        has_handed_over = other.is_released and self.process not in self.world.overslept
+        return self.server.life and self.is_gone(other) and not has_handed_over
 
     def note_joined(self, attempts):
         kind, seen = self.request[0], self.world.seen
@@ -331,7 +334,8 @@ class Member(Client):
         number, outcome = self.completed, "same"
         if count or found:
             new = yield from self.derive("grow", number, count)
-            cause = new.refusal
+            cause = new.refusal or (None if new.group else Cause("lost", "gave up", [self.rank]))
+            self.has_given_up |= not (new.refusal or new.group)
             if cause and cause != NOBODY and not cause.text.endswith(messages.STILL_USABLE):
                 self.send("fail", cause.to_wire())
                 raise Failure(cause)

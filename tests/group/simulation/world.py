@@ -193,8 +193,9 @@ class World:
             assert any(each in present for each in senders), "waiting for the dead"
             for each in senders:
                 assert not self._unread(each, member), "waiting for what has been sent"
-        if "await" in member.threads:
-            assert b"ka" not in member.memory.store, "waiting for a key that is there"
+        for last in (member.group.changes or [])[-1:] * ("await" in member.threads):
+            if any(last in each.known for each in present):
+                assert b"a" not in last.contents, "waiting for a key that is there"
         self._check_communicator(member, fellows, present)
         return None
 

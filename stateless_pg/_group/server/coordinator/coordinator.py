@@ -455,7 +455,8 @@ class Coordinator:
         group = restoration.group
         if self._resumption.advance(restoration, now):
             self._members |= {group.peers[rank]: (group, rank) for rank in restoration.since}
-            common = self._describe(group, restoration.parent_ranks)
+            account = restoration.account
+            common = self._describe(group, account.parent_ranks) | {"tickets": account.tickets}
             self._give_seats(group, common, restoration.unseated)
             restoration.finish(self.resume_within)
             _log.info("group %r resumed with %d members", group.name, len(restoration.since))

@@ -86,7 +86,8 @@ class Restoration:
         self.since: dict[int, float] = {}
         #: Those of them that asked to join, as they never heard that the group had formed.
         self.unseated: set[int] = set()
-        self.parent_ranks = account.parent_ranks
+        #: One with tickets, if any member has given such.
+        self.account = account
         #: The groups that had just been formed out of this one, by id.
         self.children: dict[str, Account] = {}
         self.until = float("inf")

@@ -121,7 +121,7 @@ class Resumption:
         restoration.admit(peer, rank, until, now)
         self.places[peer] = restoration, rank
         if account.tickets and group_id not in self._tickets:
-            restoration.parent_ranks = account.parent_ranks
+            restoration.account = account
             self._note_seats(group_id, account, until)
         return restoration
 
