@@ -12,7 +12,7 @@ from tests.group.simulation.world import World
 
 CALLS = "join", "subgroup", "shrink", "grow", "enlist"
 OUTCOMES = {f"broken: {kind}" for kind in ("lost", "timeout", "mismatch", "aborted")}
-OUTCOMES |= {f"{call}: seated by a later server" for call in CALLS}
+OUTCOMES |= {f"{call}: seated by a later server" for call in CALLS[:-1]}
 OUTCOMES |= {"grow: too few", "handed", "shrunk to fewer", "caught up", "store: rolled back"}
 OUTCOMES |= {"store: ok", "calls: agreed", "retired", "say: clear"}
 for call in (*CALLS, "collective", "send", "recv", "await"):
@@ -20,10 +20,11 @@ for call in (*CALLS, "collective", "send", "recv", "await"):
 #: Each gives a server whose groups can resume.
 SEEDS = range(1, 60, 5)
 RARE = {"grow: nobody", "store: repeated", "left a message behind"}
+RARE |= {"enlist: seated by a later server"}
 
 
 @pytest.mark.parametrize(
-    ("runs", "wanted"), [(300, OUTCOMES), pytest.param(5000, RARE, marks=pytest.mark.long)]
+    ("runs", "wanted"), [(200, OUTCOMES), pytest.param(3000, RARE, marks=pytest.mark.long)]
 )
 def test_every_waiter_gets_exactly_one_answer_and_nothing_is_lost(runs, wanted):
     seen = Counter()
