@@ -86,7 +86,7 @@ def _lines(axes: Axes, members: list[Document]) -> None:
         axes.set_yscale("log")
     else:
         axes.set_ylim(bottom=0)
-    axes.legend(fontsize="x-small")
+    axes.legend(fontsize="x-small", loc="lower right", ncols=2)
 
 
 def _points(axes: Axes, members: list[Document]) -> None:

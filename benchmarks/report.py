@@ -61,8 +61,8 @@ def markdown(results: Document) -> str:
             f"{place['cpu']}, {place['cores']} cores, {place['system']}. {versions}.",
             "## Headlines",
             _table(
-                [*heading, "Range", "Target", "Result"],
-                (_target_row(target) for target in results["targets"] if target["headline"]),
+                ["Work", "Ranks", "Against", *heading[4:6], "Speed", "Range", "Target"],
+                (_headline(one) for one in results["targets"] if one["headline"] and one["ratio"]),
             ),
             "## Targets",
             f"{sum(judged)} of {len(judged)} targets are met. A ratio is one of medians over "
@@ -149,6 +149,16 @@ def _target_row(target: Document) -> list[str]:
         "" if goal is None else f"{sign} {goal:g}" + " in every round" * target["every_round"],
         result,
     ]
+
+
+def _headline(target: Document) -> list[str]:
+    """As docs/performance.md has it."""
+    work, ranks, size, _, ours, theirs, _, spread, _, _ = _target_row(target)
+    work = work.replace(", float32", "").replace(", one root", "") + f", {size}" * bool(size)
+    goal = "" if target["goal"] is None else f"{target['goal']:g}"
+    goal += ", **missed**" * (target["met"] is False)
+    rival, ratio = NAMES[target["rival"]], _number(target["ratio"])
+    return [work, ranks, rival, ours, theirs, ratio, spread, goal]
 
 
 def _medians(figures: list[Document]) -> str:

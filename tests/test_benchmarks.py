@@ -89,7 +89,7 @@ def test_a_run_measures_what_was_selected_and_writes_its_three_files(tmp_path):
     assert run.returncode == 0, run.stderr
     results = json.loads((tmp_path / "results.json").read_text())
     assert (results["format"], results["version"]) == ("stateless-pg comparison", 1)
-    assert sorted(one["library"] for one in results["figures"]) == ["copy", "gloo", *["ours"] * 10]
+    assert sorted(one["library"] for one in results["figures"]) == ["copy", "gloo", *["ours"] * 9]
     assert {len(one["rounds_us"]) for one in results["figures"]} == {2}
     assert (tmp_path / "results.md").read_text() == report.markdown(results)
     assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")

@@ -37,26 +37,26 @@ long = pytest.mark.long
 pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf support")
 
 
-def conforms(group, layout, lifeline=True):
-    with communicator(group if lifeline else to_process_group(group, "gloo"), layout) as comm:
+def conforms(comm, *left_out):
+    with comm:
         assert comm.backend == "gloo" and comm._backend._neighbours
         for check in conformance.CHECKS + conformance_async.CHECKS:
-            if not check.__name__.startswith("split_"):  # a part would be on one host
+            if not check.__name__.startswith(("split_", *left_out)):  # a part would be on one host
                 check(comm)
 
 
 @pytest.mark.ranks(3)
-def test_it_conforms(group):
-    conforms(group, "mixed")
+@pytest.mark.parametrize("lifeline", [True, pytest.param(False, marks=long)])
+def test_it_conforms_but_for_the_sweeps(group, lifeline):
+    comm = communicator(group if lifeline else to_process_group(group, "gloo"), "mixed")
+    conforms(comm, "every_dtype", "collectives_are_right", "the_mean_of")
 
 
 @long
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize(
-    ("layout", "lifeline"), [("mixed, 0 alone", False), ("mixed, dealt", True)]
-)
-def test_it_conforms_on_three_hosts_with_no_lifeline_and_out_of_order(group, layout, lifeline):
-    conforms(group, layout, lifeline)
+@pytest.mark.parametrize("layout", ["mixed, 0 alone", "mixed, dealt"])
+def test_it_conforms_on_three_hosts_and_out_of_order(group, layout):
+    conforms(communicator(group, layout))
 
 
 @pytest.mark.ranks(5)

@@ -15,6 +15,7 @@ from collections.abc import Callable, Mapping
 from time import monotonic
 
 from stateless_pg._comm.backends.call_counts import EVERYONE, CallCounts
+from stateless_pg._comm.backends.nccl.in_flight import pop_left
 from stateless_pg._comm.plan.steps import COLLECTIVES, Facts, Plan, describe, lane_of
 from stateless_pg._core import callers
 from stateless_pg._core.callers import Caller
@@ -119,7 +120,7 @@ class CallLog:
 
     def _publish_some(self) -> None:
         lanes: defaultdict[int, list[str]] = defaultdict(list)
-        lines = [self.unsent.popleft() for _ in range(min(len(self.unsent), _MOST_AT_ONCE))]
+        lines = pop_left(self.unsent, min(len(self.unsent), _MOST_AT_ONCE))
         # This holds the GIL against the caller, so a run of equal calls is dealt with at once.
         for (facts, thread, exchanges), alike in itertools.groupby(lines, _ALL_BUT_THE_TIME):
             run, lane = list(alike), lane_of(facts[0], facts[4])

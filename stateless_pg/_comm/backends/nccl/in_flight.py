@@ -7,11 +7,12 @@ cannot disturb a graph capture.
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections import deque
 from collections.abc import Set
 from time import monotonic
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from stateless_pg._comm.backends.call_counts import EVERYONE
 from stateless_pg._comm.cuda import Counter, Gpu
@@ -20,6 +21,12 @@ from stateless_pg._core.callers import Caller
 from stateless_pg._os import threads
 
 _MASK = 0xFFFFFFFF
+_T = TypeVar("_T")
+
+
+def pop_left(items: deque[_T], count: int) -> list[_T]:
+    """With no Python for each, since all of it is taken from the thread that enqueues calls."""
+    return list(itertools.starmap(items.popleft, itertools.repeat((), count)))
 
 
 class Unfinished(NamedTuple):
@@ -80,10 +87,11 @@ class InFlight:
         oldest = []
         with self._asking:
             for queue in list(self.queues.values()):
-                for _ in range((queue.counter.read() - queue.finished) & _MASK):
-                    queue.calls.popleft()
-                    queue.finished += 1
+                if done := (queue.counter.read() - queue.finished) & _MASK:
+                    # In this order, an interrupt can only leave finished calls looking unfinished.
+                    queue.finished += done
                     queue.since = None
+                    pop_left(queue.calls, done)
                 if queue.calls:
                     queue.since = queue.since or monotonic()
                     oldest.append(Unfinished(*queue.calls[0][:3], queue.since))
