@@ -30,7 +30,8 @@ def draw(results: Document, path: Path) -> None:
         axes.grid(alpha=0.25)
     place = results["hardware"]
     figure.suptitle(
-        "The rival's time over ours: above 1, stateless-pg is faster. Bars span the rounds.\n"
+        "The rival's time over ours: above 1, stateless-pg is faster. Bars span the rounds, "
+        "and dotted lines leave the source unchanged.\n"
         f"{place['cpu']}, {place['cores']} cores"
     )
     figure.savefig(path, dpi=100)
@@ -73,7 +74,7 @@ def _lines(axes: Axes, members: list[Document]) -> None:
             markerfacecolor="white" if unchanged else None,
             markersize=4,
             elinewidth=0.7,
-            label=name + ", source unchanged" * unchanged,
+            label=name + ", unchanged" * unchanged,
         )
     axes.axhline(1, color="black", linewidth=1)
     axes.set_xscale("log", base=2)

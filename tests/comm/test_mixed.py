@@ -37,26 +37,36 @@ long = pytest.mark.long
 pytestmark = pytest.mark.filterwarnings("ignore:ComplexHalf support")
 
 
-def conforms(comm, *left_out):
+# The parts of a split would be on one host.
+CHECKS = [check for check in conformance.CHECKS if not check.__name__.startswith("split_")]
+SWEEPS = [check for check in CHECKS if check.__name__.startswith(("every_dtype", "collectives_"))]
+PARTS = {
+    "brief": [check for check in CHECKS if check not in SWEEPS],
+    "asynchronous": conformance_async.CHECKS,
+    **{check.__name__: [check] for check in SWEEPS},
+}
+
+
+def conforms(comm, part):
     with comm:
         assert comm.backend == "gloo" and comm._backend._neighbours
-        for check in conformance.CHECKS + conformance_async.CHECKS:
-            if not check.__name__.startswith(("split_", *left_out)):  # a part would be on one host
-                check(comm)
+        for check in PARTS[part]:
+            check(comm)
 
 
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("lifeline", [True, pytest.param(False, marks=long)])
-def test_it_conforms_but_for_the_sweeps(group, lifeline):
-    comm = communicator(group if lifeline else to_process_group(group, "gloo"), "mixed")
-    conforms(comm, "every_dtype", "collectives_are_right", "the_mean_of")
+@pytest.mark.parametrize("part", ["brief", "asynchronous"])
+def test_it_conforms(group, lifeline, part):
+    conforms(communicator(group if lifeline else to_process_group(group, "gloo"), "mixed"), part)
 
 
 @long
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("layout", ["mixed, 0 alone", "mixed, dealt"])
-def test_it_conforms_on_three_hosts_and_out_of_order(group, layout):
-    conforms(communicator(group, layout))
+@pytest.mark.parametrize("part", PARTS)
+def test_it_conforms_on_three_hosts_and_out_of_order(group, layout, part):
+    conforms(communicator(group, layout), part)
 
 
 @pytest.mark.ranks(5)
