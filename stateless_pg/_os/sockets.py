@@ -117,12 +117,6 @@ class Socket(socket.socket):
             if rest := rest[count:]:
                 check()
 
-    def read_some(self, most: int, check: Check) -> bytes:
-        self.wait(select.POLLIN, check)
-        if data := self.recv(most):
-            return data
-        raise ConnectionResetError("the other end closed the connection")
-
 
 def is_network_trouble(error: OSError) -> bool:
     """Ours have an errno or are a ConnectionError. A signal handler's TimeoutError is neither."""

@@ -13,10 +13,12 @@ from collections import Counter
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 
 from stateless_pg import PyNcclCommunicator, StatelessProcessGroup
+from stateless_pg._group.client import board
 from stateless_pg.testing import get_open_port
 from tests.chaos import operations, processes
 from tests.chaos.journal import Journal
@@ -60,6 +62,9 @@ def warm_up():
 
 def play(plan):
     with tempfile.TemporaryDirectory(prefix="chaos-") as folder, contextlib.ExitStack() as cleanup:
+        # Scripts are short, so a group must get its board early for faults to meet it.
+        first_call = (1, 3, board.FIRST_CALL)[plan.seed % 3]
+        cleanup.enter_context(mock.patch.object(board, "FIRST_CALL", first_call))
         return _Round(plan, Path(folder), cleanup).play()
 
 

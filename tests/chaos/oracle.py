@@ -442,7 +442,8 @@ class Oracle:
 
     def _is_on_gloo(self, call):
         group = self._plan.groups[call.group]
-        return (group.script + group.recovery)[call.communicator or call.step].detail == "gloo"
+        backend = (group.script + group.recovery)[call.communicator or call.step].detail
+        return backend in ("gloo", "mixed", "mixed, 0 alone", "mixed, dealt")
 
     def _phase(self, blow):
         fault = next(fault for fault in self._plan.faults if fault.victim == blow.victim)

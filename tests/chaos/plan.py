@@ -138,6 +138,10 @@ class Plan(NamedTuple):
         return "\n".join(lines)
 
 
+#: Shared memory, Gloo, and the two together over pretended hosts.
+_BACKENDS = ("shm", "shm", "gloo", "gloo", "mixed", "mixed, 0 alone", "mixed, dealt")
+
+
 def draw(seed):
     rng = random.Random(seed)
     processes = range(rng.choice((3, 3, 4, 4, 5)))
@@ -233,7 +237,7 @@ def _refusal_by_one(rng):
     """It breaks its group, so it comes last, and behind a call that all have then finished."""
     if rng.random() < 0.5:
         return [Op("barrier"), Op("objects_refused_by_one")]
-    opener = Op("communicator", rng.choice(("shm", "gloo")))
+    opener = Op("communicator", rng.choice(_BACKENDS))
     return [opener, Op("all_reduce"), Op("tensors_refused_by_one"), Op("close")]
 
 
@@ -248,7 +252,7 @@ def _communicator(rng, members):
     likelier = (*TRANSFERS, "crossing", "overlapped_tensors", "push") * 2
     names = rng.choices((*TENSOR_COLLECTIVES, *likelier), k=rng.randint(0, 3))
     calls = [_call(rng, members, name) for name in (*names, rng.choice(TENSOR_COLLECTIVES))]
-    return [Op("communicator", rng.choice(("shm", "gloo"))), *calls, Op("close")]
+    return [Op("communicator", rng.choice(_BACKENDS)), *calls, Op("close")]
 
 
 def _fault(rng, groups, mains, spares_server):

@@ -21,7 +21,7 @@ from tests.chaos.plan import (
     TRANSFERS,
 )
 from tests.chaos.waiting import Asynchronous
-from tests.support import HOST
+from tests.support import HOST, mixed
 
 _BREAKING = (*OBJECT_COLLECTIVES, *TENSOR_COLLECTIVES, *TRANSFERS, "split", "communicator")
 _GROWS = ("grow", "enlist")
@@ -141,7 +141,7 @@ class Seat:
                     return group.split(color, key, timeout=timeout)
                 case "shrink":
                     return group.shrink(timeout=timeout)
-            return PyNcclCommunicator(group, "cpu", backend=op.detail, timeout=timeout)
+            return mixed.communicator(group, op.detail, timeout=timeout)
 
         def is_right(made):
             if made is None:

@@ -73,7 +73,8 @@ def _members_calls():
     return [
         *_group(2),
         *_data(0, 1),
-        *_both("arrive", "barrier()", False, b""),
+        *(say(0, "arrive", "barrier()", False, b""), say(0, "stuck")),
+        say(1, "arrive", "barrier()", False, b""),
         *(say(who, "arrive", _GATHER, True, record_of(who)) for who in (0, 1)),
         _put(1, COLLECTIVES, 3, ANY, stray=True),
         *(say(who, "arrive", "broadcast_obj(src=1)", not who, b"") for who in (0, 1)),
@@ -119,7 +120,7 @@ def _restarts():
             *_store(0, ("add", b"a", 1), ("push", b"jobs", b"y"), ("pop", b"jobs")),
             *(say(1, "recv", 2, 0, "recv_obj"), say(1, "took", 0, 1), say(1, "read")),
         ],
-        [*resume(0, 2), say(0, "broken", _CAUSE), say(0, "shrunk", [0]), say(0, *ready)],
+        [*resume(0, 2), say(0, "broken", _CAUSE), say(0, "stored", 0), say(0, *ready)],
         [
             *resume(0, 2, tickets=tickets, parent_ranks=[0, None]),
             *(*hello(1, repeating=True), say(1, "enlist", "g"), say(0, *ready)),

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from stateless_pg._core.deadline import GRACE, SLICE
 from stateless_pg._core.failure import Cause, Failure
-from stateless_pg._group.client.lifeline import BROKE_THE_PROTOCOL, Lifeline
+from stateless_pg._group.client.lifeline import BROKE_THE_PROTOCOL, Lifeline, answer_slice
 from stateless_pg._group.protocol import framing
 from stateless_pg._group.protocol.framing import Buffer, Message, ProtocolError
 from stateless_pg._group.protocol.messages import Slot
@@ -55,6 +55,8 @@ class DataConnection:
         #: What has come of the head of an answer that is due, and then what is left of its payload.
         self._head: bytes | None = None
         self._unread = 0
+        #: Between checks while it waits for an answer.
+        self.pause = SLICE
 
     def ask(
         self,
@@ -104,12 +106,19 @@ class DataConnection:
                 self._socket.wait(select.POLLOUT, check)
         assert self._head is not None
         while not (begun := framing.split_data(self._head)):
-            self._head += self._socket.read_some(_FIRST_READ_BYTES, check)
+            while not self._socket.ready(select.POLLIN, min(self.pause, answer_slice())):
+                check()
+            self._head += self._receive()
         answer, size, start = begun
         if size > _LARGEST_ANSWER:
             raise ProtocolError("an answer is too long")
         self._head, self._unread = None, size - len(start)
         return answer, start
+
+    def _receive(self) -> bytes:
+        if data := self._socket.recv(_FIRST_READ_BYTES):
+            return data
+        raise ConnectionResetError("the server closed it")
 
     def _payload(
         self, answer: Message, start: bytes, into: memoryview | None, check: Check
@@ -150,6 +159,7 @@ class DataLine:
 
     def __init__(self, connection: DataConnection, lifeline: Lifeline) -> None:
         self.connection = connection
+        connection.pause = lifeline.pause
         self._lifeline = lifeline
 
     @property

@@ -57,6 +57,8 @@ class Keeper:
         self._joined, self._token, self._address = joined, token, address
         self._patience = max(seconds, GRACE)
         self._pause = self._line.pause
+        #: Between looks for chores, and in waits that the server's answer or its loss ends.
+        self._rest = max(self._pause, min(2.0, self._line.world_size / 512))
         self._leaving: tuple[Cause, str, Deadline] | None = None
         self._is_broken = False
         self._closed = Event()
@@ -159,13 +161,13 @@ class Keeper:
                 self._upload()
             line.wait(
                 lambda: line.phase is not Phase.RESTORING or line.must_upload,
-                monotonic() + self._pause,
-                self._pause,
+                monotonic() + self._rest,
+                self._rest,
             )
         else:
             self._do_chores()
             # Waking for every answer would slow the member's own calls.
-            hung_up = line.socket_ready(select.POLLRDHUP, self._pause)
+            hung_up = line.socket_ready(select.POLLRDHUP, self._rest)
             line.wait(lambda: line.phase is Phase.DOWN, monotonic() + SLICE * hung_up)
 
     def _do_chores(self) -> None:
@@ -244,6 +246,7 @@ class Keeper:
                 raise Refusal(given_up(why, line.hosts))
             data = join.open_data(fresh, endpoint, self._token, deadline)
             on_failure.callback(data.close)
+            data.pause = self._rest
 
             def check() -> None:
                 if fresh.poll() or self._may_leave():
@@ -254,7 +257,7 @@ class Keeper:
                 pieces, facts = line.memory.report()
             fresh.send(request)
             is_answered = functools.partial(fresh.has_answer, JOIN_REQUEST)
-            while not fresh.wait(is_answered, monotonic() + self._pause, self._pause):
+            while not fresh.wait(is_answered, monotonic() + self._rest, self._rest):
                 check()
             try:
                 fresh.answer(JOIN_REQUEST, deadline)

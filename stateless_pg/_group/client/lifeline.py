@@ -99,6 +99,11 @@ class Lifeline(PeerMonitor):
         """False while it waits for a server to come back."""
         return True
 
+    @property
+    def pause(self) -> float:
+        """Between looks. A thousand members in one process must leave the GIL to others."""
+        return SLICE * min(5, 1 + self.world_size // 64)
+
     def hand_over(self) -> tuple[Socket, framing.Parser]:
         return self._socket, self._parser
 

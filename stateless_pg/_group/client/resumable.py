@@ -82,11 +82,6 @@ class ResumableLifeline(Lifeline):
     def is_reachable(self) -> bool:
         return self.phase is Phase.UP
 
-    @property
-    def pause(self) -> float:
-        """Between looks. A thousand members in one process must leave the GIL to others."""
-        return SLICE * min(5, 1 + self.world_size // 64)
-
     def await_up(self, check: Check) -> int:
         """Returns how many servers it had lost by then."""
         while True:
