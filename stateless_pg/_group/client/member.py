@@ -203,6 +203,7 @@ class Member:
                 raise Failure(self._overlap)
             return received
         except BaseException as error:
+            board = None  # or the error's traceback would keep its memory
             raise self._break(error) from None
         finally:
             turn.release()
