@@ -1,10 +1,12 @@
 """A busy group on one host makes its small collectives through shared memory."""
 
+import codecs
 import os
 import random
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,6 +20,7 @@ from tests.support.groups import await_call, create, expect, fails, in_threads, 
 from tests.support.namespaces import Network
 from tests.support.restarts import Service
 
+long = pytest.mark.long
 pytestmark = pytest.mark.chooses_its_path
 
 
@@ -34,7 +37,7 @@ def value(*seeds):
     return generator.choice([bytes, bytearray, list])(generator.randbytes(size))
 
 
-@pytest.mark.parametrize("size", [2, 5])
+@pytest.mark.parametrize("size", [2, pytest.param(5, marks=long)])
 def test_every_collective_is_right_whichever_way_each_round_goes(size):
     def member(group):
         rank, generator = group.rank, random.Random(group.rank)
@@ -70,12 +73,26 @@ def test_a_group_that_is_little_used_has_none_and_closing_frees_it():
     assert run_ranks(member, 2) == [(True, True, 0, 0)] * 2
 
 
+@pytest.mark.parametrize("calls", [board.FIRST_CALL - 1, board.FIRST_CALL], ids=["setup", "in use"])
+def test_an_error_that_is_kept_does_not_keep_it(calls):
+    def member(group):
+        with group.subgroup([0, 1]) as pair:
+            for _ in range(calls):
+                pair.barrier()
+            kept = caught(pair.broadcast_obj, None, pair.rank).error
+        files = [os.path.realpath(path) for path in Path("/proc/self/fd").iterdir()]
+        return type(kept), holdings()["shared mappings"], sum("memfd:" in name for name in files)
+
+    assert run_ranks(member, 2) == [(MismatchError, 0, 0)] * 2
+
+
 @pytest.mark.parametrize("why", ["switched off", "another user", "another host"])
 def test_if_one_rank_cannot_use_it_all_use_the_server(crowd, why):
     def member(rank):
         if rank == 1 and why == "switched off":
             os.environ["STATELESS_PG_OBJECTS_BY_SERVER"] = "1"
         if rank == 1 and why == "another user":
+            codecs.lookup("idna")  # as that user may be unable to read Python's own modules
             os.setuid(65534)
         group = warm(join(address, rank, 3))
         return group.all_gather_obj(rank), holdings()["shared mappings"]
@@ -93,7 +110,9 @@ def test_a_misspelt_switch_is_refused_before_joining(monkeypatch):
         assert "OBJECTS_BY_SERVER" in str(fails(ValueError, join, server.address, 0, 2))
 
 
-@pytest.mark.parametrize("fault", ["killed", "frozen", "interrupted", "server killed"])
+@pytest.mark.parametrize(
+    "fault", ["killed", pytest.param("frozen", marks=long), "interrupted", "server killed"]
+)
 def test_a_fault_in_a_run_of_calls_is_named_in_time(crowd, fault):
     def member(rank):
         group = warm(join(address, rank, 3))
@@ -152,7 +171,7 @@ def test_calls_that_differ_or_follow_a_refusal_are_a_mismatch():
             expect(refusal, MismatchError, [0, 1], "after 1 refused call")
 
 
-@pytest.mark.parametrize("busy", [False, True])
+@pytest.mark.parametrize("busy", [pytest.param(False, marks=long), True])
 def test_a_tensor_call_against_an_object_call_is_a_mismatch(crowd, port, busy):
     def member(rank):
         group = create(port, rank, 3)
@@ -163,7 +182,7 @@ def test_a_tensor_call_against_an_object_call_is_a_mismatch(crowd, port, busy):
         expect(outcome, MismatchError, [0, 1], "rank 1 called all_reduce", "rank 0 called barrier")
 
 
-@pytest.mark.parametrize("helped", [0, 1])
+@pytest.mark.parametrize("helped", [0, pytest.param(1, marks=long)])
 def test_they_are_no_mismatch_while_another_thread_can_make_the_other_call(crowd, port, helped):
     def member(rank):
         group = create(port, rank, 2)

@@ -54,22 +54,26 @@ def set_up(
     if not 1 < size <= _MOST_RANKS:
         return None
     last, board, offer = size - 1, None, list[Any]()
-    if rank == last:
-        if allowed and local_rank == last:
-            with contextlib.suppress(OSError):
-                key = secrets.token_bytes(16)
-                board = _native.Board(key, rank, size)
-                offer = [key, os.getpid(), board.fileno(), os.fstat(board.fileno()).st_ino]
-        exchange({ANY: [framing.pack(offer)]}, ())
-    else:
-        offer = framing.parse(exchange({}, [last])[last])
-        match offer:
-            case [bytes(key), int(pid), int(descriptor), int(inode)] if allowed:
+    try:
+        if rank == last:
+            if allowed and local_rank == last:
                 with contextlib.suppress(OSError):
-                    board = _native.Board(key, rank, size, f"/proc/{pid}/fd/{descriptor}", inode)
-    if offer:
-        exchange({}, ())
-    return board if board and board.has_everyone() else None
+                    key = secrets.token_bytes(16)
+                    board = _native.Board(key, rank, size)
+                    offer = [key, os.getpid(), board.fileno(), os.fstat(board.fileno()).st_ino]
+            exchange({ANY: [framing.pack(offer)]}, ())
+        else:
+            offer = framing.parse(exchange({}, [last])[last])
+            match offer:
+                case [bytes(key), int(pid), int(descriptor), int(inode)] if allowed:
+                    path = f"/proc/{pid}/fd/{descriptor}"
+                    with contextlib.suppress(OSError):
+                        board = _native.Board(key, rank, size, path, inode)
+        if offer:
+            exchange({}, ())
+        return board if board and board.has_everyone() else None
+    finally:
+        board = None  # or an error's traceback would keep its memory and descriptor
 
 
 def payload_of(messages: Mapping[int, Sequence[Buffer]]) -> bytes | None:
