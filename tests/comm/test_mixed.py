@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from stateless_pg import (
     PyNcclCommunicator,
     StatelessProcessGroup,
 )
-from stateless_pg._comm.backends.gloo import by_hosts
+from stateless_pg._comm.backends.gloo import backend, by_hosts
 from stateless_pg._comm.backends.gloo.neighbours import Neighbours
 from stateless_pg.integrations.torch_distributed import to_process_group
 from stateless_pg.weights import recv_weights_into, send_weights
@@ -56,7 +57,7 @@ def conforms(comm, part):
 
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("lifeline", [True, pytest.param(False, marks=long)])
-@pytest.mark.parametrize("part", ["brief", "asynchronous"])
+@pytest.mark.parametrize("part", [pytest.param("brief", marks=long), "asynchronous"])
 def test_it_conforms(group, lifeline, part):
     conforms(communicator(group if lifeline else to_process_group(group, "gloo"), "mixed"), part)
 
@@ -152,6 +153,31 @@ def test_a_death_half_way_is_named_on_both_hosts_and_leaves_nothing(crowd, port,
     for outcome in results(ranks):
         assert type(outcome.error) is PeerLostError and outcome.error.ranks == [victim]
         assert outcome.ended - died < 1
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("late", [0, pytest.param(1, marks=long)], ids=["prompt", "held up"])
+def test_an_abort_stops_a_rank_that_never_has_to_wait_and_leaves_nothing(group, late):
+    """With no lifeline, rank 1's leader hears nothing, and goes on with the pieces."""
+    by_hosts.PIECE_BYTES, backend._STOP_SECONDS = 4096, 0.1 if late else DEADLINE
+    theirs = to_process_group(group, "gloo")
+    mappings, comm = holdings()["shared mappings"], communicator(theirs, "mixed")
+    neighbours, passed_on = comm._backend._neighbours, []
+    broadcast = neighbours.broadcast
+
+    def once_the_leader_has_come(*arguments):
+        if len(passed_on) == 2:
+            threading.Thread(target=comm.abort).start()
+            eventually(lambda: neighbours._stopped)
+            time.sleep(late)
+        time.sleep(0.02)
+        passed_on.append(broadcast(*arguments))
+
+    if group.rank == 1:
+        neighbours.broadcast = once_the_leader_has_come
+    caught(comm.broadcast, torch.ones(1 << 15), 2)
+    eventually(lambda: holdings()["shared mappings"] == mappings)
+    assert len(passed_on) <= 2
 
 
 @long

@@ -134,15 +134,17 @@ class GlooBackend(Backend):
         return self._call_counts.overdue(call, seconds, self._needed())
 
     def release(self, clean: bool) -> None:
-        neighbours = self._neighbours
-        if neighbours:
+        if neighbours := self._neighbours:
             neighbours.stop()
+            if worker := self._workers.get(_COLLECTIVES):
+                worker.on_leaving(lambda: neighbours.release(clean))
+            else:
+                neighbours.release(clean)
         if self._gloo is not None:
             sever(self._gloo)
         deadline = Deadline(_STOP_SECONDS)
-        stopped = {key: each.stop(deadline.remaining()) for key, each in self._workers.items()}
-        if neighbours and stopped.get(_COLLECTIVES, True):  # or it would be freed beneath a call
-            neighbours.release(clean)
+        for worker in self._workers.values():
+            worker.stop(deadline.remaining())
         self._gloo, self._neighbours, self._workers, self._active = None, None, {}, {}
 
     def shut(self, cause: Cause, block: bool) -> None:

@@ -84,8 +84,7 @@ class Neighbours:
         if not result:
             return
         while result == _IN_PROGRESS:
-            if self._stopped:
-                raise Failure(Cause("closed", "the communicator has been released"))
+            self._go_on()
             self.awaited = self._diagnose()[1]
             result = self._handle.state()
         self.awaited = []
@@ -93,7 +92,7 @@ class Neighbours:
             raise Failure(self._explain(result))
 
     def stop(self) -> None:
-        """From any thread: a call that is waiting raises within a slice."""
+        """From any thread: a call that is waiting raises within a slice, and later ones at once."""
         self._stopped = True
 
     def release(self, clean: bool) -> None:
@@ -101,7 +100,12 @@ class Neighbours:
         self._handle.release(clean)
 
     def _call(self, name: str, *arguments: int | None) -> None:
+        self._go_on()  # the slowest rank never waits, and would write the rest of its tensor
         self.finish(self._bind(name)(*arguments, self._handle.pointer, None))
+
+    def _go_on(self) -> None:
+        if self._stopped:
+            raise Failure(Cause("closed", "the communicator has been released"))
 
     def _diagnose(self) -> tuple[Diagnosis, list[int]]:
         diagnosis, places = self._handle.diagnose()

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import queue
 import threading
+from collections.abc import Callable
 
 from stateless_pg._comm.backends.gloo.algorithms import Algorithms
 from stateless_pg._comm.backends.gloo.channel import Channel, Disconnected
@@ -35,6 +36,7 @@ class Worker:
         self._failure: Cause | None = None
         self._root: int | None = None
         self._news = news
+        self._last_action: Callable[[], None] | None = None
         self._orders: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._thread = Thread(target=self._live, name="stateless-pg-gloo", daemon=True)
 
@@ -52,14 +54,20 @@ class Worker:
     def nearly_done(self) -> bool:
         return not self.failure and (self.idle or (self.channel.parting and len(self.steps) < 2))
 
-    def stop(self, seconds: float) -> bool:
-        """Once Gloo's connections are closed. Returns whether the thread has left its steps."""
+    def on_leaving(self, action: Callable[[], None]) -> None:
+        """Before `stop`: free what the steps use, once the thread has left them, however late."""
+        if self._thread.is_alive():
+            self._last_action = action
+        else:
+            action()
+
+    def stop(self, seconds: float) -> None:
+        """Once Gloo's connections are closed."""
         self._orders.put(False)
         if self._thread.is_alive() and self._thread is not threading.current_thread():
             self._thread.join(seconds)
         self.channel.clear()
         self.steps = []
-        return self.idle or not self._thread.is_alive()
 
     def _live(self) -> None:
         give_way()
@@ -79,6 +87,8 @@ class Worker:
                 self._failure = Cause("nccl", text, (self._rank,))
             self.idle = True
             self._news.set()
+        if self._last_action:
+            self._last_action()
 
     def _carry_out(self, step: Step) -> bool:
         self._meeting.compare(step, self._root)
