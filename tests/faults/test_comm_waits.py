@@ -16,6 +16,7 @@ from stateless_pg import (
     MismatchError,
     PeerLostError,
 )
+from stateless_pg._core.deadline import GRACE, LEAST_GRACE
 from tests.support import DEADLINE, await_parent, caught, results, tell
 from tests.support.mixed import CPU_BACKENDS, communicator, connect
 
@@ -114,6 +115,25 @@ def test_a_frozen_rank_is_named_at_the_timeout(crowd, port, backend, frozen):
     ranks[frozen].signal(signal.SIGSTOP)
     (outcome,) = expect(waiters, GroupTimeoutError, [frozen])
     assert 1 <= outcome.seconds < 2
+
+
+def _time_left_to_a_frozen_server(rank, port, backend):
+    comm, allowed = connect(rank, 2, port, backend, timeout=0.2), []
+    monitor = comm._backend.monitor
+    await_cause = monitor.await_cause
+    monitor.await_cause = lambda seconds: allowed.append(seconds) or await_cause(seconds)
+    tell()
+    await_parent()
+    return type(caught(comm.all_reduce, torch.ones(1)).error), sum(allowed)
+
+
+def test_a_frozen_server_is_given_one_grace_in_all(crowd, port, backend):
+    host, waiter = crowd.ranks(_time_left_to_a_frozen_server, 2, port, backend)
+    host.hear(), waiter.hear()
+    host.signal(signal.SIGSTOP)
+    waiter.resume()
+    kind, seconds = waiter.result()
+    assert kind is GroupTimeoutError and LEAST_GRACE <= seconds <= GRACE
 
 
 def test_ctrl_c_ends_the_wait_and_the_peers_are_told(crowd, port, backend):

@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import itertools
 import logging
+import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from time import monotonic
@@ -18,7 +19,7 @@ from stateless_pg._comm.cuda import Gpu
 from stateless_pg._comm.options import Options
 from stateless_pg._comm.plan import dtypes
 from stateless_pg._comm.plan.steps import COLLECTIVES, Plan, Step, phases_of
-from stateless_pg._core.deadline import PATIENCE, SLICE, Deadline
+from stateless_pg._core.deadline import GRACE, LEAST_GRACE, PATIENCE, SLICE, Deadline
 from stateless_pg._core.failure import FORKED, Cause, Failure, aborted, overlapped
 from stateless_pg._core.text import describe_exception
 from stateless_pg._group import Bootstrap, PeerMonitor
@@ -119,6 +120,8 @@ class Backend(abc.ABC):
         self._heard = monitor.news_of(self._comm_id)
         #: How many collectives have had a root that announces itself.
         self._announced = 0
+        #: Once a call has run out of time, until when the coordinator may still say why.
+        self._grace_ends = math.inf
         monitor.dependents.add(self)
         lifetime.track(self, lifetime.MEMBERS)
         monitor.watch()
@@ -306,7 +309,8 @@ class Backend(abc.ABC):
         elif error.cause.kind == "closed":
             return error
         else:
-            self.failure = self.failure or self.monitor.fail(error.cause, PATIENCE)
+            patience = min(PATIENCE, max(LEAST_GRACE, self._grace_ends - monotonic()))
+            self.failure = self.failure or self.monitor.fail(error.cause, patience)
             error = Failure(self.failure)
         self.monitor.told.note()
         self.release(clean=False)
@@ -337,6 +341,7 @@ class Backend(abc.ABC):
                 if cause or deadline.passed():
                     if finished():
                         return
+                    self._grace_ends = deadline.at + GRACE
                     raise Failure(cause or (overdue or self.overdue)(call, deadline.seconds))
                 # Word of a stuck rank must be older than the look that finds it still missing.
                 if (stuck := self.monitor.stuck_without_us()) and is_only_caller():
