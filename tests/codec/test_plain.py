@@ -22,8 +22,14 @@ LEAVES = st.one_of(
 OBJECTS = st.recursive(LEAVES, lambda inner: st.lists(inner) | st.dictionaries(LEAVES, inner))
 
 
-@given(OBJECTS)
-def test_both_ways_give_the_same_bytes(obj):
+@pytest.mark.parametrize(
+    "objects",
+    [st.dictionaries(LEAVES, LEAVES, max_size=2), pytest.param(OBJECTS, marks=pytest.mark.long)],
+    ids=["flat", "nested"],
+)
+@given(data=st.data())
+def test_both_ways_give_the_same_bytes(objects, data):
+    obj = data.draw(objects)
     assert b"".join(encode(obj)) == b"".join(encoder._Encoder(False).encode(obj))
 
 

@@ -119,7 +119,9 @@ def test_it_declines_whatever_needs_the_planners_care(group):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("fate", ["mismatch", "overrun", "leaver", "driver"])
+@pytest.mark.parametrize(
+    "fate", ["mismatch", pytest.param("overrun", marks=pytest.mark.long), "leaver", "driver"]
+)
 def test_its_calls_fail_as_the_planners_do(group, fate):
     comm, gpu = connect(group.subgroup([0, 1]), noted=False, blind=True)
     tensor = torch.ones(2)
