@@ -78,6 +78,7 @@ def test_a_child_may_join_its_parents_server_and_start_its_own(crowd):
             assert group.all_gather_obj("parent") == started.result() == ["parent", "child"]
 
 
+@pytest.mark.chooses_its_path  # as the interpreter that it starts has the usual one
 def test_a_bare_fork_that_runs_the_interpreters_exit_harms_nothing(crowd, port):
     script = f"""if True:
         import os, sys

@@ -99,6 +99,7 @@ def test_the_server_probes_both_connections_so_that_a_vanished_members_are_freed
 
 
 @pytest.mark.parametrize("call", ["barrier", "broadcast_obj"])
+@pytest.mark.chooses_its_path
 def test_an_answer_that_the_network_lost_outlasts_the_hosts_exit(crowd, hosts, call):
     def job(rank):
         group = StatelessProcessGroup.create(hosts[0].ip, 29500, rank, 2, timeout=30)

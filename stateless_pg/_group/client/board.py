@@ -20,6 +20,7 @@ from stateless_pg._group.protocol.framing import Buffer
 from stateless_pg._group.protocol.messages import ANY
 
 #: A group gets its board at this collective, so that one which is little used pays nothing.
+#: All ranks must agree on it, so it is part of the wire protocol.
 FIRST_CALL = 32
 MOST_BYTES = 60 << 10
 _MOST_RANKS = 1024
