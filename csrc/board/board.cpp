@@ -32,6 +32,8 @@ struct Board::Header {
   std::atomic<int> attached;
   // The CPUs that any rank may run on.
   std::atomic<uint64_t> cpus[os::CpuSet().size() / 64];
+  // Where each rank last ran. It is written only when that changes.
+  alignas(128) std::atomic<int16_t> cpu_of[kMostRanks];
 };
 
 struct Board::Slot {
@@ -68,6 +70,9 @@ bool Board::has_everyone() {
 
 Board::Outcome Board::arrive(std::string_view call, std::optional<std::string_view> payload) {
   ++round_;
+  if (const int cpu = ::sched_getcpu(); cpu != cpu_) {
+    header().cpu_of[rank_].store(cpu_ = cpu, std::memory_order_relaxed);
+  }
   Slot& own = slot(rank_);
   const bool fits = payload && call.size() + payload->size() <= sizeof own.data;
   if (fits) {
@@ -92,9 +97,10 @@ Board::Outcome Board::arrive(std::string_view call, std::optional<std::string_vi
 
 bool Board::wait(os::Duration limit) {
   const os::Time start = os::Clock::now();
+  const os::Duration spin_time = spin_time_.count() && !shares_cpu() ? spin_time_ : os::Duration();
   for (os::Duration waited{}; waited < std::min(yield_time_, limit);
        waited = os::Clock::now() - start) {
-    const bool spins = waited < spin_time_;
+    const bool spins = waited < spin_time;
     for (int look = 0; look < (spins ? kLooksPerClockRead : 1); ++look) {
       spins ? os::cpu_relax() : void(::sched_yield());
       const Outcome outcome = outcome_of(state().load(std::memory_order_acquire));
@@ -102,6 +108,14 @@ bool Board::wait(os::Duration limit) {
     }
   }
   return sleep(start + limit);
+}
+
+// On a busy machine a rank that we wait for may be queued behind us, and a spin would delay it.
+bool Board::shares_cpu() const {
+  for (int rank = 0; rank < size_; ++rank) {
+    if (rank != rank_ && header().cpu_of[rank].load(std::memory_order_relaxed) == cpu_) return true;
+  }
+  return false;
 }
 
 bool Board::sleep(os::Time end) {

@@ -46,11 +46,13 @@ class Board {
   Slot& slot(int rank) const;
   std::atomic<uint32_t>& state() const;
   Outcome outcome_of(uint32_t word) const;
+  bool shares_cpu() const;
   bool sleep(os::Time end);
 
   const os::Mapping mapping_;
   const int rank_, size_;
   uint32_t round_ = 0;
+  int cpu_ = -1;
   os::Duration spin_time_{}, yield_time_{};
 };
 
