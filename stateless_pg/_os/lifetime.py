@@ -71,11 +71,7 @@ def memory_domain() -> str:
 
 def holds_fork_lock() -> bool:
     """Whether this thread does, as when a signal handler runs in the middle of a fork."""
-    try:
-        threading.Condition(fork_lock).notify()
-    except RuntimeError:
-        return False
-    return True
+    return threads.holds(fork_lock)
 
 
 def track(resource: Resource, stage: int) -> None:

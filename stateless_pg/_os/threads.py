@@ -63,6 +63,15 @@ def is_only_caller() -> bool:
     )
 
 
+def holds(lock: threading.RLock) -> bool:
+    """Whether this thread does, as when a signal handler has interrupted it."""
+    try:
+        threading.Condition(lock).notify()
+    except RuntimeError:
+        return False
+    return True
+
+
 def _forget_old_exits() -> None:
     for task, deadline in _exiting.copy().items():
         if not deadline.passed():

@@ -1,14 +1,22 @@
 """What goes wrong around a restart of the server is named, and in time."""
 
+import math
 import signal
+import threading
 import time
 
 import pytest
 
 from stateless_pg import RendezvousServer
-from stateless_pg.errors import AbortedError, GroupTimeoutError, PeerLostError, RendezvousError
+from stateless_pg.errors import (
+    AbortedError,
+    ClosedError,
+    GroupTimeoutError,
+    PeerLostError,
+    RendezvousError,
+)
 from tests.support import caught, eventually, results, tell
-from tests.support.groups import await_waiters, expect, fails, freeze, join, status
+from tests.support.groups import await_call, await_waiters, expect, fails, freeze, join, status
 from tests.support.restarts import Service, around, pause
 
 WITHIN = 2
@@ -186,3 +194,41 @@ def test_ctrl_c_ends_a_wait_for_the_server_and_the_exit_does_not_wait(crowd):
 def test_a_bad_time_is_refused(seconds):
     with pytest.raises((ValueError, TypeError)):
         RendezvousServer(resume_within=seconds)
+
+
+def test_a_signal_handler_can_close_a_group_that_its_thread_waits_in(crowd):
+    def member(rank):
+        group = join(service.address, rank, 2, timeout=math.inf)
+        signal.signal(signal.SIGTERM, lambda *_: group.close())
+        if not rank:
+            group.send_obj("last words", 1)
+            return caught(group.recv_obj, 1)
+        pause()
+        return group.recv_obj(0), caught(group.recv_obj, 0)
+
+    service = Service(crowd).start()
+    closer, other = crowd.ranks(member, 2)
+    await_call(service.address, "recv_obj(src=1)")
+    closer.signal(signal.SIGTERM)
+    expect(closer.result(10), ClosedError)
+    around([other], lambda: None)
+    words, outcome = other.result()
+    assert words == "last words"
+    expect(outcome, PeerLostError, [0], "closed the group")
+
+
+def test_a_signal_handler_does_not_wait_for_a_resumption_that_it_holds_up(crowd):
+    def member():
+        group = join(service.address, 0, 1, timeout=math.inf)
+        signal.signal(signal.SIGTERM, lambda *_: tell(caught(group.store.set, "key", "handler")))
+        line = group._member.lifeline
+        threading.Thread(target=lambda: (eventually(lambda: not line.is_reachable), tell())).start()
+        caught(group.store.get, "key")
+
+    service = Service(crowd).start()
+    child = crowd.start(member)
+    await_waiters(service.address, 1)
+    service.stop()
+    child.hear()
+    child.signal(signal.SIGTERM)
+    expect(child.hear(10), RendezvousError, None, "signal handler")

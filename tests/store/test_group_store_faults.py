@@ -8,7 +8,7 @@ from datetime import timedelta
 import pytest
 from torch.distributed import PrefixStore
 
-from stateless_pg import AbortedError, GroupTimeoutError, PeerLostError
+from stateless_pg import AbortedError, GroupTimeoutError, PeerLostError, RendezvousError
 from stateless_pg._os.address import parse_address
 from tests.support import HOST, await_parent, caught, tell
 from tests.support.forwarder import forward
@@ -22,6 +22,7 @@ from tests.support.groups import (
     join,
     serve,
 )
+from tests.support.restarts import Service, around
 
 WAITS = {
     "get": lambda store: store.get("absent"),
@@ -173,3 +174,27 @@ def test_a_receive_that_times_out_in_mid_transfer_loses_nothing(crowd, port, pas
     expect(member.hear(), GroupTimeoutError, None, "does not answer")
     relay.resume({}), relay.hear()
     assert member.result() == (True, "next", ["usable"])
+
+
+@pytest.mark.parametrize("resume_within", [None, 30])
+@pytest.mark.parametrize("call", ["store", "send_obj"])
+def test_a_signal_handler_does_not_wait_for_the_call_that_it_interrupted(
+    crowd, resume_within, call
+):
+    def member():
+        group = join(service.address, 0, 1, timeout=math.inf)
+        signal.signal(signal.SIGTERM, lambda *_: tell(caught(group.store.add, "inner", 1)))
+        idle(group)
+        tell()
+        group.store.set("outer", "") if call == "store" else group.send_obj("outer", 0)
+        return group.store.add("inner", 1), group.all_gather_obj("usable")
+
+    service = Service(crowd, resume_within).start()
+    child = crowd.start(member)
+    around([child], lambda: freeze(service.child))
+    child.hear()
+    await_sleep(child)
+    child.signal(signal.SIGTERM)
+    expect(child.hear(10), RendezvousError, None, "signal handler")
+    service.child.signal(signal.SIGCONT)
+    assert child.result() == (1, ["usable"])

@@ -44,12 +44,23 @@ class Refusal(Failure):
     """The server did nothing of what it was asked."""
 
 
+def nested() -> Refusal:
+    text = (
+        "a signal handler or a finaliser made this call in the middle of another on this group, "
+        "which it would wait for; set a flag there, and make the call afterwards"
+    )
+    return Refusal(Cause("rendezvous", text))
+
+
 class DataConnection:
     """Threads take turns on it. A request that `check` ends is finished by the next."""
 
     def __init__(self, connected: Socket) -> None:
         self._socket = connected
-        self._turn = threading.Lock()
+        #: Re-entrant, for a handler that runs just before `user` is set or after it is cleared.
+        self._turn = threading.RLock()
+        #: The thread that is in the middle of a request.
+        self.user = 0
         self._closed = False
         self._unsent: list[Buffer] = []
         #: What has come of the head of an answer that is due, and then what is left of its payload.
@@ -64,9 +75,12 @@ class DataConnection:
         into: memoryview | None = None,
     ) -> Buffer:
         """The answer's payload, which is read `into` that if it is of the same size."""
+        if (thread := threading.get_ident()) == self.user:
+            raise nested()
         while not (self._turn.acquire(False) or self._turn.acquire(timeout=SLICE)):
             check()
         try:
+            self.user = thread
             if self._head is not None or self._unread:
                 self._finish_last(check)
             self._head = b""
@@ -80,6 +94,7 @@ class DataConnection:
             self._closed = True
             raise
         finally:
+            self.user = 0
             self._turn.release()
             if self._closed:
                 self.close()
@@ -90,7 +105,8 @@ class DataConnection:
             self._socket.shutdown(socket.SHUT_RDWR)  # wakes a thread that is using it
         if self._turn.acquire(False):
             try:
-                self._socket.close()
+                if not self.user:
+                    self._socket.close()
             finally:
                 self._turn.release()
 

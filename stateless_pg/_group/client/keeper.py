@@ -67,7 +67,7 @@ class Keeper:
         self._thread.start()
 
     def leave(self, cause: Cause, how: str, block: bool, is_broken: bool) -> None:
-        """Unless it may `block`, its thread goes on waiting to be released.
+        """Unless it may `block`, and can, its thread goes on waiting to be released.
 
         Closing a broken group, as on the way out of Ctrl-C, does not wait for a server to return.
         """
@@ -78,7 +78,7 @@ class Keeper:
         if not (self._leaving and self._thread.is_alive()) or line.lost:
             self._close(cause, how)
         self._is_broken |= is_broken
-        if block and self._is_worth_waiting():
+        if block and not line.is_interrupted and self._is_worth_waiting():
             self._await_end()
 
     def has_yet_to_claim(self, name: str, endpoint: Endpoint, server_id: bytes) -> bool:
@@ -179,7 +179,8 @@ class Keeper:
                 self.data.call_store(_NOTHING, self._check_up)
                 version = memory.store_version
                 self.data.call_store(_NOTHING, self._check_up)
-                memory.is_behind |= memory.store_version != version
+                if memory.store_version != version:
+                    memory.is_behind = True
         except Refusal:
             pass  # it has just left
         except _Interrupted:

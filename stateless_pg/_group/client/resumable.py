@@ -8,19 +8,19 @@ from __future__ import annotations
 import enum
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from time import monotonic
 from typing import Any
 
 from stateless_pg._core.deadline import GRACE, SLICE, Deadline
 from stateless_pg._core.failure import SERVER_LOST, Cause, Failure
-from stateless_pg._group.client.data import DataConnection, DataLine, Piece, Refusal
+from stateless_pg._group.client.data import DataConnection, DataLine, Piece, Refusal, nested
 from stateless_pg._group.client.lifeline import BROKE_THE_PROTOCOL, Answer, Lifeline
 from stateless_pg._group.client.memory import Memory
 from stateless_pg._group.protocol.framing import Buffer, Message, ProtocolError
 from stateless_pg._group.protocol.messages import COLLECTIVE, COLLECTIVES, Slot
 from stateless_pg._os.sockets import Check, is_network_trouble
-from stateless_pg._os.threads import Event
+from stateless_pg._os.threads import Event, holds
 
 
 class Phase(enum.Enum):
@@ -47,6 +47,8 @@ class ResumableLifeline(Lifeline):
         self.casualty: Cause | None = None
         self.must_upload = False
         self.is_released = False
+        #: The threads that are in `wait`.
+        self._waiters: list[int] = []
         self._is_up, self._has_socket = Event(), Event()
         self._is_up.set()
 
@@ -69,6 +71,19 @@ class ResumableLifeline(Lifeline):
         finally:
             with self.lock:
                 self.memory.give_up(number)
+
+    def wait(self, done: Callable[[], object], until: float, stretch: float = SLICE) -> bool:
+        thread = threading.get_ident()
+        self._waiters.append(thread)
+        try:
+            return super().wait(done, until, stretch)
+        finally:
+            self._waiters.remove(thread)
+
+    @property
+    def is_interrupted(self) -> bool:
+        """Whether this is a handler or a finaliser, and no news may come until it returns."""
+        return threading.get_ident() in self._waiters or holds(self.lock)
 
     def silence(self, deadline: Deadline) -> Cause:
         if self.phase is Phase.UP:
@@ -178,7 +193,8 @@ class ResumableDataLine(DataLine):
     def __init__(self, connection: DataConnection, lifeline: ResumableLifeline) -> None:
         super().__init__(connection, lifeline)
         #: The server remembers only the last change that each rank made to the store.
-        self._store_turn = threading.Lock()
+        self._store_turn = threading.RLock()
+        self._store_user = 0
         self._store_calls = 0
 
     @property
@@ -206,10 +222,17 @@ class ResumableDataLine(DataLine):
             raise
 
     def call_store(self, request: bytes, check: Check) -> Any:
-        line = self._lifeline
+        line, thread = self._lifeline, threading.get_ident()
+        if thread in (self._store_user, self.connection.user):
+            raise nested()
+        if not line.is_reachable and line.is_interrupted:  # so the group cannot resume
+            raise nested()
         while not (self._store_turn.acquire(False) or self._store_turn.acquire(timeout=SLICE)):
             check()
+            if holds(line.lock):  # which the turn's holder needs
+                raise nested()
         try:
+            self._store_user = thread
             self._store_calls += 1
             while True:
                 losses = line.await_up(check)
@@ -224,6 +247,7 @@ class ResumableDataLine(DataLine):
                             line.memory.update_store(changes)
                         return result
         finally:
+            self._store_user = 0
             self._store_turn.release()
 
     def ask(
