@@ -101,7 +101,20 @@ def stalled(deadline: Deadline, what: str, ranks: Sequence[int] = ()) -> Failure
     return Failure(Cause("timeout", text, ranks))
 
 
-def tcp_host_of(store: Store) -> tuple[str, int] | None:
+class ServedStore(Store):
+    """One of ours, which like a `TCPStore` is reached at an address."""
+
+    def host_and_port(self) -> tuple[str, int]:
+        raise NotImplementedError
+
+
+def without_prefixes(store: Store) -> Store:
     while isinstance(store, PrefixStore):
         store = store.underlying_store
+    return store
+
+
+def tcp_host_of(store: Store) -> tuple[str, int] | None:
+    if isinstance(store := without_prefixes(store), ServedStore):
+        return store.host_and_port()
     return (store.host, store.port) if isinstance(store, TCPStore) else None

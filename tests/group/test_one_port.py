@@ -8,8 +8,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed import PrefixStore
 
-from stateless_pg import GroupTimeoutError, PeerLostError, PyNcclCommunicator, RendezvousServer
+from stateless_pg import (
+    GroupTimeoutError,
+    PeerLostError,
+    PyNcclCommunicator,
+    RendezvousServer,
+    StatelessProcessGroup,
+)
 from stateless_pg._group.client import join as joining
 from stateless_pg._store.client import LocalClient
 from stateless_pg._store.torch_store import StoreHost
@@ -47,6 +54,19 @@ def test_a_job_runs_through_one_forwarded_port_of_another_number(crowd, monkeypa
         assert [rank.hear() for rank in ranks] == [3, 3, None]
         ranks[2].kill()
         assert results(ranks[:2]) == [list(large[:2])] * 2
+
+
+def test_a_group_over_a_groups_store_binds_the_address_that_leads_to_that_store(crowd):
+    def job(rank):
+        socket.sethostname("localhost")  # as good as a name that only its own host knows
+        outer = join(f"{near.ip}:29500", rank, 2)
+        inner = StatelessProcessGroup(rank, 2, PrefixStore("inner", outer.store), timeout=10)
+        return inner.all_gather_obj(inner.address.partition(":")[0])
+
+    with Network(2) as (near, far):
+        crowd.start(near.run, serve, near.ip, 29500).hear()
+        ranks = [crowd.start(host.run, job, rank) for rank, host in enumerate([far, near])]
+        assert results(ranks) == [[far.ip] * 2] * 2
 
 
 def open_to_others(pid):

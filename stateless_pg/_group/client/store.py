@@ -18,7 +18,7 @@ from stateless_pg._core.text import clip
 from stateless_pg._group.client.member import Member
 from stateless_pg._group.protocol import framing
 from stateless_pg._group.protocol.messages import LONGEST_KEY, MOST_WRITTEN_BYTES, QUEUE, VALUE
-from stateless_pg._store.torch_store import Store
+from stateless_pg._store.torch_store import ServedStore
 from stateless_pg.errors import GroupTimeoutError
 
 Text = str | bytes | bytearray
@@ -31,7 +31,7 @@ class StoreTimeoutError(GroupTimeoutError, DistStoreError):
     """Code that was written for torch's stores catches the second."""
 
 
-class GroupStore(Store):
+class GroupStore(ServedStore):
     """torch's C++ code calls these methods only for as long as the group keeps this object."""
 
     def __init__(self, member: Member, seconds: float) -> None:
@@ -101,6 +101,10 @@ class GroupStore(Store):
 
     def queue_len(self, key: Text) -> int:
         return int(self._once("queue_len", "length", _key(key)))
+
+    def host_and_port(self) -> tuple[str, int]:
+        endpoint = self._member.endpoint
+        return endpoint.numeric_host(), endpoint.port
 
     def has_extended_api(self) -> bool:
         return True

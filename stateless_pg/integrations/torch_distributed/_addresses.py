@@ -9,7 +9,7 @@ from stateless_pg._core.call import Call
 from stateless_pg._core.deadline import Deadline
 from stateless_pg._core.failure import Cause, Failure
 from stateless_pg._os.address import format_address, parse_address
-from stateless_pg._store.torch_store import PrefixStore, Store, open_client, tcp_host_of
+from stateless_pg._store.torch_store import Store, TCPStore, open_client, without_prefixes
 
 _KEY = "stateless_pg/servers"
 #: Where a group that is forming over a store has its name and then its address.
@@ -18,9 +18,7 @@ _EVERY_INTERFACE = "0.0.0.0"
 
 
 def publish(store: Store, address: str) -> None:
-    if tcp_host_of(store):
-        while isinstance(store, PrefixStore):
-            store = store.underlying_store
+    if isinstance(store := without_prefixes(store), TCPStore):
         with contextlib.suppress(RuntimeError):  # the store's host may have finished already
             store.append(_KEY, f"{address} ")  # type: ignore[attr-defined]
 
