@@ -1,5 +1,6 @@
 """What goes wrong around a restart of the server is named, and in time."""
 
+import contextlib
 import math
 import signal
 import threading
@@ -8,6 +9,7 @@ import time
 import pytest
 
 from stateless_pg import RendezvousServer
+from stateless_pg._group.client.keeper import Keeper
 from stateless_pg.errors import (
     AbortedError,
     ClosedError,
@@ -232,3 +234,31 @@ def test_a_signal_handler_does_not_wait_for_a_resumption_that_it_holds_up(crowd)
     child.hear()
     child.signal(signal.SIGTERM)
     expect(child.hear(10), RendezvousError, None, "signal handler")
+
+
+@pytest.mark.long
+def test_a_member_that_freezes_when_asked_for_its_copy_of_the_store_is_named(crowd, tmp_path):
+    def freeze_the_first(keeper, upload=Keeper._upload):
+        with contextlib.suppress(FileExistsError):
+            (tmp_path / "asked").mkdir()
+            tell(None)
+            signal.raise_signal(signal.SIGSTOP)
+        tell("survivor")
+        upload(keeper)
+
+    def member(rank):
+        Keeper._upload = freeze_the_first
+        group = join(service.address, rank, 2, timeout=math.inf)
+        group.store.set("key", "value")
+        group.barrier()
+        group.store.get("key")
+        pause()
+        return caught(group.barrier), group.store.get("key"), group.shrink().world_size
+
+    service = Service(crowd, WITHIN).start()
+    members = crowd.ranks(member, 2)
+    around(members, service.restart)
+    frozen = [child.hear(25) for child in members].index(None)
+    outcome, value, size = members[1 - frozen].result()
+    expect(outcome, PeerLostError, [frozen], "too slow to resume")
+    assert (value, size) == (b"value", 1)

@@ -23,6 +23,8 @@ from stateless_pg._group.server.coordinator.state import Peer, Shared, Terms
 
 #: However late the server is, a group is waited for until its members have been quiet this long.
 QUIET_SECONDS = 1.0
+#: The least time for uploading a copy of the store, which shows no progress until it is whole.
+_UPLOAD_SECONDS = 10.0
 
 
 class _Report(NamedTuple):
@@ -99,6 +101,7 @@ class Restoration:
         self._lost: dict[int, str] = {}
         self._cause: Cause | None = None
         self._uploader: int | None = None
+        self._asked_at = 0.0
         self._has_store = False
         #: The version of the store that some member is entitled to see.
         self._store_owed = 0
@@ -188,10 +191,20 @@ class Restoration:
         self._reports.pop(rank, None)
         self._lost[rank] = how
 
-    def unwelcome(self, now: float) -> list[int]:
-        """Members that the others know to have left, and at the deadline those not yet ready."""
+    def unwelcome(self, now: float, seconds: float) -> list[int]:
+        """Members that the others know to have left, and at the deadline those not yet ready.
+
+        The one that is asked for its copy of the store has `seconds` from then.
+        """
         if now >= self.deadline:
-            return [r for r in self.since if r in self._departures or r not in self._reports]
+            is_overdue = now >= self._asked_at + max(seconds, _UPLOAD_SECONDS)
+            return [
+                rank
+                for rank in self.since
+                if rank in self._departures
+                or rank not in self._reports
+                or (is_overdue and self.expects_copy_from(rank))
+            ]
         return [rank for rank in self._departures if rank in self.since]
 
     def advance(self, now: float) -> bool:
@@ -206,7 +219,7 @@ class Restoration:
         if best is None or reports[best].store_version <= self.group.store.version:
             return True
         if self._uploader not in reports or self._has_store:
-            self._uploader, self._has_store = best, False
+            self._uploader, self._asked_at, self._has_store = best, now, False
             self.group.store.clear()
             self.group.store.version = 0
             self._out.tell(self._peers[best], "upload")

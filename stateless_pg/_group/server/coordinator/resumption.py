@@ -85,7 +85,7 @@ class Resumption:
     def advance(self, restoration: Restoration, now: float) -> bool:
         """Whether it can be finished, in which case it has passed to the caller."""
         group = restoration.group
-        for rank in restoration.unwelcome(now):
+        for rank in restoration.unwelcome(now, self._seconds):
             self.leave(group.peers[rank], "was too slow to resume")
             self._out.refuse(group.peers[rank], JOIN_REQUEST, Cause("rendezvous", GIVEN_UP))
         if not restoration.advance(now):
