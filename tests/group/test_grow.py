@@ -142,6 +142,7 @@ def test_a_newcomer_that_dies_once_admitted_is_named_and_the_old_group_goes_on(c
         assert old.all_gather_obj("fine") == ["fine"]
 
 
+@pytest.mark.long
 def test_too_few_newcomers_time_out_for_all_and_break_nothing(crowd, address):
     newcomer = crowd.start(lambda: describe(enlist(address)))
     await_waiters(address, 1)

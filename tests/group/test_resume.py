@@ -190,6 +190,7 @@ def test_what_a_rank_left_behind_outlives_it_and_the_server(crowd, service, how)
     assert results(others) == [(SIZES, b"last")] * 3
 
 
+@pytest.mark.long
 def test_the_store_keeps_its_keys_queues_and_waits(crowd, service):
     def member(rank):
         group = join(service.address, rank, 3)

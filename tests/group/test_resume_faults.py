@@ -30,6 +30,7 @@ def barrier_after_pause(rank, address, size):
     return caught(group.barrier)
 
 
+@pytest.mark.long
 def test_a_server_that_does_not_return_is_named(crowd):
     service = Service(crowd, WITHIN).start()
     members = crowd.ranks(barrier_after_pause, 2, service.address, 2)
@@ -40,6 +41,7 @@ def test_a_server_that_does_not_return_is_named(crowd):
         assert WITHIN <= outcome.ended - lost[0] < WITHIN + 2
 
 
+@pytest.mark.long
 def test_a_member_that_died_meanwhile_is_named_and_the_rest_go_on(crowd):
     def member(rank):
         group = join(service.address, rank, 3)
@@ -65,6 +67,7 @@ def test_a_member_that_died_meanwhile_is_named_and_the_rest_go_on(crowd):
 
 
 @pytest.mark.parametrize("restarts_again", [False, True])
+@pytest.mark.long
 def test_a_member_from_before_cannot_return_once_the_others_have_gone_on(crowd, restarts_again):
     def member(rank):
         group = join(service.address, rank, 2)
@@ -105,7 +108,10 @@ def test_a_lost_connection_is_still_a_death_while_the_server_lives(crowd):
 
 @pytest.mark.parametrize(
     ("options", "phrase"),
-    [({"resume_within": None}, "without --resume-within"), ({"token": "new"}, "requires a token")],
+    [
+        ({"resume_within": None}, "without --resume-within"),
+        pytest.param({"token": "new"}, "requires a token", marks=pytest.mark.long),
+    ],
 )
 def test_a_successor_that_cannot_take_the_groups_says_why(crowd, options, phrase):
     service = Service(crowd, WITHIN).start()

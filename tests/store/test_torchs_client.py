@@ -46,6 +46,7 @@ def _with_a_silent_name_server(folder):
     await_parent()
 
 
+@pytest.mark.long
 def test_a_silent_name_server_is_a_timeout_that_names_it(crowd, tmp_path):
     with Network(0):  # skips where namespaces cannot be made
         # Spawned, as torch asks no more in a process where one look-up has failed.
@@ -54,6 +55,7 @@ def test_a_silent_name_server_is_a_timeout_that_names_it(crowd, tmp_path):
     expect_timeout(child.hear(), [0], "the store did not start")
 
 
+@pytest.mark.long
 def test_from_env_times_out_on_a_silent_store_of_torchruns(crowd):
     def job():
         with socket.create_server((HOST, 0)) as silent:
