@@ -5,6 +5,7 @@ import os
 import socket
 from datetime import timedelta
 
+import pytest
 from torch.distributed import TCPStore
 
 from stateless_pg import (
