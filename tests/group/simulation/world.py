@@ -75,6 +75,8 @@ class World:
         if action == "freeze":
             self.frozen.add(member.process)
         elif action == "die":
+            if member.request[0] == "grow" and not member.group:  # before its parent hears of it
+                member.parent.has_given_up = True
             for each in (member, member.joining):
                 if each and not each.end:
                     each.stop("died", "died")
