@@ -10,6 +10,7 @@ import pytest
 
 from stateless_pg import RendezvousServer
 from stateless_pg._group.client.keeper import Keeper
+from stateless_pg._group.client.resumable import Phase, ResumableLifeline
 from stateless_pg.errors import (
     AbortedError,
     ClosedError,
@@ -268,3 +269,22 @@ def test_a_member_that_freezes_when_asked_for_its_copy_of_the_store_is_named(cro
     outcome, value, size = members[1 - frozen].result()
     expect(outcome, PeerLostError, [frozen], "too slow to resume")
     assert (value, size) == (b"value", 1)
+
+
+def test_a_group_that_is_collected_just_as_it_resumes_still_leaves(crowd):
+    def member(rank):
+        def collecting(line, many, send_all=ResumableLifeline._send_all):
+            send_all(line, many)
+            if line.phase is Phase.RESUMED:
+                groups.clear()
+
+        groups = [join(service.address, rank, 2)]
+        if not rank:
+            ResumableLifeline._send_all = collecting
+        pause()
+        return caught(groups[0].recv_obj, 0, timeout=5) if rank else pause()
+
+    service = Service(crowd).start()
+    members = crowd.ranks(member, 2)
+    around(members, service.restart)
+    expect(members[1].result(), PeerLostError, [0], "dropped the group")

@@ -250,7 +250,7 @@ class Keeper:
                 if fresh.poll() or self._may_leave():
                     raise _Interrupted
 
-            with line.lock:
+            with line.undisturbed():
                 request = line.memory.request(monotonic() - since)
                 pieces, facts = line.memory.report()
             fresh.send(request)

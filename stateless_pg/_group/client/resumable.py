@@ -5,6 +5,7 @@ Calls notice nothing of a restart but the wait. `keeper.py` does the reconnectin
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import os
 import threading
@@ -47,6 +48,8 @@ class ResumableLifeline(Lifeline):
         self.casualty: Cause | None = None
         self.must_upload = False
         self.is_released = False
+        #: While it is `undisturbed`: what is to be sent afterwards.
+        self._held: list[Message] | None = None
         #: The threads that are in `wait`.
         self._waiters: list[int] = []
         self._is_up, self._has_socket = Event(), Event()
@@ -54,11 +57,27 @@ class ResumableLifeline(Lifeline):
 
     def send(self, message: Message, urgent: bool = True) -> None:
         with self.lock:
+            if self._held is not None:
+                self._held.append(message)
+                return
             self.memory.sent(message)
             if self.phase is Phase.UP or (message[0] == "bye" and self.phase is not Phase.DOWN):
                 super().send(message, urgent)
 
     _tell = send
+
+    @contextlib.contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        """For going through the memory. The lock would not keep out this thread's finalisers."""
+        with self.lock:
+            held: list[Message] = []
+            self._held = held
+            try:
+                yield
+            finally:
+                self._held = None
+                for message in held:
+                    self.send(message)
 
     def meet(self, call: str, reads: bool, record: bytes, deadline: Deadline) -> Answer:
         self._answers[COLLECTIVE] = None
@@ -124,7 +143,7 @@ class ResumableLifeline(Lifeline):
                 self._send_all(facts)
 
     def go_on(self) -> None:
-        with self.lock:
+        with self.undisturbed():
             if self.phase is Phase.RESUMED:
                 self._send_all(self.memory.replay())
                 self.phase = Phase.UP
