@@ -1,14 +1,25 @@
 """What goes wrong around a restart of the server is named, and in time."""
 
+import contextlib
+import math
 import signal
+import threading
 import time
 
 import pytest
 
 from stateless_pg import RendezvousServer
-from stateless_pg.errors import AbortedError, GroupTimeoutError, PeerLostError, RendezvousError
+from stateless_pg._group.client.keeper import Keeper
+from stateless_pg._group.client.resumable import Phase, ResumableLifeline
+from stateless_pg.errors import (
+    AbortedError,
+    ClosedError,
+    GroupTimeoutError,
+    PeerLostError,
+    RendezvousError,
+)
 from tests.support import caught, eventually, results, tell
-from tests.support.groups import await_waiters, expect, fails, freeze, join, status
+from tests.support.groups import await_call, await_waiters, expect, fails, freeze, join, status
 from tests.support.restarts import Service, around, pause
 
 WITHIN = 2
@@ -20,6 +31,7 @@ def barrier_after_pause(rank, address, size):
     return caught(group.barrier)
 
 
+@pytest.mark.long
 def test_a_server_that_does_not_return_is_named(crowd):
     service = Service(crowd, WITHIN).start()
     members = crowd.ranks(barrier_after_pause, 2, service.address, 2)
@@ -30,6 +42,7 @@ def test_a_server_that_does_not_return_is_named(crowd):
         assert WITHIN <= outcome.ended - lost[0] < WITHIN + 2
 
 
+@pytest.mark.long
 def test_a_member_that_died_meanwhile_is_named_and_the_rest_go_on(crowd):
     def member(rank):
         group = join(service.address, rank, 3)
@@ -55,6 +68,7 @@ def test_a_member_that_died_meanwhile_is_named_and_the_rest_go_on(crowd):
 
 
 @pytest.mark.parametrize("restarts_again", [False, True])
+@pytest.mark.long
 def test_a_member_from_before_cannot_return_once_the_others_have_gone_on(crowd, restarts_again):
     def member(rank):
         group = join(service.address, rank, 2)
@@ -95,7 +109,10 @@ def test_a_lost_connection_is_still_a_death_while_the_server_lives(crowd):
 
 @pytest.mark.parametrize(
     ("options", "phrase"),
-    [({"resume_within": None}, "without --resume-within"), ({"token": "new"}, "requires a token")],
+    [
+        ({"resume_within": None}, "without --resume-within"),
+        pytest.param({"token": "new"}, "requires a token", marks=pytest.mark.long),
+    ],
 )
 def test_a_successor_that_cannot_take_the_groups_says_why(crowd, options, phrase):
     service = Service(crowd, WITHIN).start()
@@ -186,3 +203,88 @@ def test_ctrl_c_ends_a_wait_for_the_server_and_the_exit_does_not_wait(crowd):
 def test_a_bad_time_is_refused(seconds):
     with pytest.raises((ValueError, TypeError)):
         RendezvousServer(resume_within=seconds)
+
+
+def test_a_signal_handler_can_close_a_group_that_its_thread_waits_in(crowd):
+    def member(rank):
+        group = join(service.address, rank, 2, timeout=math.inf)
+        signal.signal(signal.SIGTERM, lambda *_: group.close())
+        if not rank:
+            group.send_obj("last words", 1)
+            return caught(group.recv_obj, 1)
+        pause()
+        return group.recv_obj(0), caught(group.recv_obj, 0)
+
+    service = Service(crowd).start()
+    closer, other = crowd.ranks(member, 2)
+    await_call(service.address, "recv_obj(src=1)")
+    closer.signal(signal.SIGTERM)
+    expect(closer.result(10), ClosedError)
+    around([other], lambda: None)
+    words, outcome = other.result()
+    assert words == "last words"
+    expect(outcome, PeerLostError, [0], "closed the group")
+
+
+def test_a_signal_handler_does_not_wait_for_a_resumption_that_it_holds_up(crowd):
+    def member():
+        group = join(service.address, 0, 1, timeout=math.inf)
+        signal.signal(signal.SIGTERM, lambda *_: tell(caught(group.store.set, "key", "handler")))
+        line = group._member.lifeline
+        threading.Thread(target=lambda: (eventually(lambda: not line.is_reachable), tell())).start()
+        caught(group.store.get, "key")
+
+    service = Service(crowd).start()
+    child = crowd.start(member)
+    await_waiters(service.address, 1)
+    service.stop()
+    child.hear()
+    child.signal(signal.SIGTERM)
+    expect(child.hear(10), RendezvousError, None, "signal handler")
+
+
+@pytest.mark.long
+def test_a_member_that_freezes_when_asked_for_its_copy_of_the_store_is_named(crowd, tmp_path):
+    def freeze_the_first(keeper, upload=Keeper._upload):
+        with contextlib.suppress(FileExistsError):
+            (tmp_path / "asked").mkdir()
+            tell(None)
+            signal.raise_signal(signal.SIGSTOP)
+        tell("survivor")
+        upload(keeper)
+
+    def member(rank):
+        Keeper._upload = freeze_the_first
+        group = join(service.address, rank, 2, timeout=math.inf)
+        group.store.set("key", "value")
+        group.barrier()
+        group.store.get("key")
+        pause()
+        return caught(group.barrier), group.store.get("key"), group.shrink().world_size
+
+    service = Service(crowd, WITHIN).start()
+    members = crowd.ranks(member, 2)
+    around(members, service.restart)
+    frozen = [child.hear(25) for child in members].index(None)
+    outcome, value, size = members[1 - frozen].result()
+    expect(outcome, PeerLostError, [frozen], "too slow to resume")
+    assert (value, size) == (b"value", 1)
+
+
+def test_a_group_that_is_collected_just_as_it_resumes_still_leaves(crowd):
+    def member(rank):
+        def collecting(line, many, send_all=ResumableLifeline._send_all):
+            send_all(line, many)
+            if line.phase is Phase.RESUMED:
+                groups.clear()
+
+        groups = [join(service.address, rank, 2)]
+        if not rank:
+            ResumableLifeline._send_all = collecting
+        pause()
+        return caught(groups[0].recv_obj, 0, timeout=5) if rank else pause()
+
+    service = Service(crowd).start()
+    members = crowd.ranks(member, 2)
+    around(members, service.restart)
+    expect(members[1].result(), PeerLostError, [0], "dropped the group")
