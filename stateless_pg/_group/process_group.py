@@ -292,8 +292,12 @@ class StatelessProcessGroup(StoreTensors):
     ) -> Any:
         """Return every rank's `obj`, in rank order."""
         deadline = self._deadline(timeout)
-        with self._call("all_gather_obj"):
+        try:
+            self._member.check()
             return self._gather_everywhere("all_gather_obj", obj, deadline, async_op)
+        except BaseException as error:
+            self._call("all_gather_obj").failed(error)
+            raise
 
     @overload
     def gather_obj(
@@ -554,7 +558,7 @@ class StatelessProcessGroup(StoreTensors):
     def _gather_everywhere(
         self, call: str, obj: Any, deadline: Deadline, async_op: bool = False
     ) -> Any:
-        objects, size, owner = self._objects, self.world_size, self if async_op else None
+        objects, size, owner = self._objects, self._member.world_size, self if async_op else None
         result, messages = partial(objects.decode_all, obj), {ANY: objects.encode(obj)}
         return objects.collective(call, deadline, owner, result, messages, range(size))
 

@@ -193,7 +193,8 @@ class Member:
                 # Half, so that all who came in time also reach the server in time.
                 patience = (deadline.at - now) / 2
                 first, end = (writers[0], writers[-1] + 1) if writers else (0, 0)
-                received = board.meet(call, payload, min(patience, SLICE), first, end)
+                patience = patience if patience < SLICE else SLICE
+                received = board.meet(call, payload, patience, first, end)
                 if received and dst != ANY:
                     received[first] = boards.share_of(received[first], dst)
             self._met_on_board = received is not None

@@ -40,11 +40,13 @@ class Objects:
 
     def decode_all(self, own: Any, received: dict[int, Buffer]) -> list[Any]:
         """In rank order, with `own` in this rank's place."""
-        ranks = sorted(received)
-        if sum(map(len, received.values())) <= _DECODED_TOGETHER_BYTES:
-            objects = codec.decode_all([received[rank] for rank in ranks], self._allow_pickle)
+        if len(received) == 1:
+            objects = [self._decode(received.popitem()[1])]
+        elif sum(map(len, received.values())) <= _DECODED_TOGETHER_BYTES:
+            messages = list(map(received.__getitem__, sorted(received)))
+            objects = codec.decode_all(messages, self._allow_pickle)
         else:  # each message is freed as soon as it has been decoded
-            objects = [self._decode(received.pop(rank)) for rank in ranks]
+            objects = [self._decode(received.pop(rank)) for rank in sorted(received)]
         objects.insert(self._member.rank, own)
         return objects
 
