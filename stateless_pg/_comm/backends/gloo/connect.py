@@ -106,19 +106,13 @@ class Connector:
 
     def _construct(self) -> None:
         rank, size = self._monitor.rank, self._monitor.world_size
-        interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0].strip()
-        where = {"interface": interface} if interface else {"hostname": self.ip}
-        gloo: Any = ProcessGroupGloo
         if self._polite:
             scheduling.give_way()
         try:
-            options = gloo._Options()
-            options._devices = [gloo.create_device(**where, lazy_init=False)]
-            options._threads = self._threads
-            options._timeout = for_torch(self._seconds)  # noqa: SLF001
-            self._made.append(gloo(self._relay, rank, size, options))
+            given = self._relay, rank, size, self.ip, self._seconds, self._threads
+            self._made.append(new_gloo(*given))
         except Exception as error:
-            self._problem = f"listening on {interface or self.ip}: {error}"
+            self._problem = f"listening on {_interface() or self.ip}: {error}"
         finally:
             with self._relay.lock:
                 self._done.set()
@@ -172,6 +166,24 @@ class Connector:
             with listeners.standing_in_for_peers(own, self._monitor.world_size):
                 thread.join(2 * SLICE)
         self._made.clear()
+
+
+def new_gloo(
+    store: Any, rank: int, size: int, ip: str | None, seconds: float, threads: int = 2
+) -> ProcessGroupGloo:
+    """It blocks until it is connected, and listens at `ip` unless the user names an interface."""
+    gloo: Any = ProcessGroupGloo
+    where = {"interface": _interface()} if _interface() else {"hostname": ip}
+    options = gloo._Options()
+    options._devices = [gloo.create_device(**where, lazy_init=False)]
+    options._threads = threads
+    options._timeout = for_torch(seconds)  # noqa: SLF001
+    made: ProcessGroupGloo = gloo(store, rank, size, options)
+    return made
+
+
+def _interface() -> str:
+    return os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0].strip()
 
 
 def connect_gloo(bootstrap: Bootstrap, deadline: Deadline, threads: int) -> ProcessGroupGloo:
