@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
-import socket
+import functools
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch._C._distributed_c10d import ProcessGroupGloo
 
-from stateless_pg._core.deadline import Deadline, for_torch
+from stateless_pg._comm import announced_in, new_gloo, sever
+from stateless_pg._core.deadline import Deadline
 from stateless_pg._core.failure import Cause, Failure
 from stateless_pg._core.text import printable
 from stateless_pg._os import lifetime, threads
@@ -37,16 +33,7 @@ class GlooLink(SglangLink):
     def _join(self, store: HostedStore, ip: str) -> None:
         keys = self._keys = Under(self._prefix("cpu"), store)
         size, seconds = self._monitor.world_size, self._options.seconds
-        interface = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0].strip()
-        where = {"interface": interface} if interface else {"hostname": ip}
-
-        def construct() -> Any:
-            gloo: Any = ProcessGroupGloo
-            options = gloo._Options()
-            options._devices = [gloo.create_device(**where, lazy_init=False)]
-            options._timeout = for_torch(seconds + _MARGIN_SECONDS)  # noqa: SLF001
-            return gloo(keys, 0, size, options)
-
+        construct = functools.partial(new_gloo, keys, 0, size, ip, seconds + _MARGIN_SECONDS)
         with lifetime.fork_lock:
             lifetime.track_socket(self)
         made = self._wait(construct, f"waiting for the workers to connect; {_ADVICE}")
@@ -83,11 +70,8 @@ class GlooLink(SglangLink):
     def close(self) -> None:
         gloo, self._gloo = self._gloo, None
         try:
-            # Gloo has no call to hang up, but does so when a receive times out.
-            for peer in range(1, gloo.size() if gloo else 0):
-                with contextlib.suppress(RuntimeError):
-                    room = torch.empty(0, device="cpu")
-                    gloo.recv([room], peer, 0).wait(timedelta(milliseconds=1))
+            if gloo:
+                sever(gloo)
         finally:
             super().close()
 
@@ -95,15 +79,5 @@ class GlooLink(SglangLink):
         """A forked child would keep the workers waiting for a trainer that has died."""
         if self._gloo and self._keys:
             lifetime.leak(self._gloo)  # its destructor would join threads that the child lacks
-            ends = b"".join(self._keys.seen)  # where each rank listens
-            close_inherited(
-                lambda s: _raw(s.getsockname()) in ends or _raw(s.getpeername()) in ends
-            )
-
-
-def _raw(address: tuple[Any, ...]) -> bytes:
-    """The port and the IP address, as a sockaddr holds them."""
-    ip, port = address[0].partition("%")[0], int(address[1]).to_bytes(2, "big")
-    if ":" in ip:
-        return port + bytes(4) + socket.inet_pton(socket.AF_INET6, ip)
-    return port + socket.inet_aton(ip)
+            ends = set(map(announced_in, self._keys.seen))
+            close_inherited(lambda s: s.getsockname()[:2] in ends or s.getpeername()[:2] in ends)
