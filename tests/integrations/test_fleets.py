@@ -75,6 +75,15 @@ def test_no_server_is_asked_to_join_until_all_listen(crowd, port, make, connect,
     assert server.routes() == []
 
 
+@each_engine
+@pytest.mark.long
+def test_a_server_that_is_listed_under_two_names_is_not_asked_to_join(crowd, make, connect, update):
+    server = make(crowd, 1)
+    with pytest.raises(RendezvousError, match="are the same server"):
+        connect([server.url, f"localhost:{server.port}"], timeout=PROMPTLY)
+    assert len(set(server.routes())) == 1
+
+
 @pytest.mark.long
 def test_workers_that_waited_for_a_server_that_died_need_no_restart(crowd):
     healthy, failing = PluginStandIn(crowd, 2), PluginStandIn(crowd, 1, faults={INIT: "hang"})

@@ -9,8 +9,10 @@ from __future__ import annotations
 import collections
 import contextlib
 import http.client
+import ipaddress
 import json
 import math
+import re
 import socket
 import ssl
 from collections.abc import Callable
@@ -46,6 +48,14 @@ class Server:
     @property
     def errors(self) -> int:
         return _errors[self.url]
+
+    @property
+    def is_named(self) -> bool:
+        """Whether its host is a name, by which a proxy could tell it from another."""
+        with contextlib.suppress(ValueError):
+            ipaddress.ip_address(self.host)
+            return False
+        return self.host != "localhost"
 
     def blame(self, cause: Cause) -> Cause:
         """The call's own label names a server that is alone."""
@@ -112,6 +122,10 @@ class Request:
             text = f"timed out after {deadline.seconds:g} s waiting for the server: {error}"
             cause = Cause("timeout", text) if patient else self._loss(str(error))
             raise Failure(server.blame(cause)) from None
+        #: The address that the server's name led to, unless it has hung up already.
+        self.peer: tuple[str, int] | None = None
+        with contextlib.suppress(OSError):
+            self.peer = self._socket.getpeername()[:2]
         #: This host's address, as the routing table chose it for that server.
         self.local = self._socket.local
 
@@ -208,7 +222,8 @@ def _parse_url(url: str) -> tuple[str, str, int, str]:
     if not isinstance(url, str):
         raise TypeError(f"url must be a string such as 'http://host:8000', not {url!r}")
     text = url.strip()
-    if "@" in text.partition("://")[2 if "://" in text else 0].partition("/")[0]:
+    # A password may hold a slash, and is then known by a colon that no port follows.
+    if re.match(r"[^/]*@|[^/\]]*:(?!\d*/).*@", text.split("://", 1)[-1]):
         raise ValueError("the URL cannot hold a user or a password; pass api_key")
     try:
         parts = urlsplit(text if "://" in text else f"http://{text}")
@@ -218,8 +233,9 @@ def _parse_url(url: str) -> tuple[str, str, int, str]:
             raise ValueError
         host, port = parse_host(parts.hostname), parts.port or _PORTS[parts.scheme]
     except ValueError:
+        shown = re.sub(r"([?#]).*", r"\1...", url, flags=re.DOTALL)  # a query may hold a key
         raise ValueError(
-            f"{url!r} is not a server's URL; write 'http://host:8000', 'https://host/prefix', "
+            f"{shown!r} is not a server's URL; write 'http://host:8000', 'https://host/prefix', "
             "or 'http://[::1]:8000' for IPv6"
         ) from None
     prefix = parts.path.rstrip("/").removesuffix("/v1")  # as an OpenAI client is given it

@@ -75,7 +75,20 @@ class Fleet:
 
     def await_start(self, route: str) -> list[Request]:
         """Wait until every server listens, and has answered."""
-        return self.send("GET", route, self.to_all(), patient=True).answered()
+        asked = self.send("GET", route, self.to_all(), patient=True).answered()
+        _require_distinct(asked)
+        return asked
+
+
+def _require_distinct(asked: list[Request]) -> None:
+    """Workers that were asked to join twice would wait for themselves."""
+    seen: dict[object, Server] = {}
+    for request in asked:
+        server = request.server
+        other = seen.setdefault((request.peer or server, server.prefix), server)
+        if other is not server and not (other.is_named and server.is_named):
+            text = f"{other.url} and {server.url} are the same server; give each server once"
+            raise Failure(Cause("rendezvous", text))
 
 
 class Requests:
