@@ -20,14 +20,19 @@ def vet_for(source: Source) -> Vet:
 
 
 def _only_tensors(pairs: _Pairs) -> _Pairs:
-    return map(_not_an_object, pairs)
+    return map(_loadable, pairs)
 
 
-def _not_an_object(pair: tuple[str, Value]) -> tuple[str, Value]:
+def _loadable(pair: tuple[str, Value]) -> tuple[str, Value]:
     if type(pair[1]) is extra_state.Encoded:
         raise TypeError(
             f"{pair[0]!r} is extra state that is no tensor, which the server cannot receive; "
             "push the state_dict() without it"
+        )
+    if pair[0].startswith("base_model.model."):
+        raise ValueError(
+            f"{pair[0]!r} is a PEFT model's name, which the server does not know; merge the "
+            "adapter, and push the weights under the checkpoint's names"
         )
     return pair
 

@@ -143,6 +143,18 @@ def test_a_failed_push_sets_no_version_and_the_next_succeeds(crowd, route, fault
 
 
 @pytest.mark.long
+def test_a_peft_model_is_refused_as_the_server_would_skip_all_its_names(crowd):
+    server, model = StandIn(crowd, 1), torch.nn.Module()
+    model.base_model = torch.nn.ModuleDict({"model": torch.nn.Linear(2, 2)})
+    with client_of(server.url) as client:
+        server.requests()
+        for source in (model, model.state_dict(), model.named_parameters()):
+            with pytest.raises(ValueError, match="merge the adapter"):
+                client.push(source)
+        assert server.routes() == []
+
+
+@pytest.mark.long
 def test_a_server_that_dies_is_the_cause_and_its_replacement_gets_the_next_push(crowd, backend):
     server = StandIn(crowd, faults={UPDATE: "die"})
     with client_of(server.url) as client:
