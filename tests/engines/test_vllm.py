@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import shutil
 from datetime import timedelta
 
@@ -52,6 +53,43 @@ class TestTwoServers:
     def test_random_weights_garble_them_and_the_true_ones_restore_them(self, servers):
         with client_of([f"{server.url}/v1/" for server in servers]) as client:
             assert garble_and_restore(client, servers, SMOLLM).startswith(" Paris")
+
+    def test_a_head_that_is_tied_to_the_embedding_changes_with_it(self, servers):
+        server, weights = servers[0], true_weights(SMOLLM)
+        before, name = server.generate(), "model.embed_tokens.weight"
+        first, unused = before[1][0], len(weights[name]) - 1
+        swapped = weights[name].clone()
+        swapped[[first, unused]] = swapped[[unused, first]]
+        with client_of(server.url) as client:
+            client.push(weights | {name: swapped})
+            after = server.generate()
+            client.push(weights)
+        assert after[1] == [unused if token == first else token for token in before[1]]
+
+    def test_a_part_of_a_fused_layer_is_refused_and_a_whole_one_is_taken(self, servers):
+        server, before, weights = servers[0], servers[0].generate(), true_weights(SMOLLM)
+        with client_of(server.url) as client:
+            for left_out, text in [("k_proj", "qkv_proj lacks shard 'k'"), ("up_", "shard 1")]:
+                with pytest.raises(AbortedError, match=text):
+                    client.push({name: w for name, w in weights.items() if left_out not in name})
+                assert server.ask("/is_paused") == {"is_paused": True}
+            client.push(weights)
+            client.push({name: w for name, w in weights.items() if "attn" in name}, partial=True)
+        assert server.generate() == before
+
+    @pytest.mark.parametrize("kind", [ZeroDivisionError, KeyboardInterrupt])
+    def test_a_push_follows_one_whose_source_raised(self, servers, kind):
+        def source():
+            yield from itertools.islice(random_weights(SMOLLM).items(), 100)
+            raise kind
+
+        server, before = servers[0], servers[0].generate()
+        with client_of(server.url) as client:
+            with pytest.raises(kind):
+                client.push(source(), bucket_bytes=4 << 20)
+            assert server.ask("/is_paused") == {"is_paused": True}
+            client.push(true_weights(SMOLLM))
+        assert server.generate() == before
 
     def test_a_new_trainer_follows_one_that_was_killed_in_mid_push(self, crowd, servers):
         before, urls = servers[0].generate(), [server.url for server in servers]
@@ -116,6 +154,21 @@ def _save_a_mixture_of_experts(folder):
         shutil.copy(path, folder)
 
 
+def test_a_mixture_of_experts_generates_the_same_after_a_push(tmp_path):
+    _save_a_mixture_of_experts(tmp_path)
+    weights = true_weights(tmp_path)
+    with Vllm(tmp_path) as server, client_of(server.wait().url) as client:
+        before = server.generate()
+        client.push({name: w for name, w in weights.items() if "norm" in name}, partial=True)
+        assert server.generate() == before
+        with pytest.raises(AbortedError, match="w2 of some experts"):
+            client.push({name: w for name, w in weights.items() if "experts.3.w2" not in name})
+        client.push({name: -w if ".w2." in name else w for name, w in weights.items()})
+        assert server.generate() != before
+        client.push(weights)
+        assert server.generate() == before
+
+
 def test_replicas_behind_an_outside_load_balancer_need_all_their_urls(tmp_path, monkeypatch):
     """vLLM allows that only for a mixture of experts, so this one is tiny and untrained.
 
@@ -141,11 +194,4 @@ def test_replicas_behind_an_outside_load_balancer_need_all_their_urls(tmp_path, 
             assert {name[:3] for name in before if "experts" in name} == {"dp0", "dp1"}
             assert [name for name, digest in checksums().items() if before[name] == digest] == []
             client.push(true_weights(tmp_path))
-            after = checksums()
-    # vLLM repacks experts for the CPU only when it starts, so they are compared with the file.
-    assert all(after[name] == before[name] for name in before if "experts" not in name)
-    weights, block = true_weights(tmp_path), "model.layers.1.block_sparse_moe.experts"
-    experts = torch.stack([weights[f"{block}.{index}.w2.weight"] for index in range(4)])
-    for replica, half in enumerate(experts.chunk(2, dim=-1)):
-        digest = hashlib.sha256(half.contiguous().view(torch.uint8).numpy()).hexdigest()
-        assert after[f"dp{replica}:pp0:pcp0:tp0:{block}.routed_experts.w2_weight"] == digest
+            assert checksums() == before

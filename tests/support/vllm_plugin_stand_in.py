@@ -24,10 +24,11 @@ class Base:
         return self.update_info_cls(**info)
 
 
-class Model:
+class Model(torch.nn.Module):
     """What it was given counts as loaded once a reload has finished."""
 
     def __init__(self, engine, worker):
+        super().__init__()
         self._engine, self._worker, self._pending = engine, worker, None
 
     def start(self):

@@ -32,6 +32,7 @@ from stateless_pg.errors import (
     RendezvousError,
     StatelessError,
 )
+from stateless_pg.integrations.vllm import _layers
 from stateless_pg.integrations.vllm._invitation import REPLACED, Invitation, Summons
 
 try:
@@ -101,6 +102,7 @@ class StatelessEngine(WeightTransferEngine):  # type: ignore[misc]
         with (
             self._telling("the update"),
             recv_weights(self._comm, device=self.device, timeout=self._seconds) as weights,
+            _layers.repacking(self.model),
             self._reloading(),
         ):
             for part in _parts(weights):
@@ -138,6 +140,8 @@ class StatelessEngine(WeightTransferEngine):  # type: ignore[misc]
             start(self.model)
             with in_parts():
                 yield
+            if layerwise := getattr(reload, "layerwise", None):
+                _layers.require_whole(self.model, layerwise.get_layerwise_info)
         except BaseException:
             with contextlib.suppress(Exception):  # it may well find weights missing
                 finish()
