@@ -70,5 +70,7 @@ def test_synchronize_raises_the_cause_of_a_broken_group(group):
 @pytest.mark.ranks(2)
 def test_a_timeout_says_what_the_missing_rank_is_waiting_in(group):
     comm = PyNcclCommunicator(group, "cpu", timeout=1)
+    # With another thread, which might yet make the missing call, this is no certain mismatch.
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
     error = (caught(group.barrier) if group.rank else caught(comm.all_reduce, torch.ones(1))).error
     assert type(error) is GroupTimeoutError and "rank 1 is waiting in barrier" in str(error)

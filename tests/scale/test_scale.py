@@ -44,7 +44,8 @@ def test_rebuilding_leaves_nothing(backend):
 def test_a_leak_would_be_seen(monkeypatch):
     kept = []
     monkeypatch.setattr(endurance, "_on_tensors", lambda *_: kept.append([]))
-    assert endurance.misses(*endurance.operations(600)[0]) == ["Python objects"]
+    # The warm-up, a tenth of these, must reach the collective that maps the group's board.
+    assert endurance.misses(*endurance.operations(1200)[0]) == ["Python objects"]
 
 
 @pytest.mark.parametrize("case", limits.CASES)
