@@ -35,6 +35,13 @@ def test_a_send_that_does_not_fit_is_refused_whole_and_can_be_made_again(server)
         assert group.recv_obj(0) == NOISE[2 * MIB :]
 
 
+def test_an_object_that_waits_for_its_reader_moves_to_torchs_store_by_itself(server):
+    with join(server.address, 0, 1) as group:
+        group.send_obj(NOISE[: 3 * MIB], 0)
+        eventually(lambda: store_of(server).num_keys(write_back=False) == 3)  # a record, two chunks
+        assert group.recv_obj(0) == NOISE[: 3 * MIB]
+
+
 def test_a_collective_that_does_not_fit_fails_on_every_rank_and_in_no_other_group(server):
     def job(rank):
         with join(server.address, rank, 2) as group:

@@ -123,10 +123,12 @@ class _PrivateStore:
     def __init__(self, running):
         self._running = running
 
-    def num_keys(self):
-        """By torch's own count."""
+    def num_keys(self, write_back=True):
+        """By torch's own count, usually once it has been given all that the server holds."""
 
         def ask(client):
+            if write_back:
+                self._running._loop.coordinator.shared.storage.write_back()
             client._discard_expected()
             client._send(self._COUNT_KEYS)
             return struct.unpack("=Q", client._read(8))[0]

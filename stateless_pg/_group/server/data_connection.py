@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import mmap
 from collections.abc import Callable
 
 from stateless_pg._core.failure import Failure
@@ -13,7 +11,6 @@ from stateless_pg._os.sockets import AT_ONCE, Socket
 from stateless_pg._store.client import Buffer, allocate
 
 _FIRST_READ_BYTES = 1 << 16
-_HUGE_PAGE_BYTES = 1 << 21
 
 
 class HungUp(Exception):
@@ -48,7 +45,7 @@ class DataConnection:
                     return message, start
                 if size > largest_payload:
                     raise ProtocolError(f"{size} bytes of data are over the limit")
-                payload = _allocate(size)
+                payload = allocate(size)
                 payload[: len(start)] = start
                 self._request, self._unfilled = (message, payload), payload[len(start) :]
             if not (count := self.socket.recv_into(self._unfilled)):
@@ -79,14 +76,3 @@ class DataConnection:
         except OSError:
             raise HungUp from None
         self._unsent = framing.rest_of(self._unsent, sent)
-
-
-def _allocate(size: int) -> memoryview:
-    """The cache keeps chunks, so this is new memory, whose faults would cost more than a copy."""
-    whole, rest = divmod(size, _HUGE_PAGE_BYTES)
-    if not whole:
-        return allocate(size)
-    pages = mmap.mmap(-1, (whole + bool(rest)) * _HUGE_PAGE_BYTES, mmap.MAP_PRIVATE)
-    with contextlib.suppress(OSError):  # a kernel without huge pages
-        pages.madvise(mmap.MADV_HUGEPAGE, 0, whole * _HUGE_PAGE_BYTES)
-    return memoryview(pages)[:size]

@@ -30,6 +30,7 @@ _RETRY_ACCEPT_SECONDS = 0.1
 _LAST_DESCRIPTORS = 8
 #: Spent keys are deleted together, this long after the first of them.
 _TICK_SECONDS = 0.02
+_WRITE_BACK_SECONDS = 0.25
 _EVENTS_AT_ONCE = 1024
 _ROOM = select.EPOLLOUT
 _log = logging.getLogger("stateless_pg.server")
@@ -66,6 +67,8 @@ class EventLoop:
         self._reserve = descriptors.Reserve()
         self._accept_again_at: float | None = None
         self._delete_at: float | None = None
+        self._storage = coordinator.shared.storage
+        self._write_back_at: float | None = None
         self._draining = False  # an acknowledgement wakes nobody, so it is polled for
         self._now = monotonic()
         self._last_frame = b""
@@ -83,7 +86,7 @@ class EventLoop:
     def turn(self) -> None:
         """Wait for something to happen, and deal with it."""
         timed = self._handshakes or self._accept_again_at or self._delete_at
-        timed = timed or self.coordinator.is_restoring
+        timed = timed or self._write_back_at or self.coordinator.is_restoring
         polled_at = self._now
         ready = self._poller.poll(_TICK_SECONDS if timed or self._draining else -1, _EVENTS_AT_ONCE)
         self._now = monotonic()
@@ -109,6 +112,10 @@ class EventLoop:
             self._send_answers()
         if not self._delete_at and self._store.client.spent:
             self._delete_at = self._now + _TICK_SECONDS
+        if not self._storage.unwritten:
+            self._write_back_at = None
+        elif not self._write_back_at:
+            self._write_back_at = self._now + _WRITE_BACK_SECONDS
 
     def sending(self) -> bool:
         """Whether an answer, which may hold an object, has yet to reach a member's host."""
@@ -176,6 +183,8 @@ class EventLoop:
         if self._delete_at and now >= self._delete_at:
             self._delete_at = None
             self._store.client.flush()
+        if self._write_back_at and now >= self._write_back_at:
+            self._storage.write_back()
         self.coordinator.tick(now)
         if self._accept_again_at and now >= self._accept_again_at:
             self._accept_again_at = None

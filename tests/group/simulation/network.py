@@ -72,6 +72,7 @@ class Server:
     def moves(self):
         moves = [(self._read, link) for link in self.links.values() if link.up]
         moves += [(self._transfer, link) for link in self.links.values() if link.transfers]
+        moves += [(Storage.write_back, self.storage)] * bool(self.storage.unwritten)
         return moves + [(self.write, None)] * 3 * bool(self.coordinator.out.messages)
 
     def _read(self, link):

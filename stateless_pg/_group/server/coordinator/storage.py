@@ -12,8 +12,10 @@ from stateless_pg._group.protocol.messages import ANY, COLLECTIVES, RECORD, Slot
 
 #: What a value counts for beside its bytes, for its entries here and in the store.
 OVERHEAD_BYTES = 512
-#: Chunks are mostly read soon after they are written, and by several ranks at about the same time.
-_CACHE_BYTES = 32 << 20
+#: Most objects are taken soon after they are written, and so need never be copied to the store.
+_UNWRITTEN_BYTES = 32 << 20
+#: Several ranks read the same chunk at about the same time.
+_RECENT_BYTES = 16 << 20
 
 
 class Store(Protocol):
@@ -34,15 +36,31 @@ class Value:
         self.key, self.size = key, 0
 
 
+class _Cache(dict[Value, Buffer]):
+    """Oldest first."""
+
+    footprint = 0
+
+    def add(self, value: Value, data: Buffer) -> None:
+        self[value] = data
+        self.footprint += _footprint(data)
+
+    def take(self, value: Value) -> Buffer | None:
+        if (data := self.pop(value, None)) is not None:
+            self.footprint -= _footprint(data)
+        return data
+
+
 class Storage:
     def __init__(self, store: Store, limit: int) -> None:
         self.limit = limit
         self.used = 0
+        #: What the store has yet to be given. The owner calls `write_back` before long.
+        self.unwritten = _Cache()
+        self._recent = _Cache()
         self._store = store
         # Another user of this host may have written to the store before its port was closed.
         self._keys = itertools.count(secrets.randbits(63))
-        self._cache: dict[Value, Buffer] = {}
-        self._cached_bytes = 0
 
     def require(self, size: int) -> None:
         if self.used + size > self.limit:
@@ -55,44 +73,49 @@ class Storage:
     def new(self, data: Buffer, read_soon: bool = False) -> Value:
         value = Value(next(self._keys))
         self.used += OVERHEAD_BYTES
-        self.extend(value, data)
         # It takes no other's place, as an object's first chunks are the first to be read.
-        if read_soon and self._cached_bytes + _footprint(data) <= _CACHE_BYTES:
-            self._remember(value, data)
+        if read_soon and self.unwritten.footprint + _footprint(data) <= _UNWRITTEN_BYTES:
+            self.unwritten.add(value, data)
+            value.size = len(data)
+            self.used += len(data)
+        else:
+            self.extend(value, data)
         return value
 
     def extend(self, value: Value, data: Buffer) -> None:
+        self._write(value)
+        self._recent.take(value)
         self._store.append(value.key, data)
-        self._uncache(value)
         value.size += len(data)
         self.used += len(data)
 
+    def write_back(self) -> None:
+        for value in list(self.unwritten):
+            self._write(value)
+
     def read(self, value: Value, for_many: bool = False) -> Buffer:
-        if (data := self._cache.get(value)) is None:
+        if (data := self.unwritten.get(value, self._recent.get(value))) is None:
             data = self._store.get(value.key, value.size)
             if for_many:
-                self._remember(value, data)
+                self._recent.add(value, data)
+                while self._recent.footprint > _RECENT_BYTES:
+                    self._recent.take(next(iter(self._recent)))
         return data
 
     def read_ahead(self, value: Value) -> None:
         """So that the store copies the next chunk while a member takes this one."""
-        if value not in self._cache:
+        if value not in self.unwritten and value not in self._recent:
             self._store.expect(value.key, value.size)
 
     def free(self, value: Value) -> None:
-        self._store.delete(value.key, value.size)
-        self._uncache(value)
+        if self.unwritten.take(value) is None:
+            self._store.delete(value.key, value.size)
+            self._recent.take(value)
         self.used -= value.size + OVERHEAD_BYTES
 
-    def _remember(self, value: Value, data: Buffer) -> None:
-        self._cache[value] = data
-        self._cached_bytes += _footprint(data)
-        while self._cached_bytes > _CACHE_BYTES:
-            self._uncache(next(iter(self._cache)))
-
-    def _uncache(self, value: Value) -> None:
-        if (data := self._cache.pop(value, None)) is not None:
-            self._cached_bytes -= _footprint(data)
+    def _write(self, value: Value) -> None:
+        if (data := self.unwritten.take(value)) is not None:
+            self._store.append(value.key, data)
 
 
 def _footprint(data: Buffer) -> int:
@@ -133,9 +156,9 @@ class Parcels:
             if (dst, writer) in parcel.recorded:
                 return
             parcel.recorded.add((dst, writer))
-            writer = ANY
+            writer, data = ANY, bytes(data)  # a view would keep the chunks that came with it
         if not (value := parcel.values.get((dst, writer, index))):
-            parcel.values[dst, writer, index] = self._storage.new(data, slot[0] >= 0 or index >= 0)
+            parcel.values[dst, writer, index] = self._storage.new(data, read_soon=True)
         elif index == RECORD:
             self._storage.extend(value, data)
 
