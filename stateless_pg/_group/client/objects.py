@@ -15,6 +15,8 @@ from stateless_pg._group.protocol.messages import ANY, COLLECTIVES
 from stateless_pg._store.client import Buffer
 from stateless_pg._work import Work
 
+#: Decoding messages in one pass pays from about this many.
+_FEWEST_TOGETHER = 7
 _DECODED_TOGETHER_BYTES = 1 << 20
 
 #: Makes a collective's result from the messages that it read, by writer.
@@ -42,7 +44,10 @@ class Objects:
         """In rank order, with `own` in this rank's place."""
         if len(received) == 1:
             objects = [self._decode(received.popitem()[1])]
-        elif sum(map(len, received.values())) <= _DECODED_TOGETHER_BYTES:
+        elif (
+            len(received) >= _FEWEST_TOGETHER
+            and sum(map(len, received.values())) <= _DECODED_TOGETHER_BYTES
+        ):
             messages = list(map(received.__getitem__, sorted(received)))
             objects = codec.decode_all(messages, self._allow_pickle)
         else:  # each message is freed as soon as it has been decoded
