@@ -20,7 +20,7 @@ from stateless_pg._core.failure import EXITING, Failure, abort_reason
 from stateless_pg._group.server.coordinator import Coordinator, Storage
 from stateless_pg._group.server.event_loop import EventLoop
 from stateless_pg._group.server.monitoring import Monitoring
-from stateless_pg._os import descriptors, lifetime, sockets
+from stateless_pg._os import descriptors, lifetime, memory, sockets
 from stateless_pg._os.address import Endpoint, parse_address
 from stateless_pg._os.listening import listen_at
 from stateless_pg._os.threads import Event, Thread
@@ -299,7 +299,7 @@ def start_on(given: socket.socket, token: bytes | None) -> ServerRef:
 def _store_limit() -> int:
     text = os.environ.get("STATELESS_PG_STORE_MIB", "").strip()
     if not text:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+        return memory.limit() // 2
     if not text.isdecimal() or not int(text):
         raise ValueError(f"STATELESS_PG_STORE_MIB must be a whole number of MiB above 0: {text!r}")
     return int(text) << 20
