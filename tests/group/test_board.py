@@ -12,13 +12,15 @@ import pytest
 import torch
 
 from stateless_pg import PyNcclCommunicator, RendezvousServer
+from stateless_pg._core.deadline import SLICE
 from stateless_pg._group.client import board
+from stateless_pg._group.client.keeper import Keeper
 from stateless_pg.errors import AbortedError, GroupTimeoutError, MismatchError, PeerLostError
 from stateless_pg.testing import run_ranks
 from tests.support import await_parent, caught, holdings, results, tell
 from tests.support.groups import await_call, create, expect, fails, in_threads, join, serve, status
 from tests.support.namespaces import Network
-from tests.support.restarts import Service
+from tests.support.restarts import Service, around, pause
 
 long = pytest.mark.long
 pytestmark = pytest.mark.chooses_its_path
@@ -209,3 +211,49 @@ def test_a_rank_that_resumes_forgets_its_last_large_object(crowd):
 
     service = Service(crowd).start()
     assert results(crowd.ranks(member, 2)) == [2, 2]
+
+
+@long
+def test_a_write_to_the_store_that_is_lost_after_a_barrier_is_not_read_as_its_old_value(crowd):
+    def member(rank):
+        Keeper._do_chores = lambda _: None  # so the witnesses have yet to copy the write
+        group = join(service.address, rank, 3)
+        if rank == 0:
+            group.store.set("checkpoint", "old")
+        warm(group)
+        while True:  # until no rank is so late that the barrier would go to the server anyway
+            if rank == 2:
+                group.store.set("checkpoint", "new")
+            began = time.monotonic()
+            group.barrier()
+            if all(group.all_gather_obj(time.monotonic() - began < SLICE / 2)):
+                break
+        pause()
+        return caught(group.store.get, "checkpoint")
+
+    service = Service(crowd, 2).start()
+    members = crowd.ranks(member, 3)
+    members[2].hear()
+    around(members[:2], lambda: (service.stop(), members[2].kill(), service.start()))
+    for outcome in results(members[:2]):
+        expect(outcome, PeerLostError, [2], "the store's last changes were lost")
+
+
+@pytest.mark.parametrize("resume_within", [0, 60])
+def test_the_store_sends_no_more_collectives_to_the_server_than_a_restart_needs(resume_within):
+    def rounds_after(group, call, *arguments):
+        before = group._member.lifeline.rounds
+        for _ in range(20):
+            call(*arguments)
+            group.barrier()
+            group.barrier()
+        return group._member.lifeline.rounds - before
+
+    def member(rank):
+        with warm(join(server.address, rank, 2)) as group:
+            store = group.store
+            return rounds_after(group, store.add, "key", 1), rounds_after(group, store.get, "key")
+
+    with RendezvousServer(resume_within=resume_within) as server:
+        for writes, reads in in_threads(member, 2):
+            assert reads < 10 and writes // 10 in ([2] if resume_within else [0])

@@ -101,6 +101,8 @@ class Member:
         self._may_have_board = boards.is_allowed()
         self._met_on_board = False
         self._look_at = 0.0
+        #: Whether the server must see the next collective, to tell all what they may count on.
+        self._has_stored = False
         #: Whether the last collective, if it began a `grow`, found newcomers waiting.
         self.found_newcomers = False
         #: The last collective, if this rank could not decode its result and so may try it again.
@@ -190,6 +192,8 @@ class Member:
                     parts = messages.get(ANY, ())
                     is_whole = len(parts) == 1 and type(parts[0]) is bytes
                     payload = parts[0] if is_whole else boards.payload_of(messages)
+                if self._has_stored:
+                    payload = None
                 # Half, so that all who came in time also reach the server in time.
                 patience = (deadline.at - now) / 2
                 first, end = (writers[0], writers[-1] + 1) if writers else (0, 0)
@@ -218,6 +222,7 @@ class Member:
         dst: int = ANY,
     ) -> dict[int, Buffer]:
         line = self.lifeline
+        self._has_stored = False
         number = line.rounds = line.rounds + 1
         record = self._write(number, messages, deadline) if messages else b""
         value = line.meet(call, bool(writers), record, deadline)
@@ -255,6 +260,10 @@ class Member:
         if self.lifeline.cause:  # it may have been closed meanwhile
             self._board = None
         return deadline if line.rounds == first else later
+
+    def note_stored(self) -> None:
+        """It has written to `group.store`. If a restart loses that, the others must find out."""
+        self._has_stored = self._keeper is not None
 
     def begin_collective(self, call: str) -> tuple[int, str]:
         """Its number, and what the ranks compare."""

@@ -25,6 +25,7 @@ Text = str | bytes | bytearray
 
 #: With no answer to one of these, neither making it again nor going on without it is safe.
 _UNREPEATABLE = ("add", "append", "push", "pop")
+_WRITES = ("set", "compare_set", "delete", *_UNREPEATABLE)
 
 
 class StoreTimeoutError(GroupTimeoutError, DistStoreError):
@@ -143,6 +144,8 @@ class GroupStore(ServedStore):
             raise
         if not _answers(request, result):
             raise member.data.broke_the_protocol()
+        if request[0] in _WRITES:
+            member.note_stored()
         return result
 
     def _await(self, name: str, kinds: bytes, key: bytes, deadline: Deadline) -> None:
