@@ -73,7 +73,10 @@ def route(backend: Backend, calls: Dispatcher, device: torch.device) -> Attempt:
             backend.release(clean=True)
         if isinstance(error, Failure):
             error = public_error(error.cause, _CALLS[kind], backend.monitor.label)
-        raise error from None
+        try:
+            raise error from None
+        finally:
+            del error  # or it and this frame would keep each other, and the callers' tensors
 
     def interrupted(kind: int, error: BaseException) -> NoReturn:
         raise calls.public(_CALLS[kind], error)

@@ -1,10 +1,12 @@
 """Starting, leaving, forking and dropping a communicator."""
 
+import contextlib
 import gc
 import os
 import signal
 import threading
 import time
+import weakref
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ import torch
 from stateless_pg import (
     ClosedError,
     GroupTimeoutError,
+    MismatchError,
     PeerLostError,
     StatelessProcessGroup,
 )
@@ -159,6 +162,20 @@ def test_nothing_is_left_however_it_ends(group, backend, end):
     for _ in range(10):
         round_trip()
     eventually(lambda: holdings() == before)
+
+
+@pytest.mark.ranks(2)
+def test_one_that_has_failed_is_freed_as_soon_as_it_is_dropped(group, backend):
+    gc.disable()
+    comm = communicator(group.subgroup([0, 1]), backend)
+    tensor = comm.all_reduce(torch.ones(4))
+    group.barrier()
+    with contextlib.suppress(MismatchError):
+        comm.all_reduce(tensor, op=["sum", "max"][group.rank])
+        pytest.fail("the calls differ")
+    references = [weakref.ref(each) for each in (comm, comm.group, tensor)]
+    del comm, tensor
+    eventually(lambda: all(reference() is None for reference in references))
 
 
 def test_ranks_may_be_threads(crowd, port, backend):
