@@ -131,9 +131,18 @@ def test_a_join_is_not_paired_with_the_repeat_of_the_one_before(crowd, service, 
 
 @pytest.mark.long
 def test_a_grow_that_timed_out_on_one_member_does_on_the_other(crowd, service):
+    derive = StatelessProcessGroup._derive
+
+    def after_the_other(*arguments):
+        """The server answers in order of arrival, and rank 0 has no time left for a restart."""
+        eventually(lambda: any(each["state"] == "forming" for each in status(service.address)))
+        return derive(*arguments)
+
     def member(rank):
         group = join(service.address, rank, 2)
         group.barrier()
+        if rank:
+            StatelessProcessGroup._derive = after_the_other
         outcome = caught(group.grow, 1, timeout=[3, DEADLINE][rank])
         return "0 of 1 newcomers came" in str(outcome.error), group.all_gather_obj(rank)
 
