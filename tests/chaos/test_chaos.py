@@ -16,7 +16,7 @@ from stateless_pg._group.client.objects import Objects
 from stateless_pg._group.server.coordinator.forming import Forming, Growth
 from stateless_pg._group.server.coordinator.group import Group as Rules
 from stateless_pg._group.server.coordinator.restoration import Restoration
-from stateless_pg._store.client import LocalClient
+from stateless_pg._group.server.coordinator.storage import Storage
 from tests.chaos import conductor, operations, oracle, processes
 from tests.chaos import plan as plans
 from tests.chaos.__main__ import main
@@ -159,7 +159,7 @@ SABOTAGE = {
         QUIET,
         "'descriptors'",
     ),
-    "keys": (_replace(LocalClient, "delete", lambda *_: None), QUIET, "'keys'"),
+    "keys": (_replace(Storage, "free", lambda *_: None), QUIET, "'keys'"),
     "crash": (_replace(PyNcclCommunicator, "destroy", lambda _: os._exit(3)), QUIET, "a crash"),
     "hang": (_hang, QUIET, "a hang"),
 }
