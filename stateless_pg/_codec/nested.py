@@ -36,7 +36,8 @@ def build_jagged(dim: Any, values: Any, offsets: Any, lengths: Any) -> torch.Ten
     # The public constructor makes a view, which imports the compiler stack and logs a warning.
     from torch.nested._internal.nested_tensor import NestedTensor
 
-    return NestedTensor(values, offsets, lengths=lengths, _ragged_idx=dim)
+    with torch.device("cpu"):  # torch 2.8 imports its compiler here, which fails under "meta"
+        return NestedTensor(values, offsets, lengths=lengths, _ragged_idx=dim)
 
 
 def _check_jagged(dim: Any, values: Any, offsets: Any, lengths: Any) -> None:

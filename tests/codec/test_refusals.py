@@ -255,9 +255,11 @@ MALFORMED = {
 
 @pytest.mark.parametrize("name", MALFORMED)
 def test_malformed_bytes_are_refused_without_a_large_allocation(name):
+    is_unknown = name == "raw strings" and np.__version__ < "2"
+    kind, text = (TypeError, "needs NumPy 2") if is_unknown else (ValueError, "malformed")
     tracemalloc.start()
     try:
-        with pytest.raises(ValueError, match="malformed"):
+        with pytest.raises(kind, match=text):
             decode(MALFORMED[name])
         assert tracemalloc.get_traced_memory()[1] < 4 << 20
     finally:

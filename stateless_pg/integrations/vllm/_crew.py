@@ -6,7 +6,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from torch._C._distributed_c10d import PrefixStore, ProcessGroup
+from torch._C._distributed_c10d import PrefixStore, ProcessGroup, Store
+from torch.distributed.distributed_c10d import _get_process_group_store
 
 from stateless_pg._core.deadline import PATIENCE, Deadline
 from stateless_pg._core.failure import Cause, Failure, aborted
@@ -111,7 +112,7 @@ class Trainers:
         self._crew = Crew()
         self._owned = isinstance(given, ProcessGroup)
         if isinstance(given, ProcessGroup):  # by its store, so that any backend will do
-            store = PrefixStore("stateless_pg/trainers", given.get_group_store())
+            store = PrefixStore("stateless_pg/trainers", _store_of(given))
             given = StatelessProcessGroup(given.rank(), given.size(), store, timeout=seconds)
         self._group = given
 
@@ -124,6 +125,12 @@ class Trainers:
         self._crew.close()
         if self._owned:
             self._group.close()
+
+
+def _store_of(group: ProcessGroup) -> Store:
+    if hasattr(group, "get_group_store"):
+        return group.get_group_store()
+    return _get_process_group_store(group)  # torch 2.8
 
 
 def size_of(group: object) -> int:
