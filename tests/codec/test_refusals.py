@@ -6,6 +6,7 @@ import datetime
 import decimal
 import enum
 import functools
+import importlib
 import importlib.resources
 import io
 import pickle
@@ -257,6 +258,8 @@ MALFORMED = {
 def test_malformed_bytes_are_refused_without_a_large_allocation(name):
     is_unknown = name == "raw strings" and np.__version__ < "2"
     kind, text = (TypeError, "needs NumPy 2") if is_unknown else (ValueError, "malformed")
+    if "jagged" in name:
+        importlib.import_module("torch._dynamo")  # as torch does, once, for the first jagged tensor
     tracemalloc.start()
     try:
         with pytest.raises(kind, match=text):
