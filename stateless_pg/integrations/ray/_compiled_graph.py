@@ -150,8 +150,11 @@ class CompiledGraphCommunicator(Communicator):
         """Around a collective, which runs only if Ray has brought every rank to it."""
         with self._using() as comm:
             if error := self._roll_call(comm, None):
-                # The driver sees only the first of a step's errors, so each must be the real one.
-                raise _abort_on_error.original(error) from error
+                try:  # Ray cuts a report's first frame, which would otherwise be the user's
+                    raise error
+                except RayTaskError:
+                    # The driver sees only the first of a step's errors, so each is the real one.
+                    raise _abort_on_error.original(error) from error
             yield comm
             comm.synchronize()
 

@@ -1,7 +1,6 @@
 """`CompiledGraphCommunicator`, in a real graph and method by method."""
 
 import contextlib
-import sys
 from unittest import mock
 
 import pytest
@@ -88,8 +87,7 @@ def test_a_step_whose_input_raises_fails_alone_and_later_ones_are_right(cluster,
             assert all(isinstance(each, kind) for each in both), (step, both)
         else:
             assert both == [[4.0 * step * n for n in (1, 2, 3, 4)]] * 2
-    if sys.version_info >= (3, 11):  # before that, Ray itself drops the method's frame
-        assert all("in unless_none" in str(each) for each in found[0])
+    assert all("in unless_none" in str(each) for each in found[0])
     # The peer fails at once, and not only when the next step comes.
     assert isinstance(outcomes(graph.execute(1, 0, None, 0, 0, 0, 0))[0], TypeError)
     graph.teardown()
