@@ -3,6 +3,7 @@
 import collections
 import datetime as dt
 import decimal
+import pathlib
 import pickle
 
 import torch
@@ -20,6 +21,8 @@ def state(value):
         return id(value)
     if isinstance(value, ReduceOp):
         return type(value), value.__getstate__()
+    if isinstance(value, pathlib.PurePath):  # Python 3.13 pickles how it was first spelt
+        return type(value), str(value), value.parts
     if isinstance(value, dict):
         return type(value), value, repr(list(value)), repr(getattr(value, "default_factory", 0))
     return type(value), repr(value), pickle.dumps(value)

@@ -197,7 +197,7 @@ def value_samples():
     counts.unit = "tokens"
     tree = collections.defaultdict(list, {(1,): [collections.defaultdict(int, a=1)]})
     return [
-        *(pathlib.Path("/a/\udcff b"), pathlib.Path("."), pathlib.PurePosixPath("//a/../b")),
+        *(pathlib.Path("/a/\udcff b"), pathlib.Path(), pathlib.PurePosixPath("//a/../b")),
         *(pathlib.PureWindowsPath("C:/A/b"), pathlib.PureWindowsPath("//host/share/x")),
         *(dt.date.min, dt.time(1, 2, 3, 4, named, fold=1), dt.datetime.max, dt.timedelta.min),
         *(dt.datetime(2023, 10, 29, 2, 30, tzinfo=paris, fold=fold) for fold in (0, 1)),
