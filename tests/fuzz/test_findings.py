@@ -7,10 +7,12 @@ import tracemalloc
 import msgpack
 import pytest
 
-from stateless_pg import StatelessProcessGroup
+from stateless_pg import PeerLostError, RendezvousServer, StatelessProcessGroup
 from stateless_pg._core.failure import Failure
+from stateless_pg._group.client.memory import Memory
 from stateless_pg._group.client.object_store import ObjectStore
 from stateless_pg._group.protocol import framing
+from tests.support.groups import join
 
 from . import conversations, member, object_store, script, server
 from .oracle import judge
@@ -58,6 +60,17 @@ def test_any_field_that_a_server_sends_may_be_of_the_wrong_kind(odd):
             ):
                 spoilt = step._replace(data=msgpack.packb(message))
                 member.run(script.write([*steps[:at], spoilt, *steps[at + 1 :]]))
+
+
+def test_malformed_changes_to_the_store_break_the_group_with_an_error_of_ours(monkeypatch):
+    def update_store(memory, _, real=Memory.update_store):
+        real(memory, ["no changes"])
+
+    monkeypatch.setattr(Memory, "update_store", update_store)
+    with RendezvousServer(resume_within=60) as running, join(running.address, 0, 1) as group:
+        for call in (lambda: group.store.set("key", "value"), group.barrier):
+            with pytest.raises(PeerLostError, match="protocol"):
+                call()
 
 
 def test_a_record_s_forged_size_claims_no_memory():

@@ -260,6 +260,8 @@ class ResumableDataLine(DataLine):
                         if changes is not None:
                             line.memory.update_store(changes)
                         return result
+        except ProtocolError:
+            raise self.broke_the_protocol() from None
         finally:
             self._store_user = 0
             self._store_turn.release()
