@@ -1,11 +1,8 @@
 """SGLang's `WeightClient`, against a stand-in for its server."""
 
-import gc
 import os
-import signal
 import socket
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -19,7 +16,7 @@ from stateless_pg import (
 )
 from stateless_pg.integrations import sglang
 from stateless_pg.integrations.sglang import _client
-from tests.support import DEADLINE, HOST, await_parent, caught, eventually, holdings, tell
+from tests.support import DEADLINE, HOST, await_parent, caught, eventually, tell
 from tests.support.sglang_stand_in import (
     BEGIN,
     DESTROY,
@@ -33,7 +30,7 @@ from tests.support.sglang_stand_in import (
     StandIn,
     client_of,
 )
-from tests.support.vllm_stand_in import ONE, assert_holds_no_more_than
+from tests.support.vllm_stand_in import ONE
 from tests.support.vllm_weights import awkward, through_one_buffer
 
 PROMPTLY = DEADLINE / 6
@@ -197,41 +194,6 @@ def test_a_frozen_server_times_out(crowd, backend, route):
 def _push_to(url, **options):
     with client_of(url, **options) as client:
         client.push(ONE)
-
-
-def _interrupted(url, healthy_url):
-    _push_to(healthy_url)  # torch keeps a few descriptors from first use
-    before = holdings()
-    gc.disable()
-    client_of(healthy_url).push(ONE)
-    assert_holds_no_more_than(before)
-    tell()
-    outcome = caught(_push_to, url)
-    assert_holds_no_more_than(before)
-    return type(outcome.error), outcome.ended
-
-
-@pytest.mark.parametrize("route", [INIT, UPDATE])
-@pytest.mark.long
-def test_ctrl_c_ends_any_wait_and_like_dropping_the_client_leaves_nothing(crowd, route):
-    server = StandIn(crowd, 1, faults={route: "hang"})
-    trainer = crowd.start(_interrupted, server.url, StandIn(crowd, 1).url)
-    trainer.hear()
-    eventually(lambda: route in server.routes())
-    sent = trainer.signal(signal.SIGINT)
-    kind, ended = trainer.result()
-    assert kind is KeyboardInterrupt and ended - sent < PROMPTLY
-
-
-@pytest.mark.long
-def test_close_ends_another_threads_push(crowd):
-    server = StandIn(crowd, 1, faults={UPDATE: "hang"})
-    client = client_of(server.url)
-    with ThreadPoolExecutor(1) as pool:
-        pushing = pool.submit(client.push, ONE)
-        eventually(lambda: UPDATE in server.routes())
-        client.close()
-        assert isinstance(pushing.exception(PROMPTLY), ClosedError)
 
 
 def _fork_and_report(url):

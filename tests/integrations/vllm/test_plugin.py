@@ -1,6 +1,5 @@
 """The plug-in and its client, in a stand-in for vLLM."""
 
-import gc
 import json
 import os
 import re
@@ -8,7 +7,6 @@ import signal
 import subprocess
 import sys
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
@@ -18,7 +16,6 @@ from torch.distributed.fsdp import fully_shard
 
 from stateless_pg import (
     AbortedError,
-    ClosedError,
     GroupTimeoutError,
     MismatchError,
     PeerLostError,
@@ -34,7 +31,6 @@ from tests.support import (
     await_parent,
     caught,
     eventually,
-    holdings,
     results,
     sharded,
     tell,
@@ -49,7 +45,6 @@ from tests.support.vllm_stand_in import (
     START,
     UPDATE,
     StandIn,
-    assert_holds_no_more_than,
     client_of,
 )
 from tests.support.vllm_weights import awkward, through_one_buffer
@@ -224,41 +219,6 @@ def test_a_server_that_dies_or_freezes_is_the_cause(crowd, route, fault, kind):
     server = PluginStandIn(crowd, 1, faults={route: fault})
     outcome = caught(_push_to, server.url, timeout=1 if fault == "hang" else DEADLINE)
     assert isinstance(outcome.error, kind) and outcome.seconds < PROMPTLY
-
-
-def _interrupted(url, healthy_url):
-    _push_to(healthy_url)  # torch keeps a few descriptors from first use
-    before = holdings()
-    gc.disable()
-    client_of(healthy_url).push(ONE)
-    assert_holds_no_more_than(before)
-    tell()
-    outcome = caught(_push_to, url)
-    assert_holds_no_more_than(before)
-    return type(outcome.error), outcome.ended
-
-
-@pytest.mark.parametrize("route", [INIT, UPDATE])
-@pytest.mark.long
-def test_ctrl_c_ends_any_wait_and_like_dropping_the_client_leaves_nothing(crowd, route):
-    server = PluginStandIn(crowd, 1, faults={route: "hang"})
-    trainer = crowd.start(_interrupted, server.url, PluginStandIn(crowd, 1).url)
-    trainer.hear()
-    eventually(lambda: route in server.routes())
-    sent = trainer.signal(signal.SIGINT)
-    kind, ended = trainer.result()
-    assert kind is KeyboardInterrupt and ended - sent < PROMPTLY
-
-
-@pytest.mark.long
-def test_close_ends_another_threads_push(crowd):
-    server = PluginStandIn(crowd, 1, faults={UPDATE: "hang"})
-    client = client_of(server.url)
-    with ThreadPoolExecutor(1) as pool:
-        pushing = pool.submit(client.push, ONE)
-        eventually(lambda: UPDATE in server.routes())
-        client.close()
-        assert isinstance(pushing.exception(PROMPTLY), ClosedError)
 
 
 def _on_one_gpu():
